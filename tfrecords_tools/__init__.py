@@ -1,0 +1,1 @@
+"""ISIC files to patient-grouped TFRecords. The supported Python interface is `ciffnet.api`."""

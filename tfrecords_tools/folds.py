@@ -1,0 +1,76 @@
+"""Duplicates, and folds of whole patients."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from tfrecords_tools.errors import InputError, listing
+
+SAME_LESION = ("lesion_id", "source_hash", "jpeg_hash")
+
+
+def linked(rows: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """Number the sets of rows that share a non-blank value in any of `columns`, directly or in a chain."""
+    starts, ends = [], []
+    for name in columns:
+        filled = np.flatnonzero((rows[name] != "").to_numpy())
+        codes = pd.factorize(rows[name].iloc[filled])[0]
+        starts.append(filled)
+        ends.append(filled[np.unique(codes, return_index=True)[1]][codes])
+    edges = np.concatenate(starts), np.concatenate(ends)
+    graph = coo_array((np.ones(len(edges[0])), edges), shape=(len(rows), len(rows)))
+    return np.asarray(connected_components(graph, directed=False)[1], dtype=np.int64)
+
+
+def families(rows: pd.DataFrame) -> np.ndarray:
+    """Number the sets of rows that no split may part: patients, joined by any duplicates between them."""
+    return linked(rows, ["patient_id", *SAME_LESION])
+
+
+def balanced_split(family: np.ndarray, target: np.ndarray, parts: int, seed: int) -> np.ndarray:
+    """Give each row a part, keeping families whole and evening out positives, images and family sizes.
+
+    Families are dealt like cards, `parts` at a time and largest first, the largest of each round going
+    to the part that has least. Those with positives go first. The seed orders families that are alike.
+    """
+    _, member = np.unique(family, return_inverse=True)
+    sizes, positives = np.bincount(member), np.bincount(member, target == 1)
+    rng = np.random.default_rng(seed)
+    order = np.lexsort((-sizes * rng.uniform(0.9, 1.1, len(sizes)), -positives))
+    held = np.zeros((3, parts))  # families, images, positives
+    part_of = np.zeros(len(sizes), dtype=np.int64)
+    with_positives, without = order[positives[order] > 0], order[positives[order] == 0]
+    for one in with_positives:
+        part_of[one] = np.lexsort(held)[0]
+        held[:, part_of[one]] += 1, sizes[one], positives[one]
+    for start in range(0, len(without), parts):
+        hand = without[start : start + parts]
+        for one, part in zip(
+            hand[np.argsort(-sizes[hand], kind="stable")], np.lexsort(held[:2]), strict=False
+        ):
+            part_of[one] = part
+            held[:2, part] += 1, sizes[one]
+    return part_of[member]
+
+
+def assign_folds(rows: pd.DataFrame, count: int, seed: int) -> np.ndarray:
+    """The fold of each row: the table's own, renumbered from 0, or else a balanced split."""
+    family = families(rows)
+    if "fold" in rows:
+        check_given_folds(rows, family)
+        return np.unique(rows["fold"], return_inverse=True)[1]
+    if family.max() + 1 < count:
+        raise InputError(f"{count} folds need {count} separate patients, and there are {family.max() + 1}.")
+    return balanced_split(family, rows["target"].to_numpy(), count, seed)
+
+
+def check_given_folds(rows: pd.DataFrame, family: np.ndarray) -> None:
+    split = rows["fold"].groupby(family).transform("nunique") > 1
+    if split.any():
+        raise InputError(
+            "The table's fold column splits these patients, or duplicates among their images: "
+            f"{listing(rows['patient_id'][split].unique())}. Correct the column or remove it."
+        )

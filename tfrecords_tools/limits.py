@@ -1,0 +1,9 @@
+"""The largest inputs that are accepted. docs/inputs.md states them."""
+
+TABLE_BYTES = 1 << 30
+IMAGE_BYTES = 1 << 30
+IMAGE_PIXELS = 150_000_000
+LESIONS_PER_PATIENT = 20_000
+PATIENT_BYTES = 2_000_000_000  # one protocol buffer holds at most 2 GiB
+SMALLEST_SIZE = 16
+LARGEST_SIZE = 2048

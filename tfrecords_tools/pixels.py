@@ -1,0 +1,82 @@
+"""The one path from a user's image file to the square JPEG that models see."""
+
+import io
+import math
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tfrecords_tools import limits
+
+Geometry = Literal["crop", "squash"]
+JPEG_QUALITY = 95
+
+
+def load(data: bytes, at_least: int) -> tuple[Image.Image, tuple[float, float, float, float]]:
+    """Decode to upright 8-bit RGB. A JPEG is decoded at a reduced size whose sides are `at_least` long.
+
+    Also return the box that the frame fills: a reduced JPEG's last row and column may be partial.
+    """
+    image = _dicom(data) if data[128:132] == b"DICM" else _open(data)
+    _check_size(*image.size)
+    reduced = image.draft("RGB", (at_least, at_least))
+    stored = image.size
+    upright = image.getexif().get(0x0112, 1) == 1
+    if not upright:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode != "RGB":
+        image = image.convert("RGBA" if image.mode == "P" else "RGB").convert("RGB")
+    if reduced and upright and stored == image.size:
+        return image, reduced[1]
+    return image, (0, 0, *image.size)
+
+
+def square(data: bytes, size: int, geometry: Geometry) -> Image.Image:
+    image, (_, _, width, height) = load(data, size)
+    across, down = (min(width, height),) * 2 if geometry == "crop" else (width, height)
+    left, top = (width - across) / 2, (height - down) / 2
+    return image.resize((size, size), Image.Resampling.BICUBIC, (left, top, left + across, top + down))
+
+
+def encode(image: Image.Image) -> bytes:
+    """JPEG bytes that depend on the pixels alone, with colour at full resolution."""
+    buffer = io.BytesIO()
+    image.info.clear()
+    image.save(buffer, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+    return buffer.getvalue()
+
+
+def _open(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "BMP"])
+    except Image.UnidentifiedImageError:
+        raise ValueError("not a JPEG, PNG, BMP or DICOM image") from None
+    except Image.DecompressionBombError:
+        raise ValueError(f"over the limit of {limits.IMAGE_PIXELS // 10**6} megapixels") from None
+
+
+def _check_size(*sides: int) -> None:
+    if math.prod(sides) > limits.IMAGE_PIXELS:
+        raise ValueError(
+            f"{sides[0]}x{sides[1]} is over the limit of {limits.IMAGE_PIXELS // 10**6} megapixels"
+        )
+
+
+def _dicom(data: bytes) -> Image.Image:
+    import pydicom
+
+    dataset = pydicom.dcmread(io.BytesIO(data))
+    if int(dataset.get("NumberOfFrames") or 1) > 1:
+        raise ValueError("a DICOM with several frames")
+    _check_size(dataset.Columns, dataset.Rows)
+    array = dataset.pixel_array  # pydicom has already turned YBR into RGB
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        array = pydicom.pixels.apply_color_lut(array, dataset)
+        bits = 8 * array.itemsize
+    else:
+        bits = dataset.BitsStored
+    array = (array >> max(bits - 8, 0)).astype(np.uint8)
+    return Image.fromarray(255 - array if dataset.PhotometricInterpretation == "MONOCHROME1" else array)

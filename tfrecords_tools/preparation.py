@@ -1,0 +1,162 @@
+"""From tables and images to a record set."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import get_args
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from tfrecords_tools import folds as folding
+from tfrecords_tools import limits, schema, sources, staging
+from tfrecords_tools.atomic import require_unused, sweep, whole, write_json, write_text
+from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.errors import InputError, listing
+from tfrecords_tools.labels import Positive
+from tfrecords_tools.pixels import Geometry
+from tfrecords_tools.records import Records
+from tfrecords_tools.table import Table, one_patient, read_table
+from tfrecords_tools.terminal import note, progress
+
+PathLike = str | os.PathLike[str]
+_SHARD_BYTES = 128 << 20
+_SKIP_HINT = "--skip-bad leaves such images out, and records that it did."
+
+
+def as_paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+
+
+def prepare(
+    images: PathLike,
+    table: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    size: int = 384,
+    folds: int = 5,
+    seed: int = 0,
+    geometry: Geometry = "crop",
+    positive: Positive = "melanoma",
+    columns: Mapping[str, str] | None = None,
+    skip_bad: bool = False,
+) -> Records:
+    """Write patient-grouped records with fixed folds. The arguments are the flags of `ciffnet prepare`."""
+    if not limits.SMALLEST_SIZE <= size <= limits.LARGEST_SIZE:
+        raise InputError(f"--size must be from {limits.SMALLEST_SIZE} to {limits.LARGEST_SIZE}, not {size}.")
+    if folds < 1 or seed < 0:
+        raise InputError(f"--folds must be 1 or more and --seed 0 or more, not {folds} and {seed}.")
+    if geometry not in get_args(Geometry) or positive not in get_args(Positive):
+        raise InputError("--geometry must be crop or squash, and --positive melanoma or malignant.")
+    parsed = read_table(as_paths(table), positive, columns)
+    if "fold" in parsed.rows:
+        folding.check_given_folds(parsed.rows, folding.linked(parsed.rows, ["patient_id", "lesion_id"]))
+    elif not parsed.label_source:
+        folds = 1
+    with sources.open_source(Path(images)) as files:
+        return _build(parsed, files, Path(out), size, geometry, positive, folds, seed, skip_bad)
+
+
+def prepare_for_scoring(
+    images: Path, tables: Sequence[Path], out: Path, size: int, geometry: Geometry, columns: Mapping[str, str]
+) -> Records:
+    """Records without labels or folds. With no table, all the images are one patient's."""
+    with sources.open_source(images) as files:
+        if not files:
+            raise InputError(f"Found no JPEG, PNG, BMP or DICOM images in {images}.")
+        if tables:
+            parsed = read_table(tables, None, columns)
+        else:
+            stems = pd.Series([file.path.stem for file in files])
+            paths = pd.Series([str(file.path) for file in files])
+            parsed = one_patient(
+                sorted(stems.mask(stems.map(sources.image_key).duplicated(keep=False), paths))
+            )
+        return _build(parsed, files, out, size, geometry, "melanoma", 1, 0, skip_bad=None)
+
+
+def _build(
+    table: Table,
+    files: Sequence[sources.ImageFile],
+    out: Path,
+    size: int,
+    geometry: Geometry,
+    positive: Positive,
+    folds: int,
+    seed: int,
+    skip_bad: bool | None,  # None where the command has no such flag
+) -> Records:
+    hint = "" if skip_bad is None else _SKIP_HINT
+    rows = table.rows.sort_values(["patient_id", "image_name"])
+    found = sources.match(rows["image_name"].tolist(), files)
+    skipped = {name: "missing" for name, file in zip(rows["image_name"], found, strict=True) if not file}
+    if skipped and not skip_bad:
+        raise InputError(
+            f"{len(skipped)} of the table's {len(rows)} images are missing from the {len(files)} under "
+            f"--images: {listing(skipped, 50)}. {hint}"
+        )
+    settings = {"size": size, "geometry": geometry, "positive": positive, "seed": seed}
+    request = schema.content_hash(
+        repr((settings, folds, to_csv(table.rows), staging.describe(found))).encode()
+    )
+    if (out / schema.MANIFEST).is_file() and (done := Records(out)).manifest.request == request:
+        done.verify()
+        note(f"{out} is already prepared from these inputs.")
+        return done
+    require_unused(out)
+    out = out.resolve()
+    work = out.with_name(f".{out.name}.partial")
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(work / "lock", timeout=0):
+            sweep(out.parent, out.name)
+            rows = rows[[file is not None for file in found]]
+            staged = staging.stage([file for file in found if file], size, geometry, work)
+            rows = rows.join(pd.DataFrame(staged, index=rows.index, columns=staging.Staged._fields))
+            broken = rows[rows["fault"] != ""].set_index("image_name")["fault"].to_dict()
+            if broken and not skip_bad:
+                faults = listing((f"{name}: {fault}" for name, fault in broken.items()), 200, "\n  ")
+                raise InputError(f"{len(broken)} images cannot be read:\n  {faults}\n{hint}")
+            rows = rows[rows["fault"] == ""]
+            if rows.empty:
+                raise InputError("None of the table's images could be read from --images.")
+            rows["fold"] = folding.assign_folds(rows, folds, seed)
+            described = {"label_source": table.label_source, "skipped": skipped | broken, "request": request}
+            with whole(out) as draft:
+                _write(rows, work, draft, settings | described)
+    except Timeout:
+        raise InputError(f"Another process is preparing {out}.") from None
+    shutil.rmtree(work)
+    return Records(out)
+
+
+def _write(rows: pd.DataFrame, work: Path, out: Path, described: Mapping[str, object]) -> None:
+    out.mkdir()
+    before = rows.groupby("fold")["length"].cumsum() - rows["length"]
+    number = before.groupby(rows["patient_id"]).transform("first") // _SHARD_BYTES
+    rows["shard"] = list(map(schema.shard_name, rows["fold"], number))
+    shards = {}
+
+    def jpegs(patient: pd.DataFrame) -> list[bytes]:
+        spans = zip(patient["piece"], patient["offset"], patient["length"], strict=True)
+        return [sources.read_span(work / piece, offset, length) for piece, offset, length in spans]
+
+    with progress("Writing", len(rows)) as advance:
+        for name, part in rows.groupby("shard"):
+            patients = ((patient, jpegs(patient)) for _, patient in part.groupby("patient_id", sort=False))
+            rows.loc[part.index, "offset"] = schema.write_shard(out / name, patients)
+            shards[name] = schema.Shard(
+                bytes=(out / name).stat().st_size, sha256=schema.file_sha256(out / name)
+            )
+            advance(len(part))
+    write_text(out / schema.INDEX, to_csv(rows.sort_index()[list(schema.INDEX_COLUMNS)]))
+    counts = {
+        "folds": rows["fold"].nunique(),
+        "images": len(rows),
+        "patients": rows["patient_id"].nunique(),
+        "positives": int((rows["target"] == 1).sum()),
+        "index_sha256": schema.file_sha256(out / schema.INDEX),
+        "shards": shards,
+    }
+    write_json(out / schema.MANIFEST, schema.Manifest.model_validate({**described, **counts}).model_dump())

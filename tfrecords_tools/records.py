@@ -1,0 +1,84 @@
+"""Reading a prepared record set, image by image and without TensorFlow."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from pydantic import ValidationError
+
+from tfrecords_tools import folds, schema
+from tfrecords_tools.atomic import read_versioned
+from tfrecords_tools.delimited import from_csv
+from tfrecords_tools.errors import InputError
+from tfrecords_tools.sources import read_span
+
+
+class Records:
+    """A folder that `prepare` wrote.
+
+    Attributes:
+        manifest: Its size, geometry, positive class, counts and checksums.
+        rows: One row per image, sorted by patient and name so that the table's order changes nothing.
+            `row` is the place in the table; `patient`, `lesion` and `family` number what belongs together.
+    """
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        content = read_versioned(self.path / schema.MANIFEST, "records", schema.FORMAT_VERSION)
+        try:
+            self.manifest = schema.Manifest(**content)
+        except ValidationError as error:
+            raise self._damaged(schema.MANIFEST, f"has a bad {error.errors()[0]['loc'][0]}") from None
+        index = self.path / schema.INDEX
+        if not index.is_file() or schema.file_sha256(index) != self.manifest.index_sha256:
+            raise self._damaged(schema.INDEX, "is missing or fails its checksum")
+        rows = from_csv(index, schema.INDEX_TEXTS).rename_axis("row").reset_index()
+        rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
+        for name in rows["shard"].unique():
+            shard, expected = self.path / name, self.manifest.shards.get(name)
+            if not (expected and shard.name == name and shard.is_file()):
+                raise self._damaged(name, "is missing")
+            if shard.stat().st_size != expected.bytes:
+                raise self._damaged(name, f"has {shard.stat().st_size} bytes, not {expected.bytes}")
+        self.rows: pd.DataFrame = rows.assign(
+            patient=pd.factorize(rows["patient_id"])[0],
+            lesion=folds.linked(rows, folds.SAME_LESION),
+            family=folds.families(rows),
+        )
+        self._spans = list(rows[["shard", "offset", "length", "jpeg_hash"]].itertuples(index=False))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.manifest.label_source)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for record sets with the same images, patients, labels and folds, wherever they lie."""
+        content = self.rows[["image_name", "patient_id", "fold", "target", "lesion", "jpeg_hash"]]
+        return schema.content_hash(content.to_csv(index=False, lineterminator="\n").encode())
+
+    def jpeg(self, position: int) -> bytes:
+        """The JPEG of `rows.iloc[position]`, checked against its checksum."""
+        shard, offset, length, expected = self._spans[position]
+        data = read_span(self.path / shard, offset, length)
+        if schema.content_hash(data) != expected:
+            raise self._damaged(shard, f"fails its checksum at {self.rows['image_name'].iloc[position]}")
+        return data
+
+    def verify(self) -> None:
+        """Check every shard in full, so that damage shows before long work starts."""
+        for name in self.rows["shard"].unique():
+            if schema.file_sha256(self.path / name) != self.manifest.shards[name].sha256:
+                raise self._damaged(name, "fails its checksum")
+
+    def in_table_order(self) -> np.ndarray:
+        return np.argsort(self.rows["row"].to_numpy())
+
+    def _damaged(self, name: str, fault: str) -> InputError:
+        return InputError(
+            f"The records in {self.path} are damaged: {name} {fault}. Copy or prepare them again."
+        )

@@ -1,0 +1,86 @@
+"""The record format. docs/formats.md describes it; no other module knows its names."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+from pydantic import BaseModel
+
+from tfrecords_tools import example, limits
+from tfrecords_tools.errors import InputError
+from tfrecords_tools.labels import Positive
+from tfrecords_tools.pixels import Geometry
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+INDEX = "index.csv"
+INDEX_TEXTS = ("image_name", "patient_id", "lesion_id", "sex", "site", "source_hash", "jpeg_hash", "shard")
+INDEX_COLUMNS = (
+    "image_name", "patient_id", "fold", "target", "lesion_id", "sex", "age", "site",
+    "source_hash", "jpeg_hash", "shard", "offset", "length",
+)  # fmt: skip
+
+
+class Shard(BaseModel):
+    bytes: int
+    sha256: str
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    size: int
+    geometry: Geometry
+    positive: Positive
+    label_source: str
+    folds: int
+    seed: int
+    images: int
+    patients: int
+    positives: int
+    skipped: dict[str, str]
+    request: str  # a digest of what `prepare` was given, by which it knows that it is done
+    index_sha256: str
+    shards: dict[str, Shard]
+
+
+def content_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def shard_name(fold: int, number: int) -> str:
+    return f"fold{fold}-{number:04}.tfrec"
+
+
+def write_shard(path: Path, patients: Iterable[tuple[pd.DataFrame, Sequence[bytes]]]) -> list[int]:
+    """Write one Example per patient, and return the offset in the file of each JPEG."""
+    offsets = []
+    with path.open("wb") as shard:
+        for rows, jpegs in patients:
+            payload = _example(rows, jpegs)
+            cursor = 0
+            for jpeg in jpegs:
+                cursor = payload.index(jpeg, cursor)
+                offsets.append(shard.tell() + example.RECORD_HEAD + cursor)
+                cursor += len(jpeg)
+            shard.writelines(example.framed(payload))
+    return offsets
+
+
+def _example(rows: pd.DataFrame, jpegs: Sequence[bytes]) -> bytes:
+    patient = rows["patient_id"].iloc[0]
+    if sum(map(len, jpegs)) > limits.PATIENT_BYTES:
+        raise InputError(f"Patient {patient!r} has over 2 GB of resized images. Use a smaller --size.")
+    texts = ("image_name", "lesion_id", "sex", "site")
+    return example.serialise(
+        patient_id=example.bytes_list([patient.encode()]),
+        image=example.bytes_list(jpegs),
+        target=example.int64_list(rows["target"].tolist()),
+        age=example.float_list(rows["age"].tolist()),
+        **{name: example.bytes_list(text.encode() for text in rows[name].tolist()) for name in texts},
+    )

@@ -1,0 +1,85 @@
+"""Resizing images on all cores, into work shards that outlive an interruption."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from joblib import cpu_count
+from PIL import Image
+
+from tfrecords_tools import limits, pixels
+from tfrecords_tools.atomic import whole, write_json
+from tfrecords_tools.schema import content_hash
+from tfrecords_tools.sources import ImageFile
+from tfrecords_tools.terminal import note, progress
+
+IMAGES_PER_PIECE = 256
+
+
+class Staged(NamedTuple):
+    """One resized image in a work shard, or the `fault` that stopped it."""
+
+    piece: str
+    offset: int
+    length: int
+    source_hash: str
+    jpeg_hash: str
+    fault: str
+
+
+def describe(files: Sequence[ImageFile | None]) -> list[tuple[str, int, int] | None]:
+    """What changes when any of these files does."""
+    return [file and (str(file.path), file.size, file.stamp) for file in files]
+
+
+def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, folder: Path) -> list[Staged]:
+    """Resize every file, reusing the work shards in `folder` that hold the same files and settings."""
+    staged: list[Staged] = []
+    kept = 0
+    # Threads are enough: Pillow and hashlib release the GIL.
+    pool = ThreadPoolExecutor(cpu_count())
+    try:
+        with progress("Resizing", len(files)) as advance, warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit applies
+            for start in range(0, len(files), IMAGES_PER_PIECE):
+                part = files[start : start + IMAGES_PER_PIECE]
+                piece = content_hash(repr((describe(part), size, geometry)).encode())
+                contents = folder / f"{piece}.json"
+                if contents.exists():
+                    entries = [Staged(*entry) for entry in json.loads(contents.read_bytes())]
+                    if not any(entry.fault for entry in entries):
+                        staged += entries
+                        kept += len(part)
+                        advance(len(part))
+                        continue
+                entries = []
+                with whole(folder / piece) as draft, draft.open("wb") as handle:
+                    for jpeg, source, fault in pool.map(
+                        partial(_convert, size=size, geometry=geometry), part
+                    ):
+                        entries.append(
+                            Staged(piece, handle.tell(), len(jpeg), source, content_hash(jpeg), fault)
+                        )
+                        handle.write(jpeg)
+                        advance(1)
+                write_json(contents, entries)
+                staged += entries
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if kept:
+        note(f"Reused {kept} images that an earlier attempt had finished.")
+    return staged
+
+
+def _convert(file: ImageFile, size: int, geometry: pixels.Geometry) -> tuple[bytes, str, str]:
+    if file.size > limits.IMAGE_BYTES:
+        return b"", "", f"over the limit of {limits.IMAGE_BYTES >> 20} MiB for a file"
+    try:
+        data = file.read()
+        return pixels.encode(pixels.square(data, size, geometry)), content_hash(data), ""
+    except Exception as error:  # decoders raise all kinds; each is reported under its file's name
+        return b"", "", str(error) or type(error).__name__
