@@ -1,0 +1,19 @@
+"""CIFF-Net's modules under the paper's names, and two comparators. They use `keras.ops` alone."""
+
+from ciffnet.layers.bff import BFF
+from ciffnet.layers.bfu import BFU
+from ciffnet.layers.cbam import CBAM
+from ciffnet.layers.ccff import CCFF
+from ciffnet.layers.cff import CFF
+from ciffnet.layers.gather_context import GatherContext
+from ciffnet.layers.input_scaling import InputScaling
+from ciffnet.layers.mksa import MKSA
+from ciffnet.layers.patch_grid import PatchGrid
+from ciffnet.layers.sa import SA
+from ciffnet.layers.se import SE
+from ciffnet.layers.standardise import Standardise
+
+__all__ = [
+    "BFF", "BFU", "CBAM", "CCFF", "CFF", "MKSA", "SA", "SE",
+    "GatherContext", "InputScaling", "PatchGrid", "Standardise",
+]  # fmt: skip

@@ -1,0 +1,28 @@
+import keras
+from keras import ops
+
+from ciffnet.layers.base import Shape, Tensor, serialisable
+from ciffnet.layers.se import SE
+
+
+@serialisable
+class CBAM(SE):
+    """Convolutional block attention (Woo et al., 2018), a comparator of Table II.
+
+    SE's channel gate, fed by the map's mean and maximum, and then a gate on each place: a 7×7 convolution
+    of the mean and maximum over channels. Its arguments and shapes are those of `SE`.
+
+    Example:
+        `CBAM()(ops.ones((2, 8, 8, 32)))`
+    """
+
+    def build(self, input_shape: Shape) -> None:
+        super().build(input_shape)
+        self.spatial = keras.layers.Conv2D(1, 7, padding="same", dtype=self.dtype_policy, name="spatial")
+        self.spatial.build((*input_shape[:-1], 2))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        mean, most = (self.excite(self.squeeze(pool(inputs, axis=(1, 2)))) for pool in (ops.mean, ops.max))
+        gated = inputs * ops.sigmoid(mean + most)[:, None, None]
+        summary = ops.stack([ops.mean(gated, axis=-1), ops.max(gated, axis=-1)], axis=-1)
+        return gated * ops.sigmoid(self.spatial(summary))

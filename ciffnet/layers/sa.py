@@ -1,0 +1,51 @@
+from typing import Any
+
+import keras
+from keras import ops
+
+from ciffnet.layers.base import Module, Shape, Tensor, serialisable
+
+
+@serialisable
+class SA(Module):
+    """One self-attention branch of MKSA (section III-B, figure 4).
+
+    A k×k convolution with stride k gives each area of the map a query, a key and a value, in that order
+    along its filters. A map that k does not divide is padded with zeros, evenly on both sides.
+
+    Args:
+        kernel_size: k, the side of an area.
+        width: Length of a query, key or value.
+
+    Shapes:
+        `(batch, height, width, channels)` to `(batch, areas, width)`.
+
+    Example:
+        `SA(2)(ops.ones((1, 8, 8, 32)))` has shape `(1, 16, 64)`.
+    """
+
+    def __init__(self, kernel_size: int = 1, width: int = 64, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.require_positive(kernel_size=kernel_size, width=width)
+        self.kernel_size = kernel_size
+        self.width = width
+
+    def build(self, input_shape: Shape) -> None:
+        k = self.kernel_size
+        self.project = keras.layers.Conv2D(
+            3 * self.width, k, strides=k, padding="same", dtype=self.dtype_policy, name="project"
+        )
+        self.project.build(input_shape)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        areas = self.project(inputs)
+        _, rows, columns, filters = ops.shape(areas)
+        tokens = ops.cast(ops.reshape(areas, (-1, rows * columns, filters)), "float32")
+        query, key, value = ops.split(tokens, 3, axis=-1)
+        scores = ops.matmul(query * self.width**-0.5, ops.swapaxes(key, 1, 2))
+        attention = ops.softmax(scores) if scores.shape[-1] != 1 else ops.ones_like(scores)
+        return ops.cast(ops.matmul(attention, value), self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        _, rows, columns, _ = self.project.compute_output_shape(input_shape)
+        return input_shape[0], rows and columns and rows * columns, self.width

@@ -1,0 +1,37 @@
+import numpy as np
+from keras import ops
+
+from ciffnet.layers.base import Module, Shape, Tensor, serialisable
+
+
+@serialisable
+class Standardise(Module):
+    """Centre and scale each feature with fixed statistics. Until `adapt` is called, it changes nothing.
+
+    Unlike Keras's `Normalization`, it reads its variables on every call, so weights that are assigned
+    later take effect.
+
+    Shapes:
+        `(..., features)`, unchanged.
+
+    Example:
+        `layer = Standardise(); layer.build((None, 8)); layer.adapt(training_features)`
+    """
+
+    def build(self, input_shape: Shape) -> None:
+        self.mean = self.add_weight(input_shape[-1:], "zeros", trainable=False, name="mean")
+        self.deviation = self.add_weight(input_shape[-1:], "ones", trainable=False, name="deviation")
+
+    def adapt(self, features: np.ndarray) -> None:
+        """Take the statistics of `features`, of shape `(samples, features)`."""
+        deviation = features.std(axis=0, dtype=np.float64)
+        # A floor, so that a channel which is all but dead in training cannot explode on a new image.
+        floor = max(0.05 * deviation.mean(), 1e-6)
+        self.mean.assign(features.mean(axis=0, dtype=np.float64).astype(np.float32))
+        self.deviation.assign(np.maximum(deviation, floor).astype(np.float32))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.divide(ops.subtract(inputs, self.mean), self.deviation)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape

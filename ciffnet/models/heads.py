@@ -1,0 +1,64 @@
+"""What follows the backbone: pooling, the phase-1 classifier, and the fusion head (figure 2)."""
+
+import keras
+from keras.layers import Concatenate, Dense, Dropout, Reshape
+
+from ciffnet.config import Config
+from ciffnet.layers import CBAM, CCFF, CFF, MKSA, SE, GatherContext, Standardise
+from ciffnet.layers.base import Tensor
+
+
+def build_neck(map_shape: tuple[int, ...], config: Config, name: str = "neck") -> keras.Model:
+    """Feature map to feature vector. A backbone and its neck are the paper's feature extractor."""
+    x = maps = keras.Input(map_shape, name="maps")
+    if config.comparator != "none":
+        x = {"se": SE, "cbam": CBAM}[config.comparator](name=config.comparator)(x)
+    x = MKSA(name="mksa")(x) if config.mksa else keras.layers.GlobalAveragePooling2D(name="pool")(x)
+    return keras.Model(maps, keras.layers.Activation("linear", dtype="float32")(x), name=name)
+
+
+def build_classifier(features: int, config: Config) -> keras.Model:
+    """Phase 1's classifier: feature vector to logit."""
+    vectors = keras.Input((features,), name="features")
+    x = Dropout(config.dropout)(Standardise(dtype="float32", name="standardise")(vectors))
+    return keras.Model(vectors, _logit(x, "logit", zero=config.freeze_backbone), name="classifier")
+
+
+def build_head(features: int, config: Config) -> keras.Model:
+    """Fusion and both classifiers (equations 3 to 7).
+
+    Inputs are `primary` (P, features), `context` (C, features) and `index` (P, slots), which lists each
+    primary's rows of `context`. Outputs are `logit` (P,), `context_logit` (C,) and `attention` (P, slots).
+    With CFF and CCFF both off, only `primary` and `logit` remain.
+    """
+    width = config.width
+    inputs = {"primary": keras.Input((features,), name="primary")}
+    outputs = {}
+    standardise = Standardise(dtype="float32", name="standardise")
+
+    def project(role: str) -> Tensor:
+        return Dense(width, name=f"project_{role}")(Dropout(config.dropout)(standardise(inputs[role])))
+
+    def hidden(x: Tensor, name: str) -> Tensor:
+        return Dense(width, "relu", kernel_initializer="he_normal", name=name)(x)
+
+    evidence = [project("primary")]
+    if config.uses_context:
+        inputs["context"] = keras.Input((features,), name="context")
+        inputs["index"] = keras.Input((None,), dtype="int32", name="index")
+        pool = project("context")
+        context, present = GatherContext(name="gather")(pool, inputs["index"])
+        fused = [CFF(name="cff")(context, present)] if config.cff else []
+        if config.ccff:
+            fused.append(CCFF(width, config.bfus, name="ccff")(evidence[0], context, present))
+        evidence += [vector for vector, _ in fused]
+        outputs["attention"] = fused[-1][1]
+        outputs["context_logit"] = _logit(hidden(pool, "context_hidden"), "context_logit")
+    joined = Concatenate(name="evidence")(evidence) if len(evidence) > 1 else evidence[0]
+    outputs["logit"] = _logit(hidden(joined, "primary_hidden"), "logit", zero=config.residual)
+    return keras.Model(inputs, outputs, name="head")
+
+
+def _logit(x: Tensor, name: str, zero: bool = False) -> Tensor:
+    x = Dense(1, kernel_initializer="zeros" if zero else "glorot_uniform", dtype="float32", name=name)(x)
+    return Reshape((), dtype="float32")(x)
