@@ -1,0 +1,1 @@
+"""Records to batches: patient groups, augmentation and caches."""

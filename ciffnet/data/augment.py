@@ -1,0 +1,53 @@
+"""Decoding, and the paper's four augmentations as one warp. It happens outside the model."""
+
+import numpy as np
+import tensorflow as tf
+
+from ciffnet.config import Config
+
+PLAIN = 0  # the draw that leaves an image as it is
+DIHEDRAL = 8  # draws below this are the flips and quarter turns; any other seeds a random warp
+
+
+def decode(jpeg: tf.Tensor) -> tf.Tensor:
+    return tf.io.decode_jpeg(jpeg, channels=3)
+
+
+def pixel_checksum(images: tf.Tensor) -> tf.Tensor:
+    """An int64 for each uint8 image. TensorFlow promises that this fingerprint never changes."""
+    return tf.bitcast(tf.fingerprint(images), tf.int64)
+
+
+def to_size(images: tf.Tensor, size: int) -> tf.Tensor:
+    """Stored pixels as a model's float input, resized if the model has another size than the records."""
+    floats = tf.cast(images, tf.float32)
+    return floats if images.shape[-2] == size else tf.image.resize(floats, (size, size), antialias=True)
+
+
+def transforms(draws: np.ndarray, size: int, config: Config) -> np.ndarray:
+    """The projective transform of each draw: flip, rotation, zoom and shift about the image's centre."""
+    matrices = np.zeros((len(draws), 8), np.float32)
+    centre = np.full(2, (size - 1) / 2)
+    for matrix, draw in zip(matrices, draws, strict=True):
+        if draw < DIHEDRAL:
+            linear = np.linalg.matrix_power([[0, -1], [1, 0]], int(draw) // 2) * [1 - 2 * (int(draw) % 2), 1]
+            shift = np.zeros(2)
+        else:
+            random = np.random.default_rng(int(draw)).uniform(-1, 1, 6)
+            angle = np.radians(config.rotation) * random[0]
+            linear = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+            linear *= (1 + config.zoom * random[1]) * (np.sign(random[2:4]) if config.flip else 1)
+            shift = config.shift * size * random[4:]
+        matrix[:6] = np.column_stack([linear, centre + shift - linear @ centre]).ravel()
+    return matrices
+
+
+def warp(images: tf.Tensor, matrices: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.ImageProjectiveTransformV3(
+        images=images,
+        transforms=matrices,
+        output_shape=images.shape[1:3],
+        fill_value=0.0,
+        interpolation="BILINEAR",
+        fill_mode="REFLECT",
+    )

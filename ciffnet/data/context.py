@@ -1,0 +1,58 @@
+"""Which siblings a lesion is judged beside, when it is scored."""
+
+import numpy as np
+
+EMPTY = -1  # in an index: a slot with no image
+BLACK = -1  # as a row number: the paper's black image
+
+
+def patient_rows(patient: np.ndarray) -> list[np.ndarray]:
+    """The positions of each patient's images."""
+    order = np.argsort(patient, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(patient[order])) + 1)
+
+
+def ring(patient: np.ndarray, lesion: np.ndarray, checksum: np.ndarray, count: int) -> np.ndarray:
+    """Each image's context, as positions: the next `count` round its patient's ring, and EMPTY after them.
+
+    The ring is the patient's distinct images in the order of their pixels' checksums, so it depends on
+    neither names nor row order. Images of the same lesion are passed over.
+    """
+    patients = patient_rows(patient)
+    index = np.full((len(patient), max(min(count, max(map(len, patients)) - 1), 1)), EMPTY, np.int32)
+    for rows in patients:
+        _, first, place = np.unique(checksum[rows], return_index=True, return_inverse=True)
+        chosen = next_in_ring(rows[first], lesion, count)[place]
+        index[rows, : chosen.shape[1]] = chosen
+    return index
+
+
+def next_in_ring(rows: np.ndarray, lesion: np.ndarray, count: int) -> np.ndarray:
+    """For each of `rows`, up to `count` of those after it, round the end, that show another lesion."""
+    twins = np.unique(lesion[rows], return_counts=True)[1].max() - 1
+    steps = np.arange(1, min(count + twins, len(rows) - 1) + 1)
+    following = rows[(np.arange(len(rows))[:, None] + steps) % len(rows)]
+    return first_allowed(following, lesion[following] != lesion[rows, None], count)
+
+
+def first_allowed(candidates: np.ndarray, allowed: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` allowed candidates of each row, with EMPTY for any that are lacking."""
+    order = np.argsort(~allowed, axis=1, kind="stable")[:, :count]
+    return np.take_along_axis(np.where(allowed, candidates, EMPTY), order, axis=1)
+
+
+def from_other_patients(index: np.ndarray, patient: np.ndarray, seed: int) -> np.ndarray:
+    """A control: as many context images as each lesion had, but those of one other patient.
+
+    The donor is the next patient in size, so that few images repeat.
+    """
+    rng = np.random.default_rng(seed)
+    patients = patient_rows(patient)
+    if len(patients) < 2:
+        return np.full_like(index, EMPTY)
+    by_size = sorted((patients[n] for n in rng.permutation(len(patients))), key=len)
+    swapped = index.copy()
+    for rows, donor in zip(by_size, [*by_size[1:], by_size[-2]], strict=True):
+        steps = np.arange(len(rows))[:, None] + np.arange(index.shape[1])
+        swapped[rows] = np.where(index[rows] == EMPTY, EMPTY, rng.permutation(donor)[steps % len(donor)])
+    return swapped

@@ -1,0 +1,94 @@
+"""Model inputs by row number: images decoded from records, or arrays from a cache."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from ciffnet.config import Config
+from ciffnet.data import augment
+from ciffnet.data.context import BLACK
+from tfrecords_tools import pixels
+from tfrecords_tools.records import Records
+
+
+class Source(Protocol):
+    def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
+        """One input for each row, in the view that its draw picks. Draw 0 is the plain image."""
+
+
+class Images:
+    """The images of several record sets, numbered in a row. Only the batch in hand is in memory."""
+
+    def __init__(self, sets: Sequence[Records], size: int, config: Config) -> None:
+        self.sets, self.size, self.config = sets, size, config
+        self._starts = np.cumsum([0, *map(len, sets)])
+        sizes = {records.manifest.size for records in sets}
+        self._stored = sizes.pop() if len(sizes) == 1 else None
+        self._black = pixels.encode(Image.new("RGB", (self._stored or size,) * 2))
+        jpegs, matrices = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, 8])
+        self._plain = tf.function(self._decode, input_signature=[jpegs], autograph=False)
+        self._warped = tf.function(
+            lambda x, m: augment.warp(self._decode(x), m), input_signature=[jpegs, matrices], autograph=False
+        )
+        self._checksum = tf.function(self._fingerprint, input_signature=[jpegs], autograph=False)
+        self._known: dict[int, int] = {}
+
+    def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
+        with tf.device("CPU:0"):
+            if not draws.any():
+                return self._plain(self._jpegs(rows))
+            return self._warped(self._jpegs(rows), augment.transforms(draws, self.size, self.config))
+
+    def checksums(self, rows: np.ndarray) -> np.ndarray:
+        """The checksum of each image's stored pixels."""
+        new = np.array([row for row in rows.tolist() if row not in self._known])
+        for start in range(0, len(new), 64):
+            part = new[start : start + 64]
+            self._known.update(zip(part.tolist(), self._checksum(self._jpegs(part)).numpy(), strict=True))
+        return np.array([self._known[row] for row in rows.tolist()], np.int64)
+
+    def _jpegs(self, rows: np.ndarray) -> tf.Tensor:
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        return tf.constant(
+            [
+                self._black if row == BLACK else self.sets[owner].jpeg(row - self._starts[owner])
+                for row, owner in zip(rows, owners, strict=True)
+            ]
+        )
+
+    def _decode(self, jpegs: tf.Tensor) -> tf.Tensor:
+        def one(jpeg: tf.Tensor) -> tf.Tensor:
+            image = tf.ensure_shape(augment.decode(jpeg), [self._stored, self._stored, 3])
+            return image if self._stored else augment.to_size(image, self.size)
+
+        dtype = tf.uint8 if self._stored else tf.float32
+        return augment.to_size(tf.map_fn(one, jpegs, fn_output_signature=dtype), self.size)
+
+    def _fingerprint(self, jpegs: tf.Tensor) -> tf.Tensor:
+        return tf.map_fn(
+            lambda jpeg: augment.pixel_checksum(augment.decode(jpeg)[None])[0],
+            jpegs,
+            fn_output_signature=tf.int64,
+        )
+
+
+class Arrays:
+    """Cached feature maps or vectors. Each part is `(rows, array)`, the array of shape (views, rows, ...)."""
+
+    def __init__(self, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        self._places = {
+            row: (array, position)
+            for rows, mapped in parts
+            for array in [np.asarray(mapped)]  # indexing a memmap object is several times slower
+            for position, row in enumerate(rows.tolist())
+        }
+
+    def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
+        places = (self._places[row] for row in rows.tolist())
+        picked = [
+            array[draw % len(array), at] for (array, at), draw in zip(places, draws.tolist(), strict=True)
+        ]
+        return tf.cast(tf.constant(np.stack(picked)), tf.float32)

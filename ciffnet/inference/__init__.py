@@ -1,0 +1,1 @@
+"""Scoring, ensembling, submissions and SavedModels."""

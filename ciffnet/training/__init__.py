@@ -1,0 +1,1 @@
+"""The three phases, the distributed step and checkpoints."""

@@ -1,0 +1,141 @@
+"""`train`: bring the chosen folds of a run up to a phase."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ciffnet import runs
+from ciffnet.cluster import cluster, role
+from ciffnet.config import Config, read_settings
+from ciffnet.runs import Run
+from ciffnet.training import opening
+from ciffnet.training.split import describe, make_split
+from tfrecords_tools.atomic import sweep, write_text
+from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.errors import InputError, RunError
+from tfrecords_tools.preparation import PathLike
+from tfrecords_tools.records import Records
+from tfrecords_tools.terminal import note
+
+if TYPE_CHECKING:
+    from ciffnet.training.phases import Trainer
+
+
+def train(
+    records: PathLike | None = None,
+    run: PathLike = "runs/default",
+    *,
+    phase: int | str = "all",
+    fold: int | str = "all",
+    config: PathLike | None = None,
+    extra: PathLike | None = None,
+    init_from: PathLike | None = None,
+    controls: bool = False,
+    callbacks: Sequence[Any] = (),
+    **settings: Any,
+) -> Run:
+    """Train up to `phase`, resuming whatever is unfinished. The arguments are the flags of `ciffnet train`.
+
+    Any setting may be given as a keyword, and overrides the `config` file. `callbacks` are Keras
+    callbacks, which hear of the start and end of each phase and epoch.
+    """
+    settings = read_settings(Path(config) if config else None) | settings
+    replicas = Config().updated(settings).cpu_replicas
+    last, path = max(runs.choose(phase, runs.PHASES, "--phase")), Path(run)
+    source = Run(init_from) if init_from else None
+    if source and source.path.resolve() == path.resolve():
+        raise InputError("--init-from must be another run than --run.")
+    main, more = opening.open_records(path, records, extra, source)
+    folds = runs.choose(fold, range(main.manifest.folds), "--fold")
+    chief, workers = role()
+    with ExitStack() as stack:
+        stack.enter_context(_reporting())
+        if chief:
+            stack.enter_context(opening.holding(path, folds))
+            opened = opening.open_run(path, main, more, settings, source, folds)
+            for number in folds if source else ():
+                opening.inherit_first_phase(opened, source or opened, number)
+        if workers > 1:
+            cluster(replicas, True).exchange()
+        opened = Run(path)
+        _train_folds(opened, main, more, folds, last, callbacks)
+    if controls and last > 1 and opened.config.uses_context:
+        note("Training the no-context control: the same recipe, from the same phase 1, without CFF and CCFF.")
+        same = opened.config.model_dump() | {"cff": False, "ccff": False, "cache_dir": str(opened.cache)}
+        train(
+            main.path, opened.control, phase=last, fold=fold, extra=more and more.path, init_from=path, **same
+        )
+    elif controls:
+        note("No control to train: this run uses no context so far.")
+    return opened
+
+
+def _train_folds(
+    run: Run,
+    records: Records,
+    extra: Records | None,
+    folds: Sequence[int],
+    last: int,
+    callbacks: Sequence[Any],
+) -> None:
+    config = run.config
+    splits = {fold: make_split(records, extra, fold, config) for fold in folds}
+
+    @cache
+    def trainer() -> "Trainer":
+        for one in filter(None, (records, extra)):
+            one.verify()
+        devices = cluster(config.cpu_replicas, True)
+        from ciffnet.training.phases import Trainer
+
+        note(
+            f"{type(devices.strategy).__name__} with {devices.replicas} replica(s); {config.backbone} at {config.size} px."
+        )
+        if config.uses_context and last > 1 and records.manifest.patients == len(records):
+            note(
+                "Warning: no patient has two images (does the table have patient ids?): context cannot be learnt."
+            )
+        return Trainer(run, records, extra, devices)
+
+    for fold, split in splits.items():
+        announced = False
+        for phase in range(1, last + 1):
+            done, wanted = run.summary(fold, phase), config.epochs[phase - 1]
+            if done and done["epochs"] >= wanted:
+                note(f"Fold {fold} phase {phase} is already done.")
+                continue
+            if done:
+                if done["epochs"] and not run.checkpoint(fold, phase).exists():
+                    raise InputError(
+                        f"{run.checkpoint(fold, phase)} is not there, so the phase cannot be extended."
+                    )
+                note(
+                    f"Fold {fold} phase {phase}: going on to {wanted} epochs. What it replaces moves to superseded/."
+                )
+            if not announced:
+                announced = True
+                for remark in split.remarks:
+                    note(f"Fold {fold}: {remark}")
+                if role()[0]:
+                    sweep(run.fold(fold))
+                    write_text(run.split(fold), to_csv(describe(split, records)))
+            trainer().train(fold, phase, split, callbacks)
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    """Turn TensorFlow's failures of hardware and network into messages."""
+    try:
+        yield
+    except Exception as error:
+        kind = type(error).__name__ if type(error).__module__.startswith("tensorflow") else ""
+        if kind == "ResourceExhaustedError":
+            raise RunError(
+                "Out of memory. Lower --batch-size, and make up for it with --set accumulate=N."
+            ) from error
+        if kind and role()[1] > 1:
+            reason = str(getattr(error, "message", error)).strip().splitlines()[0][:200]
+            raise RunError(f"Lost a worker ({kind}: {reason}). Start all of them again to resume.") from error
+        raise

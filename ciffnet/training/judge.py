@@ -1,0 +1,88 @@
+"""Scoring a network in training: the watched loss, and the out-of-fold predictions with their controls."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from ciffnet import runs
+from ciffnet.cluster import Cluster
+from ciffnet.data.context import EMPTY, from_other_patients, ring
+from ciffnet.data.sources import Images, Source
+from ciffnet.evaluation.metrics import auc
+from ciffnet.inference.scoring import Encoder, Scorer, encode_all, with_black
+from ciffnet.models.loss import lesion_loss
+from ciffnet.models.network import Network
+from ciffnet.training.tasks import class_weights, focal_gamma
+
+_TRAINING_SAMPLE = 500  # of each class, for phase 1's training AUC
+_CONTEXT_COUNTS = (1, 2, 3, 5, 7)
+
+
+class Judge:
+    """Scores rows as `predict` would. With `fixed`, the extractor does not train, so vectors are kept."""
+
+    def __init__(
+        self,
+        network: Network,
+        cluster: Cluster,
+        source: Source,
+        images: Images,
+        table: pd.DataFrame,
+        fixed: bool,
+    ) -> None:
+        self.network, self.config, self.images, self.table, self.fixed = (
+            network,
+            network.config,
+            images,
+            table,
+            fixed,
+        )
+        self.encoder = Encoder(
+            cluster, lambda x: encode_all([network], x, network.config.xla)[0], source, self.config.batch_size
+        )
+        self.scorer = Scorer(network)
+        self.target = table["target"].to_numpy()
+        self._kept: dict[bytes, np.ndarray] = {}
+
+    def _vectors(self, rows: np.ndarray) -> np.ndarray:
+        if not (self.fixed and rows.tobytes() in self._kept):
+            self._kept = {rows.tobytes(): self.encoder(with_black(rows, self.network))}
+        return self._kept[rows.tobytes()]
+
+    def _index(self, rows: np.ndarray) -> np.ndarray:
+        if not self.network.uses_context:
+            return np.full((len(rows), 1), EMPTY, np.int32)
+        patient, lesion = (self.table[name].to_numpy()[rows] for name in ("patient", "lesion"))
+        return ring(patient, lesion, self.images.checksums(rows), self.config.context)
+
+    def _logits(self, rows: np.ndarray) -> np.ndarray:
+        return self.scorer(self._vectors(rows), self._index(rows)).logit
+
+    def losses(self, rows: np.ndarray) -> dict[str, float]:
+        logits, labels = self._logits(rows), self.target[rows]
+        each = lesion_loss(labels, logits, class_weights(labels, self.config), focal_gamma(self.config))
+        score = auc(labels, logits) if np.isfinite(logits).all() else None
+        return {"val_loss": float(np.mean(each)), "val_auc": float("nan") if score is None else score}
+
+    def training_auc(self, rows: np.ndarray) -> float | None:
+        rng = np.random.default_rng(0)
+        sample = np.concatenate(
+            [rng.permutation(rows[self.target[rows] == y])[:_TRAINING_SAMPLE] for y in (0, 1)]
+        )
+        return auc(self.target[sample], self._logits(sample))
+
+    def out_of_fold(self, rows: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+        """The predictions, and who attended to whom. Other contexts cost only the head, so they are tried too."""
+        vectors, index = self._vectors(rows), self._index(rows)
+        scores = self.scorer(vectors, index)
+        columns, attention = {"target": expit(scores.logit)}, {}
+        if self.network.uses_context:
+            others = {
+                "masked": np.full_like(index[:, :1], EMPTY),
+                "swapped": from_other_patients(index, self.table["patient"].to_numpy()[rows], seed),
+                **{f"context_{n}": index[:, :n] for n in _CONTEXT_COUNTS if n < self.config.context},
+            }
+            columns |= {name: expit(self.scorer(vectors, other).logit) for name, other in others.items()}
+            siblings = np.where(index == EMPTY, EMPTY, rows[index])
+            attention = {"rows": rows, "siblings": siblings, "weights": scores.attention}
+        return runs.out_of_fold(self.table.iloc[rows], **columns), attention

@@ -1,0 +1,155 @@
+"""Creating a run, or checking that a command fits the one that exists. Nothing here needs TensorFlow."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ciffnet import runs
+from ciffnet.config import ADJUSTABLE, INHERITED, Config, check_backbone
+from ciffnet.runs import Description, RecordsNote, Run
+from tfrecords_tools.atomic import sweep, whole
+from tfrecords_tools.errors import InputError, listing
+from tfrecords_tools.preparation import PathLike
+from tfrecords_tools.records import Records
+
+DEFAULT_RECORDS = Path("records/train")
+
+
+def existing(path: Path) -> Run | None:
+    return Run(path) if (path / runs.DESCRIPTION).exists() else None
+
+
+def open_records(
+    path: Path, records: PathLike | None, extra: PathLike | None, source: Run | None
+) -> tuple[Records, Records | None]:
+    """The records to train on. A run that has results, or starts from another's, keeps to its own."""
+    run = existing(path)
+    bound = run if run and runs.has_results(path) else source
+    if bound:
+        known = bound.description
+        if extra and not known.extra:
+            raise InputError(f"{bound.path} was trained without --extra. Leave it out, or start a new --run.")
+        return bound.find(known.records, records), known.extra and bound.find(known.extra, extra, "--extra")
+    main = run.find(run.description.records) if run and not records else Records(records or DEFAULT_RECORDS)
+    more = Records(extra) if extra else None
+    for one in filter(None, (main, more)):
+        if not one.labelled:
+            raise InputError(f"{one.path} has no labels to train on. Its table needs a target column.")
+    if more:
+        RecordsNote.of(main, path).check_compatible(more)
+    return main, more
+
+
+@contextmanager
+def holding(path: Path, folds: Sequence[int]) -> Iterator[None]:
+    """Claim folds for this process. The system releases them if it dies."""
+    if path.exists() and not existing(path) and not runs.lock_path(path, "run").parent.exists():
+        if not path.is_dir() or any(path.iterdir()):
+            raise InputError(f"{path} exists and is not a run. Choose another --run.")
+    with ExitStack() as stack:
+        for fold in folds:
+            try:
+                stack.enter_context(FileLock(runs.lock_path(path, f"fold{fold}"), timeout=0))
+            except Timeout:
+                raise InputError(f"Another process is training fold {fold} of {path}.") from None
+        yield
+
+
+def _others_at_work(run: Run, own: Sequence[int]) -> bool:
+    try:
+        with holding(run.path, [fold for fold in run.folds if fold not in own]):
+            return False
+    except InputError:
+        return True
+
+
+def open_run(
+    path: Path,
+    records: Records,
+    extra: Records | None,
+    settings: Mapping[str, Any],
+    source: Run | None,
+    folds: Sequence[int],
+) -> Run:
+    """Resolve the config and store it. The caller holds `folds`."""
+    with FileLock(runs.lock_path(path, "run")):
+        old = existing(path)
+        bound = old is not None and (runs.has_results(path) or _others_at_work(old, folds))
+        base = old.config if old and (bound or not settings) else source.config if source else Config()
+        config = base.updated(settings)
+        config = config.updated({"size": config.size or records.manifest.size})
+        if source:
+            _refuse_differences(source, config, INHERITED, "A run shares these with its --init-from.")
+            config = config.updated({"epochs": (source.config.epochs[0], *config.epochs[1:])})
+        described = Description(
+            config=config,
+            records=RecordsNote.of(records, path),
+            extra=extra and RecordsNote.of(extra, path),
+            init_from=str(source.path) if source else None,
+        )
+        if old and bound:
+            described = _continuing(old, described)
+        elif not source:
+            check_backbone(config)
+        run = Run(path, described)
+        if not bound:
+            run.backbone_spec.unlink(missing_ok=True)
+        if not old or old.description != described:
+            run.save(records)
+        if source and not run.backbone_spec.exists() and source.backbone_spec.exists():
+            for theirs, ours in (
+                (source.backbone_weights, run.backbone_weights),
+                (source.backbone_spec, run.backbone_spec),
+            ):
+                if theirs.exists():
+                    with whole(ours) as draft:
+                        shutil.copyfile(theirs, draft)
+        return run
+
+
+def _continuing(old: Run, asked: Description) -> Description:
+    fixed = [key for key in Config.model_fields if key not in ADJUSTABLE]
+    advice = "Start a new --run; with --init-from it can keep this one's phase 1."
+    _refuse_differences(old, asked.config, fixed, advice)
+    notes = [(d.records.fingerprint, d.extra and d.extra.fingerprint) for d in (old.description, asked)]
+    if notes[0] != notes[1]:
+        raise InputError(f"{old.path} is being trained on other --records or --extra.")
+    for phase, epochs in zip(runs.PHASES, asked.config.epochs, strict=True):
+        done = max((old.summary(fold, phase) or {"epochs": 0})["epochs"] for fold in old.folds)
+        if epochs < done:
+            raise InputError(f"{old.path} has trained {done} epochs of phase {phase}, not {epochs}. {advice}")
+    before, after = old.config.model_dump(), asked.config.model_dump()
+    when = datetime.now(UTC).isoformat(timespec="seconds")
+    changes = [
+        {"setting": key, "from": before[key], "to": after[key], "at": when}
+        for key in after
+        if before[key] != after[key]
+    ]
+    kept = {"init_from": old.description.init_from, "changes": old.description.changes + changes}
+    return asked.model_copy(update=kept | {"ciffnet_version": old.description.ciffnet_version})
+
+
+def _refuse_differences(run: Run, config: Config, keys: Sequence[str], advice: str) -> None:
+    pairs = {key: (getattr(run.config, key), getattr(config, key)) for key in keys}
+    differences = [
+        f"{key} = {ours!r}, not {asked!r}" for key, (ours, asked) in pairs.items() if ours != asked
+    ]
+    if differences:
+        raise InputError(f"{run.path} has {listing(differences, 20, '; ')}. {advice}")
+
+
+def inherit_first_phase(run: Run, source: Run, fold: int) -> None:
+    """Copy a fold's phase 1 from `source`, unless this run already has that very one."""
+    theirs, ours = source.summary(fold, 1), run.summary(fold, 1)
+    if theirs is None:
+        raise InputError(f"--init-from: {source.path} has not finished phase 1 of fold {fold}.")
+    if ours is None or ours["weights_digest"] != theirs["weights_digest"]:
+        run.set_aside(fold, 1)
+        sweep(run.fold(fold))
+        with whole(run.phase(fold, 1)) as draft:
+            shutil.copytree(source.phase(fold, 1), draft)
