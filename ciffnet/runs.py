@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from tfrecords_tools.records import Records
 FORMAT_VERSION = 1
 PHASES = (1, 2, 3)
 DESCRIPTION = "run.json"
+_CONTROL = "no-context"
 # In a phase's folder:
 WEIGHTS = "weights.npz"
 HISTORY = "history.csv"
@@ -87,9 +89,10 @@ class Run:
         self.folds = range(self.description.records.folds)
         self.backbone_spec = self.path / "backbone.json"
         self.backbone_weights = self.path / "backbone.npz"
-        self.control = self.path / "no-context"
+        self.control = self.path / _CONTROL
         self.baselines = self.path / "baselines"
-        self.cache = Path(self.config.cache_dir) if self.config.cache_dir else self.path / "cache"
+        owner = self.path.parent if self.path.name == _CONTROL else self.path  # a control shares its run's
+        self.cache = Path(self.config.cache_dir) if self.config.cache_dir else owner / "cache"
 
     def save(self, records: Records) -> None:
         columns = ["image_name", "patient_id", "fold", "target", "sex", "age", "site"]
@@ -153,6 +156,9 @@ class Run:
             raise InputError(f"{self.path} has not trained fold {fold} to phase {phase or 1}. It has {have}.")
         return chosen
 
+    def history(self, fold: int, phase: int) -> pd.DataFrame:
+        return pd.read_csv(self.phase(fold, phase) / HISTORY)
+
     def predictions(self, phase: int) -> pd.DataFrame:
         """The out-of-fold predictions of the folds that have finished `phase`. `target` is the score."""
         done = [from_csv(self.phase(k, phase) / PREDICTIONS) for k in self.folds if self.summary(k, phase)]
@@ -192,3 +198,9 @@ def out_of_fold(rows: pd.DataFrame, **scores: Any) -> pd.DataFrame:
     """Predictions in the run's format: a submission with the patient, fold and label beside it."""
     known = {"patient_id": rows["patient_id"], "fold": rows["fold"], "label": rows["target"]}
     return pd.DataFrame({"image_name": rows["image_name"], "target": scores.pop("target"), **known, **scores})
+
+
+def describe_choice(chosen: Mapping[int, int]) -> str:
+    """`Run.trained`'s answer in words, such as "phase 3 of folds 0, 1"."""
+    by_phase = {phase: [k for k in chosen if chosen[k] == phase] for phase in chosen.values()}
+    return " and ".join(f"phase {n} of fold{'s' * (len(ks) > 1)} {listing(ks)}" for n, ks in by_phase.items())

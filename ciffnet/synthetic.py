@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from tfrecords_tools.atomic import write_text
+
 Scenario = Literal["context", "noise", "count"]
 _SITES = ("torso", "upper extremity", "lower extremity", "head/neck")
 
@@ -68,5 +70,5 @@ def generate(
                 "target": int(melanoma),
             }
             rows.append({"image_name": name, **person, **about})
-    pd.DataFrame(rows).to_csv(out / "table.csv", index=False)
+    write_text(out / "table.csv", pd.DataFrame(rows).to_csv(index=False))
     return out / "table.csv"

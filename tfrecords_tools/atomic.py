@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,14 @@ def require_unused(folder: Path) -> None:
     """Refuse to put an output folder in the place of anything that exists."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not empty. Choose another --out, or remove it.")
+
+
+def require_file_place(path: Path, inputs: Sequence[Path] = ()) -> None:
+    """Refuse, before any slow work, an output file that is a folder or would replace an input."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    if path.resolve() in [one.resolve() for one in inputs]:
+        raise InputError(f"{path} is an input of this command. Name another file to write.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NoReturn
 
 import typer
@@ -102,6 +104,15 @@ def make_app(*commands: Callable[..., None], about: str | None = None) -> typer.
     return app
 
 
+@cache
+def _note_once(message: str) -> None:
+    note(message)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    _note_once(f"Warning: {message}")
+
+
 def _stop(number: int, frame: Any) -> NoReturn:
     os.write(2, b"\nStopped. What was finished is kept; the same command continues from there.\n")
     raise SystemExit(128 + number)
@@ -109,6 +120,7 @@ def _stop(number: int, frame: Any) -> NoReturn:
 
 def run_command(*commands: Callable[..., None], about: str | None = None) -> None:
     """Run a program of one or more commands, turning expected failures into a message and a status."""
+    warnings.showwarning = _show_warning
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     try:

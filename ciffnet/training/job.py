@@ -63,7 +63,7 @@ def train(
         _train_folds(opened, main, more, folds, last, callbacks)
     if controls and last > 1 and opened.config.uses_context:
         note("Training the no-context control: the same recipe, from the same phase 1, without CFF and CCFF.")
-        same = opened.config.model_dump() | {"cff": False, "ccff": False, "cache_dir": str(opened.cache)}
+        same = opened.config.model_dump() | {"cff": False, "ccff": False}
         train(
             main.path, opened.control, phase=last, fold=fold, extra=more and more.path, init_from=path, **same
         )

@@ -48,9 +48,9 @@ def open_records(
 @contextmanager
 def holding(path: Path, folds: Sequence[int]) -> Iterator[None]:
     """Claim folds for this process. The system releases them if it dies."""
-    if path.exists() and not existing(path) and not runs.lock_path(path, "run").parent.exists():
-        if not path.is_dir() or any(path.iterdir()):
-            raise InputError(f"{path} exists and is not a run. Choose another --run.")
+    ours = existing(path) or runs.lock_path(path, "run").parent.exists()
+    if path.exists() and not ours and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists and is not a run. Choose another --run.")
     with ExitStack() as stack:
         for fold in folds:
             try:

@@ -99,6 +99,11 @@ class Trainer:
         return Arrays(parts)
 
     def train(self, fold: int, phase: int, split: Split, callbacks: Sequence[Any] = ()) -> None:
+        self._train(fold, phase, split, callbacks)
+        keras.backend.clear_session(free_memory=False)
+        gc.collect()
+
+    def _train(self, fold: int, phase: int, split: Split, callbacks: Sequence[Any]) -> None:
         source = self.source
         network = self._network(fold, phase)
         judge = Judge(network, self.cluster, source, self.images, self.table, fixed=phase == 2)
@@ -141,9 +146,6 @@ class Trainer:
         note(
             f"{loop.label} is done: epoch {loop.chosen_epoch} kept, held-out AUC {shown}, weights {digest[:12]}."
         )
-        del network, judge, task, loop
-        keras.backend.clear_session(free_memory=False)
-        gc.collect()
 
     def _network(self, fold: int, phase: int) -> Network:
         seed = int(np.random.default_rng([self.config.seed, fold, phase]).integers(2**31))

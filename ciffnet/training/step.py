@@ -12,15 +12,28 @@ from ciffnet.data.feed import Shard
 
 
 class ScaledAdam(keras.optimizers.Adam):
-    """Adam with a factor on each variable's rate, in the order in which it was built."""
+    """Adam with a factor on each variable's rate, in the order in which it was built.
+
+    TensorFlow's fused kernel does Keras's arithmetic in one pass, and is much quicker to trace.
+    """
 
     def __init__(self, factors: Sequence[float], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.factors = tuple(factors)
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        super().update_step(
-            gradient, variable, learning_rate * self.factors[self._get_variable_index(variable)]
+        n, step = self._get_variable_index(variable), tf.cast(self.iterations.value + 1, tf.float32)
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=self._momentums[n].value.handle,
+            v=self._velocities[n].value.handle,
+            beta1_power=tf.pow(self.beta_1, step),
+            beta2_power=tf.pow(self.beta_2, step),
+            lr=learning_rate * self.factors[n],
+            beta1=self.beta_1,
+            beta2=self.beta_2,
+            epsilon=self.epsilon,
+            grad=gradient,
         )
 
 

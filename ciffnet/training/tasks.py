@@ -21,9 +21,9 @@ from ciffnet.training.step import whole_pool
 def class_weights(target: np.ndarray, config: Config, sampled: bool = False) -> tuple[float, float]:
     """Weights that give positives `positive_share` of the loss, unless they are `sampled` to that share."""
     share, wanted = float(target.mean()), config.positive_share
-    if config.imbalance == "weights" or (config.imbalance == "oversample" and not sampled and share < wanted):
-        if 0 < share < 1:
-            return (1 - wanted) / (1 - share), wanted / share
+    instead = config.imbalance == "oversample" and not sampled and share < wanted
+    if (config.imbalance == "weights" or instead) and 0 < share < 1:
+        return (1 - wanted) / (1 - share), wanted / share
     return 1.0, 1.0
 
 

@@ -1,0 +1,5 @@
+"""`python -m ciffnet`: the `ciffnet` program."""
+
+from ciffnet.cli import main
+
+main()

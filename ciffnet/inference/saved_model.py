@@ -1,0 +1,67 @@
+"""`export`: a run's folds as one SavedModel, with its model card."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+
+from ciffnet import __version__
+from ciffnet.evaluation.metrics import shown
+from ciffnet.runs import Run, describe_choice
+from tfrecords_tools.atomic import require_unused, whole, write_json, write_text
+from tfrecords_tools.preparation import PathLike
+from tfrecords_tools.terminal import note, start_tensorflow
+
+FORMAT_VERSION = 1
+DESCRIPTION = "export.json"
+CARD = "README.md"
+
+
+def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int | None = None) -> Path:
+    """Write a SavedModel that averages the chosen folds. The arguments are `ciffnet export`'s flags."""
+    opened, path = Run(run), Path(out)
+    chosen, known = opened.trained(fold, phase), opened.description.records
+    summaries = {k: opened.summary(k, last) or {} for k, last in chosen.items()}
+    description = {
+        "format_version": FORMAT_VERSION,
+        **known.model_dump(include={"size", "geometry", "positive"}),
+        "context": opened.config.context if opened.config.uses_context and max(chosen.values()) > 1 else 0,
+        "folds": [
+            {"fold": k, "phase": last, "weights_digest": summaries[k]["weights_digest"]}
+            for k, last in chosen.items()
+        ],
+    }
+    if (path / DESCRIPTION).is_file() and json.loads((path / DESCRIPTION).read_bytes()) == description:
+        note(f"{path} already holds this model.")
+        return path
+    require_unused(path)
+    start_tensorflow()
+    import tensorflow as tf
+
+    from ciffnet.inference import serving
+    from ciffnet.inference.weights import load_networks
+
+    networks = load_networks(opened, chosen)
+    with whole(path) as draft:
+        try:
+            serving.save(networks, known.size, known.geometry, draft)
+        except tf.errors.OpError as error:
+            raise OSError(f"could not write {path}: {error.message}") from None
+        write_json(draft / DESCRIPTION, description)
+        write_text(draft / CARD, _card(opened, chosen, summaries, description))
+    return path
+
+
+def _card(run: Run, chosen: Mapping[int, int], summaries: Mapping[int, Any], facts: Mapping[str, Any]) -> str:
+    templates = Environment(loader=PackageLoader("ciffnet.inference", "."), keep_trailing_newline=True)
+    return templates.get_template("model_card.md.j2").render(
+        facts,
+        version=__version__,
+        config=run.config,
+        models=describe_choice(chosen),
+        images=run.images,
+        extra=run.description.extra is not None,
+        aucs=", ".join(f"{shown(summary['auc'])} (fold {k})" for k, summary in summaries.items()),
+    )

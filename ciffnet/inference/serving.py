@@ -1,0 +1,85 @@
+"""The exported graph: one patient's pixels to probabilities, as `predict` computes them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tensorflow as tf
+
+from ciffnet.data import augment
+from ciffnet.data.context import EMPTY
+from ciffnet.inference.scoring import encode_all, fills_with_black
+from ciffnet.models.network import Network
+from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
+
+_IMAGES_AT_ONCE = 32
+
+
+def save(networks: Sequence[Network], size: int, geometry: Geometry, path: Path) -> None:
+    """Write a SavedModel that takes images as records of this `size` and `geometry` hold them."""
+
+    @tf.function(input_signature=[tf.TensorSpec([None, size, size, 3], tf.uint8, "images")], autograph=False)
+    def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"probability": _probability(networks, images)}
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "jpegs")], autograph=False)
+    def from_jpegs(jpegs: tf.Tensor) -> dict[str, tf.Tensor]:
+        stored = tf.TensorSpec([size, size, 3], tf.uint8)
+        return from_pixels(tf.map_fn(lambda j: _as_stored(j, size, geometry), jpegs, fn_output_signature=stored))
+
+    module = tf.Module()
+    used = {id(v): v.value for network in networks for part in network.parts.values() for v in part.variables}
+    module.weights = list(used.values())
+    tf.saved_model.save(module, str(path), {"serving_default": from_pixels, "serving_jpeg": from_jpegs})
+
+
+def _probability(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
+    count = tf.shape(images)[0]
+    index = _ring(augment.pixel_checksum(images), networks[0].config.context)
+    if any(map(fills_with_black, networks)):
+        images = tf.concat([images, tf.zeros_like(images[:1])], axis=0)
+        index = tf.where(index == EMPTY, count, index)
+    vectors = tf.split(_vectors(networks, images), [1 + n.has_two_extractors for n in networks], axis=1)
+    logits = [
+        network.fuse(own[:count, 0], own[:, -1], index, training=False)["logit"]
+        for network, own in zip(networks, vectors, strict=True)
+    ]
+    return tf.reduce_mean(tf.sigmoid(tf.stack(logits)), axis=0)
+
+
+def _vectors(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
+    """A few images at a time, so that memory does not grow with the patient."""
+    steps = (tf.shape(images)[0] + _IMAGES_AT_ONCE - 1) // _IMAGES_AT_ONCE
+    shape = None, sum(1 + n.has_two_extractors for n in networks), networks[0].spec.map_shape[-1]
+
+    def step(n: tf.Tensor, done: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+        part = augment.to_size(images[n * _IMAGES_AT_ONCE : (n + 1) * _IMAGES_AT_ONCE], networks[0].spec.size)
+        return n + 1, done.write(n, tf.concat(encode_all(networks, part), axis=1))
+
+    empty = tf.TensorArray(tf.float32, steps, infer_shape=False, element_shape=shape)
+    return tf.while_loop(lambda n, _: n < steps, step, (0, empty), parallel_iterations=1)[1].concat()
+
+
+def _ring(checksums: tf.Tensor, count: int) -> tf.Tensor:
+    """`context.ring`, for one patient."""
+    distinct = tf.unique(tf.sort(checksums)).y
+    place, length = tf.searchsorted(distinct, checksums), tf.size(distinct)
+    first = tf.math.unsorted_segment_min(tf.range(tf.size(place)), place, length)
+    steps = tf.range(1, count + 1)
+    return tf.where(steps < length, tf.gather(first, (place[:, None] + steps) % length), EMPTY)
+
+
+def _as_stored(jpeg: tf.Tensor, size: int, geometry: Geometry) -> tf.Tensor:
+    """What `prepare` does, as nearly as TensorFlow can: its resizing differs, and it ignores EXIF."""
+    image = tf.io.decode_jpeg(jpeg, channels=3, dct_method="INTEGER_ACCURATE")
+    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    kept = tf.fill([2], tf.reduce_min(sides)) if geometry == "crop" else sides
+    resized = tf.raw_ops.ScaleAndTranslate(
+        images=image[None],
+        size=[size, size],
+        scale=size / kept,
+        translation=(kept - sides) / 2 * size / kept,
+        kernel_type="keyscubic",
+    )
+    pixels = tf.saturate_cast(tf.round(resized[0]), tf.uint8)
+    encoded = tf.io.encode_jpeg(pixels, quality=JPEG_QUALITY, chroma_downsampling=False)
+    return tf.ensure_shape(augment.decode(encoded), [size, size, 3])
