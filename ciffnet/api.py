@@ -10,5 +10,6 @@ from tfrecords_tools.errors import InputError, RunError
 from tfrecords_tools.preparation import prepare
 
 __all__ = [
-    "InputError", "RunError", "baselines", "evaluate", "export", "ph2_baselines", "predict", "prepare", "train",
+    "InputError", "RunError",
+    "baselines", "evaluate", "export", "ph2_baselines", "predict", "prepare", "train",
 ]  # fmt: skip

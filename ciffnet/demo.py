@@ -26,7 +26,9 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
     for name, patients, seed in ("train", 360, 0), ("test", 10, 1):
         if not (out / name / "table.csv").exists():
             synthetic.generate(out / name, patients, seed=seed, prefix=f"SYNTHETIC_{name.upper()}")
-    train, test = (["--images", out / n / "images", "--table", out / n / "table.csv"] for n in ("train", "test"))
+    train, test = (
+        ["--images", out / n / "images", "--table", out / n / "table.csv"] for n in ("train", "test")
+    )
     run = ["--run", out / "run"]
     recipe = ["--backbone", "tiny", "--epochs", "6,14,1", "--set", "width=64"]
     steps = [

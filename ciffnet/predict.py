@@ -43,7 +43,9 @@ def predict(
         report=report,
         patient=patient,
     )
-    say(f"Wrote {len(scores)} scores to {out}" + (f", and one patient's page to {report}." if report else "."))
+    say(
+        f"Wrote {len(scores)} scores to {out}" + (f", and one patient's page to {report}." if report else ".")
+    )
 
 
 if __name__ == "__main__":

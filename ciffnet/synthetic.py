@@ -1,4 +1,4 @@
-"""Generated patients whose lesions resemble each other. They show that the code works, and nothing of skin."""
+"""Generated patients whose lesions resemble each other. They test the code, and say nothing of skin."""
 
 from pathlib import Path
 from typing import Literal
@@ -39,7 +39,7 @@ def generate(
     scenario: Scenario = "context",
     size: int = 32,
     seed: int = 0,
-    prefix: str = "SYN",
+    prefix: str = "SYNTHETIC",
 ) -> Path:
     """Write `images/` and `table.csv`, in ISIC 2020's layout, and return the table's path.
 
@@ -51,7 +51,7 @@ def generate(
     """
     rng = np.random.default_rng(seed)
     (out / "images").mkdir(parents=True, exist_ok=True)
-    rows = []
+    rows: list[dict[str, object]] = []
     for patient in range(patients):
         count = int(rng.choice([2, 3, 4, 16, 20]) if scenario == "count" else rng.integers(5, 15))
         hue, skin = rng.uniform(0, 2 * np.pi), np.array([226, 188, 168]) + rng.normal(0, 4)

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -118,3 +118,8 @@ def from_csv(path: Path, texts: Collection[str] = ("image_name", "patient_id")) 
         float_precision="round_trip",
     )
     return frame.assign(**{name: spreadsheet_plain(frame[name]) for name in texts if name in frame})
+
+
+def to_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)

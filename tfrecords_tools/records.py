@@ -1,5 +1,6 @@
 """Reading a prepared record set, image by image and without TensorFlow."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 
@@ -23,7 +24,7 @@ class Records:
             `row` is the place in the table; `patient`, `lesion` and `family` number what belongs together.
     """
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         content = read_versioned(self.path / schema.MANIFEST, "records", schema.FORMAT_VERSION)
         try:

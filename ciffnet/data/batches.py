@@ -115,7 +115,7 @@ def _first_fit(needs: np.ndarray, capacity: tuple[int, int]) -> np.ndarray:
     for number, (scored, images) in enumerate(needs):
         bins[number] = chosen = np.argmax((free[0, : used + 1] >= scored) & (free[1, : used + 1] >= images))
         free[:, chosen] -= scored, images
-        used = max(used, chosen + 1)
+        used = max(used, int(chosen) + 1)
     return bins
 
 

@@ -4,10 +4,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 LEAST_SENSITIVITY = 0.8  # of ISIC 2024's partial AUC
+MEASURES = ("auc", "average_precision", "pauc")
 
 
 class Ranking:
-    """Labels sorted by score once, so that each weighting of the rows, as in a bootstrap, is a linear pass."""
+    """Labels sorted by score once, so that each weighting of the rows, as in a bootstrap, is one pass."""
 
     def __init__(self, labels: ArrayLike, scores: ArrayLike) -> None:
         self.positive = np.asarray(labels) == 1
@@ -28,7 +29,7 @@ class Ranking:
     def measure(self, weights: np.ndarray | None = None) -> dict[str, float | None]:
         curve = self.curve(weights)
         if curve is None:
-            return dict.fromkeys(("auc", "average_precision", "pauc"))
+            return dict.fromkeys(MEASURES)
         false, true = curve
         fpr, tpr = false / false[-1], true / true[-1]
         precision = true[1:] / np.maximum(true[1:] + false[1:], np.finfo(float).tiny)

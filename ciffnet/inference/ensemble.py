@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 8192  # whole patients, of about this many images, have their ve
 
 class Judged(NamedTuple):
     probability: np.ndarray
-    index: np.ndarray  # each image's context, as places among the judged rows
+    siblings: np.ndarray  # each image's context, as places among the judged rows
     attention: np.ndarray
 
 

@@ -102,7 +102,7 @@ class Scores(NamedTuple):
 
 
 def with_black(rows: np.ndarray, network: Network) -> np.ndarray:
-    """The rows to encode before scoring `rows`: the black image comes last, if the model fills gaps with it."""
+    """The rows to encode before scoring `rows`: black comes last, if the model fills gaps with it."""
     return np.append(rows, BLACK) if fills_with_black(network) else rows
 
 

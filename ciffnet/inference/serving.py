@@ -24,7 +24,9 @@ def save(networks: Sequence[Network], size: int, geometry: Geometry, path: Path)
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "jpegs")], autograph=False)
     def from_jpegs(jpegs: tf.Tensor) -> dict[str, tf.Tensor]:
         stored = tf.TensorSpec([size, size, 3], tf.uint8)
-        return from_pixels(tf.map_fn(lambda j: _as_stored(j, size, geometry), jpegs, fn_output_signature=stored))
+        return from_pixels(
+            tf.map_fn(lambda j: _as_stored(j, size, geometry), jpegs, fn_output_signature=stored)
+        )
 
     module = tf.Module()
     used = {id(v): v.value for network in networks for part in network.parts.values() for v in part.variables}

@@ -98,7 +98,7 @@ def _report(ensemble: "Ensemble", patient: str, context: int, models: str, path:
     rows = np.flatnonzero(records.rows["patient_id"] == patient)
     judged, alone = ensemble.judge(rows, context), ensemble.judge(rows, 0).probability
     gallery = Gallery(records)
-    siblings = np.where(judged.index < 0, -1, rows[judged.index])
+    siblings = np.where(judged.siblings < 0, -1, rows[judged.siblings])
     cases = [
         gallery.case(rows[n], judged.probability[n], alone[n], siblings[n], judged.attention[n])
         for n in np.argsort(-judged.probability, kind="stable")[:250]

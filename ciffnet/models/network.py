@@ -98,7 +98,7 @@ class Network:
 
 
 def _freeze_statistics(model: keras.Model) -> None:
-    """Stop BatchNorm's moving statistics for good, whatever `training` is. Its scale and shift still learn."""
+    """Stop BatchNorm's moving statistics, whatever `training` is. Its scale and shift still learn."""
     for layer in model._flatten_layers():
         if isinstance(layer, keras.layers.BatchNormalization):
             learnt = layer.trainable_weights

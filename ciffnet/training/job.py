@@ -63,9 +63,15 @@ def train(
         _train_folds(opened, main, more, folds, last, callbacks)
     if controls and last > 1 and opened.config.uses_context:
         note("Training the no-context control: the same recipe, from the same phase 1, without CFF and CCFF.")
-        same = opened.config.model_dump() | {"cff": False, "ccff": False}
+        same: dict[str, Any] = opened.config.model_dump() | {"cff": False, "ccff": False}
         train(
-            main.path, opened.control, phase=last, fold=fold, extra=more and more.path, init_from=path, **same
+            main.path,
+            opened.control,
+            phase=last,
+            fold=fold,
+            extra=more.path if more else None,
+            init_from=path,
+            **same,
         )
     elif controls:
         note("No control to train: this run uses no context so far.")
@@ -91,12 +97,11 @@ def _train_folds(
         from ciffnet.training.phases import Trainer
 
         note(
-            f"{type(devices.strategy).__name__} with {devices.replicas} replica(s); {config.backbone} at {config.size} px."
+            f"{type(devices.strategy).__name__} with {devices.replicas} replica(s); "
+            f"{config.backbone} at {config.size} px."
         )
         if config.uses_context and last > 1 and records.manifest.patients == len(records):
-            note(
-                "Warning: no patient has two images (does the table have patient ids?): context cannot be learnt."
-            )
+            note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")
         return Trainer(run, records, extra, devices)
 
     for fold, split in splits.items():
@@ -112,7 +117,8 @@ def _train_folds(
                         f"{run.checkpoint(fold, phase)} is not there, so the phase cannot be extended."
                     )
                 note(
-                    f"Fold {fold} phase {phase}: going on to {wanted} epochs. What it replaces moves to superseded/."
+                    f"Fold {fold} phase {phase}: going on to {wanted} epochs. "
+                    "What it replaces moves to superseded/."
                 )
             if not announced:
                 announced = True

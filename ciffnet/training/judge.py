@@ -72,7 +72,7 @@ class Judge:
         return auc(self.target[sample], self._logits(sample))
 
     def out_of_fold(self, rows: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-        """The predictions, and who attended to whom. Other contexts cost only the head, so they are tried too."""
+        """The predictions, also with other contexts, which cost only the head; and who attended to whom."""
         vectors, index = self._vectors(rows), self._index(rows)
         scores = self.scorer(vectors, index)
         columns, attention = {"target": expit(scores.logit)}, {}

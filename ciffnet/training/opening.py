@@ -31,17 +31,26 @@ def open_records(
     run = existing(path)
     bound = run if run and runs.has_results(path) else source
     if bound:
-        known = bound.description
-        if extra and not known.extra:
-            raise InputError(f"{bound.path} was trained without --extra. Leave it out, or start a new --run.")
-        return bound.find(known.records, records), known.extra and bound.find(known.extra, extra, "--extra")
+        return own_records(bound, records, extra)
     main = run.find(run.description.records) if run and not records else Records(records or DEFAULT_RECORDS)
+    return labelled_records(main, extra)
+
+
+def own_records(run: Run, records: PathLike | None, extra: PathLike | None) -> tuple[Records, Records | None]:
+    """A run's records, at the given places or where they were last seen."""
+    known = run.description
+    if extra and not known.extra:
+        raise InputError(f"{run.path} was trained without --extra. Leave it out, or start a new --run.")
+    return run.find(known.records, records), run.find(known.extra, extra, "--extra") if known.extra else None
+
+
+def labelled_records(main: Records, extra: PathLike | None) -> tuple[Records, Records | None]:
     more = Records(extra) if extra else None
     for one in filter(None, (main, more)):
         if not one.labelled:
             raise InputError(f"{one.path} has no labels to train on. Its table needs a target column.")
     if more:
-        RecordsNote.of(main, path).check_compatible(more)
+        RecordsNote.of(main, main.path).check_compatible(more)
     return main, more
 
 
@@ -89,7 +98,7 @@ def open_run(
         described = Description(
             config=config,
             records=RecordsNote.of(records, path),
-            extra=extra and RecordsNote.of(extra, path),
+            extra=RecordsNote.of(extra, path) if extra else None,
             init_from=str(source.path) if source else None,
         )
         if old and bound:

@@ -70,7 +70,7 @@ class Trainer:
 
     @cached_property
     def source(self) -> Source:
-        """What extractors are given: images or, if the backbone is frozen, its maps, which all folds share."""
+        """What extractors are given: images, or a frozen backbone's maps, which all folds share."""
         if not self.config.freeze_backbone:
             return self.images
         with_backbone: list[keras.Model] = []
@@ -144,7 +144,8 @@ class Trainer:
         self.cluster.exchange()
         shown = "undefined" if summary["auc"] is None else f"{summary['auc']:.4f}"
         note(
-            f"{loop.label} is done: epoch {loop.chosen_epoch} kept, held-out AUC {shown}, weights {digest[:12]}."
+            f"{loop.label} is done: epoch {loop.chosen_epoch} kept, held-out AUC {shown}, "
+            f"weights {digest[:12]}."
         )
 
     def _network(self, fold: int, phase: int) -> Network:

@@ -46,8 +46,8 @@ def make_split(records: Records, extra: Records | None, fold: int, config: Confi
         else:
             monitor = "train"
             remarks.append(
-                f"An inner split would have {positives} positives, fewer than {FEWEST_INNER_POSITIVES}: training "
-                "on all training patients for the set epochs, with the schedule on the training loss."
+                f"An inner split would have {positives} positives, fewer than {FEWEST_INNER_POSITIVES}: "
+                "training on all training patients for the set epochs, scheduled by the training loss."
             )
     elif monitor == "fold":
         remarks.append("The schedule and the choice of epoch watch the reported fold: its AUC is optimistic.")

@@ -1,0 +1,120 @@
+"""DC-SMIL: a sphere that touches every positive bag and no negative one."""
+
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.metrics import euclidean_distances, roc_curve
+
+from ciffnet.baselines.bags import BagClassifier, Bags, ClassWeight
+from ciffnet.baselines.hinge import minimise
+
+_MOST_CANDIDATES = 2000
+
+
+class _Descent(NamedTuple):
+    centre: np.ndarray
+    radius_squared: float
+    objectives: list[float]
+
+
+class DCSMIL(BagClassifier):
+    """Spherical multiple-instance learning (Vocaturo et al., SEBD 2021, equation 2).
+
+    It minimises r² + C·(how deep each negative bag reaches into the sphere + how far each positive bag
+    stays outside), in squared distances. An instance scores r² − ‖x − w‖².
+
+    Args:
+        C: The price of errors. It must exceed 1 / the positive bags' total weight.
+        class_weight: None, "balanced" or a dict: a factor on each bag's error.
+        n_starts: Descents to make: from the positive instances' mean, then from promising instances.
+        max_iter: Most steps of one descent.
+        tol: A descent stops when a step gains less than this share.
+        tune_threshold: The sphere has no margin. Shift scores to the best balanced accuracy in training.
+
+    Attributes:
+        center_, radius_: The sphere.
+        objective_, objective_history_: Equation 2 at the end, and after each step of the best descent.
+        threshold_: What is subtracted from scores; 0 unless it is tuned.
+    """
+
+    def __init__(
+        self,
+        C: float = 1.0,
+        *,
+        class_weight: ClassWeight = None,
+        n_starts: int = 5,
+        max_iter: int = 50,
+        tol: float = 1e-6,
+        tune_threshold: bool = False,
+    ) -> None:
+        self.C = C
+        self.class_weight = class_weight
+        self.n_starts = n_starts
+        self.max_iter = max_iter
+        self.tol = tol
+        self.tune_threshold = tune_threshold
+
+    def _fit(self, bags: Bags, positive: np.ndarray, cost: np.ndarray) -> None:
+        if self.n_starts < 1 or self.max_iter < 1:
+            raise ValueError("n_starts and max_iter must be 1 or more.")
+        if cost[positive].sum() <= 1 + 1e-9:
+            raise ValueError(
+                f"C = {self.C:g} makes DC-SMIL's subproblem unbounded: with these {positive.sum()} positive "
+                f"bags it must exceed {self.C / cost[positive].sum():g}."
+            )
+        origin = bags.x.mean(axis=0)
+        bags.x = bags.x - origin
+        visited: set[bytes] = set()
+        descents = [self._descend(bags, positive, cost, w, visited) for w in self._starts(bags, positive)]
+        best = min((one for one in descents if one.objectives), key=lambda one: one.objectives[-1])
+        self.center_, self.radius_ = best.centre + origin, float(np.sqrt(best.radius_squared))
+        self.objective_, self.objective_history_ = best.objectives[-1], np.array(best.objectives)
+        self.threshold_ = 0.0
+        if self.tune_threshold:
+            scores = bags.highest(self._score(bags.x + origin))
+            false, true, cuts = roc_curve(positive, scores, drop_intermediate=False)
+            place = 1 + int(np.argmax((true - false)[1:]))
+            self.threshold_ = float(cuts[place : place + 2].mean())
+
+    def _score(self, x: np.ndarray) -> np.ndarray:
+        return self.radius_**2 - ((x - self.center_) ** 2).sum(axis=1) - self.threshold_
+
+    def _starts(self, bags: Bags, positive: np.ndarray) -> list[np.ndarray]:
+        """The mean, and the instances that are nearest to the positive bags relative to the negative ones."""
+        inside = bags.x[positive[bags.owner]]
+        candidates = inside[:: -(-len(inside) // _MOST_CANDIDATES)]
+        ratios = []
+        for part in np.array_split(candidates, -(-len(candidates) // 64)):
+            nearest = np.minimum.reduceat(euclidean_distances(part, bags.x), bags.starts, axis=1)
+            ratios.append(nearest[:, positive].mean(axis=1) / (nearest[:, ~positive].mean(axis=1) + 1e-12))
+        return [inside.mean(axis=0), *candidates[np.argsort(np.concatenate(ratios))[: self.n_starts - 1]]]
+
+    def _descend(
+        self, bags: Bags, positive: np.ndarray, cost: np.ndarray, w: np.ndarray, visited: set[bytes]
+    ) -> _Descent:
+        """Fix each positive bag's nearest instance as its witness, solve the convex rest, and repeat.
+
+        With t = r² − ‖w‖², the margin r² − ‖x − w‖² = t + 2x·w − ‖x‖² is affine in (w, t). The convex
+        problem lies above equation 2 and touches it at the current point, so the objective cannot rise.
+        """
+        x, norms, last = bags.x, (bags.x**2).sum(axis=1), np.append(np.zeros(len(w)), 1)
+        signs = np.where(positive, -1.0, 1.0)
+        objectives: list[float] = []
+        radius_squared = 0.0
+        for _ in range(self.max_iter):
+            witnesses = bags.top(2 * x @ w - norms)[positive]
+            if witnesses.tobytes() in visited:  # by this descent, or by one that went on from there
+                break
+            visited.add(witnesses.tobytes())
+            rows = np.union1d(witnesses, np.flatnonzero(~positive[bags.owner]))
+            sign = signs[bags.owner[rows]]
+            a = np.column_stack([2 * x[rows], np.ones(len(rows))]) * sign[:, None]
+            z = minimise(
+                2 * (1 - last), last, a, -sign * norms[rows], cost, np.where(positive, 1, bags.sizes)
+            )
+            w, radius_squared = z[:-1], max(z[-1] + z[:-1] @ z[:-1], 0)
+            margins = bags.highest(radius_squared - ((x - w) ** 2).sum(axis=1))
+            objectives.append(float(radius_squared + cost @ np.maximum(signs * margins, 0)))
+            if len(objectives) > 1 and objectives[-2] - objectives[-1] < self.tol * objectives[-1]:
+                break
+        return _Descent(w, radius_squared, objectives)

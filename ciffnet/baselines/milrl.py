@@ -1,0 +1,145 @@
+"""The mi-SVM model, solved by its own heuristic or by Lagrangian relaxation (MIL-RL)."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from ciffnet.baselines.bags import BagClassifier, Bags, ClassWeight
+from ciffnet.baselines.hinge import linear_svm
+
+_FLAT = 1e-3  # scores that span less than this, where the margin is 1, come from w = 0
+_PATIENCE = 5
+
+
+class CollapseWarning(UserWarning):
+    """Scoring all instances alike fits the bags better than any hyperplane that was found."""
+
+
+class _Plane(NamedTuple):
+    w: np.ndarray
+    b: float
+    labels: np.ndarray  # feasible ones
+    objective: float
+    flat: bool
+
+
+def _hinge(margins: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - margins, 0)
+
+
+class _Search:
+    """Fits SVMs to labellings of the instances, and keeps the best feasible solutions that it meets."""
+
+    def __init__(self, bags: Bags, positive: np.ndarray, cost: np.ndarray) -> None:
+        self.bags, self.positive = bags, positive
+        self.free, self.cost = positive[bags.owner], cost[bags.owner]
+        self.bag_labels = np.where(self.free, 1, -1).astype(np.int8)
+        self.planes: dict[bytes, _Plane] = {}
+
+    def fit(self, labels: np.ndarray) -> _Plane:
+        """The SVM of `labels`, repaired: labels follow its signs, and each positive bag's top is +1."""
+        key = np.packbits(labels > 0).tobytes()
+        if key not in self.planes:
+            w, b = linear_svm(self.bags.x, labels, self.cost)
+            scores = self.bags.x @ w + b
+            repaired = np.where(self.free & (scores > 0), 1, -1).astype(np.int8)
+            repaired[self.bags.top(scores)[self.positive]] = 1
+            self.planes[key] = _Plane(w, b, repaired, self.objective(w, b, repaired), np.ptp(scores) < _FLAT)
+        return self.planes[key]
+
+    def objective(self, w: np.ndarray, b: float, labels: np.ndarray) -> float:
+        return float(w @ w / 2 + self.cost @ _hinge(labels * (self.bags.x @ w + b)))
+
+    def best(self, flat_too: bool = False) -> _Plane:
+        return min(self.planes.values(), key=lambda plane: (plane.flat and not flat_too, plane.objective))
+
+    def alternate(self, labels: np.ndarray, most: int) -> None:
+        """Fit and repair until the labels repeat."""
+        for _ in range(most):
+            plane = self.fit(labels)
+            if plane.flat or np.array_equal(plane.labels, labels):
+                break
+            labels = plane.labels
+
+    def relax(self, labels: np.ndarray, prices: np.ndarray, most: int) -> tuple[np.ndarray, float]:
+        """Descend on the objective + Σ price·(1 − positive labels in the bag). Return labels and value."""
+        for _ in range(most):
+            plane = self.fit(labels)
+            scores = self.bags.x @ plane.w + plane.b
+            worth = self.cost * (_hinge(scores) - _hinge(-scores)) < prices[self.bags.owner]
+            before, labels = labels, np.where(self.free & worth, 1, -1).astype(np.int8)
+            if np.array_equal(before, labels):
+                break
+        return labels, self.objective(plane.w, plane.b, labels) + prices @ self.shortfall(labels)
+
+    def shortfall(self, labels: np.ndarray) -> np.ndarray:
+        return (1 - np.bincount(self.bags.owner, labels > 0)) * self.positive
+
+
+class MISVM(BagClassifier):
+    """mi-SVM (Andrews et al., 2002): a hyperplane and a label for every instance, found in turns.
+
+    It minimises ½‖w‖² + C·Σ hinge(label·(w·x + b)), with all labels −1 in a negative bag and at least one
+    +1 in a positive bag. On a weak signal w = 0 can be best: then it warns with `CollapseWarning`, and
+    keeps the best hyperplane that it met, if it met any.
+
+    Args:
+        C: The price of errors.
+        class_weight: None, "balanced" or a dict: a factor on each bag's errors.
+        max_iter: Most rounds of any one loop.
+
+    Attributes:
+        coef_, intercept_: The hyperplane.
+        instance_labels_: For each training bag, its instances' labels, −1 or +1.
+        objective_: The objective of those.
+        collapsed_: Whether it warned.
+    """
+
+    def __init__(self, C: float = 0.1, *, class_weight: ClassWeight = None, max_iter: int = 20) -> None:
+        self.C = C
+        self.class_weight = class_weight
+        self.max_iter = max_iter
+
+    def _fit(self, bags: Bags, positive: np.ndarray, cost: np.ndarray) -> None:
+        if self.max_iter < 1:
+            raise ValueError("max_iter must be 1 or more.")
+        search = _Search(bags, positive, cost)
+        self._explore(search)
+        best = search.best()
+        self.coef_, self.intercept_ = best.w * (not best.flat), best.b
+        self.instance_labels_, self.objective_ = bags.split(best.labels), best.objective
+        self.collapsed_ = bool(search.best(flat_too=True).flat)
+        if self.collapsed_:
+            kept = "all bags score alike" if best.flat else "it keeps the best hyperplane that it met instead"
+            message = f"{type(self).__name__} collapsed to w = 0, since the signal is weak: {kept}."
+            warnings.warn(message, CollapseWarning, stacklevel=3)
+
+    def _explore(self, search: _Search) -> None:
+        search.alternate(search.bag_labels, self.max_iter)
+
+    def _score(self, x: np.ndarray) -> np.ndarray:
+        return x @ self.coef_ + self.intercept_
+
+
+class MILRL(MISVM):
+    """MIL-RL (Astorino, Fuduli and Gaudioso, 2019): the model of `MISVM`, by Lagrangian relaxation.
+
+    "At least one +1" gets a price in each positive bag, which subgradient steps adjust. Every fit is
+    repaired to a feasible solution, and the best is polished as mi-SVM would. The arguments and
+    attributes are those of `MISVM`.
+    """
+
+    def _explore(self, search: _Search) -> None:
+        labels, prices = search.bag_labels, np.zeros(len(search.positive))
+        lowest, idle = np.inf, 0
+        for _ in range(self.max_iter):
+            labels, relaxed = search.relax(labels, prices, self.max_iter)
+            best = search.best(flat_too=True).objective
+            lowest, idle = min(lowest, best), 0 if best < lowest * (1 - 1e-4) else idle + 1
+            direction = search.shortfall(labels)
+            direction[(prices == 0) & (direction < 0)] = 0
+            if not direction.any() or best - relaxed < 1e-4 * best or idle == _PATIENCE:
+                break
+            prices = np.maximum(prices + (best - relaxed) * direction / (direction @ direction), 0)
+        search.alternate(search.best().labels, self.max_iter)

@@ -1,0 +1,91 @@
+"""Beyond AUC: thresholds, calibration, ranks within patients, and subgroups."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ciffnet.evaluation.intervals import with_intervals
+from ciffnet.evaluation.metrics import confusion, threshold_for
+from ciffnet.evaluation.scored import parts
+
+_BINS = 10
+_MOST_GROUPS = 12
+_BANDS = {
+    "age": ([-np.inf, 40, 55, 70, np.inf], ["under 40", "40-54", "55-69", "70 and over"]),
+    "count": ([1, 2, 6, 11, 31, np.inf], ["1", "2-5", "6-10", "11-30", "over 30"]),
+}
+
+
+def are_probabilities(rows: pd.DataFrame) -> bool:
+    return bool(rows["target"].between(0, 1).all())
+
+
+def at_half(rows: pd.DataFrame) -> dict[str, float | None] | None:
+    return confusion(rows["label"], rows["target"] >= 0.5) if are_probabilities(rows) else None
+
+
+def at_sensitivity(rows: pd.DataFrame, wanted: float) -> dict[str, Any] | None:
+    """Call each part of the patients at the threshold that reaches `wanted` on all the others."""
+    part, labels, scores = parts(rows), rows["label"].to_numpy(), rows["target"].to_numpy()
+    names, place = np.unique(part, return_inverse=True)
+    thresholds = [threshold_for(labels[part != name], scores[part != name], wanted) for name in names]
+    if None in thresholds:
+        return None
+    return {
+        "wanted": wanted,
+        "thresholds": thresholds,
+        **confusion(labels, scores >= np.array(thresholds)[place]),
+    }
+
+
+def calibration(rows: pd.DataFrame) -> dict[str, Any] | None:
+    """Bins hold equal numbers of images: at 2% positives, bins of equal width would be nearly empty."""
+    if not are_probabilities(rows):
+        return None
+    tenth = (rows["target"].rank(method="min") - 1) * _BINS // len(rows)
+    bins = rows.groupby(tenth).agg(
+        images=("label", "size"), predicted=("target", "mean"), observed=("label", "mean")
+    )
+    return {
+        "brier": float(((rows["target"] - rows["label"]) ** 2).mean()),
+        "ece": float(np.average((bins["predicted"] - bins["observed"]).abs(), weights=bins["images"])),
+        "mean_score": float(rows["target"].mean()),
+        "prevalence": float(rows["label"].mean()),
+        "bins": bins.to_dict("records"),
+    }
+
+
+def within_patient(rows: pd.DataFrame) -> dict[str, Any]:
+    """Each positive's place among its patient's lesions, from 1. A tie counts against it."""
+    rank = rows.groupby("patient_id")["target"].rank(method="max", ascending=False).astype(int)
+    positives = rows.assign(rank=rank)[rows["label"] == 1]
+    compared = positives[positives["count"] > 1]
+
+    def mean(values: pd.Series) -> float | None:
+        return float(values.mean()) if len(values) else None
+
+    return {
+        "compared": len(compared),
+        "first": mean(compared["rank"] == 1),
+        "top_three": mean(compared["rank"] <= 3),
+        "first_by_chance": mean(1 / compared["count"]),
+        "top_three_by_chance": mean((3 / compared["count"]).clip(upper=1)),
+        "ranks": positives[["image_name", "patient_id", "rank", "count"]].to_dict("records"),
+    }
+
+
+def breakdown(rows: pd.DataFrame, resamples: int, seed: int) -> dict[str, Any]:
+    found = {}
+    for name in ("sex", "age", "site", "count"):
+        if name in _BANDS:
+            edges, labels = _BANDS[name]
+            group = pd.cut(rows[name], edges, right=False, labels=labels).cat.add_categories("unknown")
+        else:
+            group = rows[name].mask(~rows[name].isin(rows[name].value_counts().index[:_MOST_GROUPS]), "other")
+            group = group.mask(rows[name] == "")
+        groups = rows.groupby(group.fillna("unknown"), observed=True)
+        found["lesion_count" if name == "count" else name] = {
+            str(value): with_intervals(part, resamples, seed) for value, part in groups
+        }
+    return found
