@@ -23,7 +23,7 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
         write_text(notice, _SYNTHETIC + "\n")
     say(_SYNTHETIC)
     say("Some of its melanomas look atypical. The rest are odd only for their patient, so they need context.")
-    for name, patients, seed in ("train", 360, 0), ("test", 10, 1):
+    for name, patients, seed in ("train", 300, 0), ("test", 10, 1):
         if not (out / name / "table.csv").exists():
             synthetic.generate(out / name, patients, seed=seed, prefix=f"SYNTHETIC_{name.upper()}")
     train, test = (

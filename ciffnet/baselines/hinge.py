@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
 from scipy.sparse import csr_array
 
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-8
 _MOST_STEPS = 200
 
 

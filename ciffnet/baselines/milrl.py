@@ -10,6 +10,8 @@ from ciffnet.baselines.hinge import linear_svm
 
 _FLAT = 1e-3  # scores that span less than this, where the margin is 1, come from w = 0
 _PATIENCE = 5
+_FITS_PER_ROUND = 4  # on average; it bounds the time of a fit
+_GAIN = 1e-3  # a loop ends when a round improves its objective by less than this share
 
 
 class CollapseWarning(UserWarning):
@@ -55,23 +57,26 @@ class _Search:
         return min(self.planes.values(), key=lambda plane: (plane.flat and not flat_too, plane.objective))
 
     def alternate(self, labels: np.ndarray, most: int) -> None:
-        """Fit and repair until the labels repeat."""
+        """Fit and repair until nothing more is gained."""
+        before = np.inf
         for _ in range(most):
             plane = self.fit(labels)
-            if plane.flat or np.array_equal(plane.labels, labels):
+            if plane.flat or plane.objective > before * (1 - _GAIN):
                 break
-            labels = plane.labels
+            labels, before = plane.labels, plane.objective
 
     def relax(self, labels: np.ndarray, prices: np.ndarray, most: int) -> tuple[np.ndarray, float]:
         """Descend on the objective + Σ price·(1 − positive labels in the bag). Return labels and value."""
+        value = np.inf
         for _ in range(most):
             plane = self.fit(labels)
             scores = self.bags.x @ plane.w + plane.b
             worth = self.cost * (_hinge(scores) - _hinge(-scores)) < prices[self.bags.owner]
-            before, labels = labels, np.where(self.free & worth, 1, -1).astype(np.int8)
-            if np.array_equal(before, labels):
+            labels = np.where(self.free & worth, 1, -1).astype(np.int8)
+            before, value = value, self.objective(plane.w, plane.b, labels) + prices @ self.shortfall(labels)
+            if before - value < _GAIN * abs(value):
                 break
-        return labels, self.objective(plane.w, plane.b, labels) + prices @ self.shortfall(labels)
+        return labels, value
 
     def shortfall(self, labels: np.ndarray) -> np.ndarray:
         return (1 - np.bincount(self.bags.owner, labels > 0)) * self.positive
@@ -136,7 +141,9 @@ class MILRL(MISVM):
         for _ in range(self.max_iter):
             labels, relaxed = search.relax(labels, prices, self.max_iter)
             best = search.best(flat_too=True).objective
-            lowest, idle = min(lowest, best), 0 if best < lowest * (1 - 1e-4) else idle + 1
+            lowest, idle = min(lowest, best), 0 if best < lowest * (1 - _GAIN) else idle + 1
+            if len(search.planes) >= _FITS_PER_ROUND * self.max_iter:
+                break
             direction = search.shortfall(labels)
             direction[(prices == 0) & (direction < 0)] = 0
             if not direction.any() or best - relaxed < 1e-4 * best or idle == _PATIENCE:
