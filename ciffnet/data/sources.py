@@ -34,7 +34,7 @@ class Images:
             lambda x, m: augment.warp(self._decode(x), m), input_signature=[jpegs, matrices], autograph=False
         )
         self._checksum = tf.function(self._fingerprint, input_signature=[jpegs], autograph=False)
-        self._known: dict[int, int] = {}
+        self.known_checksums: dict[int, int] = {}
 
     def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
         with tf.device("CPU:0"):
@@ -44,11 +44,13 @@ class Images:
 
     def checksums(self, rows: np.ndarray) -> np.ndarray:
         """The checksum of each image's stored pixels."""
-        new = np.array([row for row in rows.tolist() if row not in self._known])
+        new = np.array([row for row in rows.tolist() if row not in self.known_checksums])
         for start in range(0, len(new), 64):
             part = new[start : start + 64]
-            self._known.update(zip(part.tolist(), self._checksum(self._jpegs(part)).numpy(), strict=True))
-        return np.array([self._known[row] for row in rows.tolist()], np.int64)
+            self.known_checksums.update(
+                zip(part.tolist(), self._checksum(self._jpegs(part)).numpy(), strict=True)
+            )
+        return np.array([self.known_checksums[row] for row in rows.tolist()], np.int64)
 
     def _jpegs(self, rows: np.ndarray) -> tf.Tensor:
         owners = np.searchsorted(self._starts, rows, side="right") - 1

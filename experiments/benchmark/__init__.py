@@ -1,0 +1,1 @@
+"""Our speed against a competent plain-Keras version, as ratios from one run. See docs/performance.md."""

@@ -1,0 +1,68 @@
+"""`python -m experiments.benchmark`."""
+
+import json
+import os
+import platform
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from joblib import cpu_count
+from typer import Option
+
+from experiments.benchmark import rows
+from experiments.benchmark.timing import Setup
+from tfrecords_tools.errors import InputError, listing
+from tfrecords_tools.terminal import note, run_command, show_table
+
+
+def benchmark(
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")] = False,
+    quick: Annotated[
+        bool, Option("--quick", help="One short turn each, without `options` and `mil`.")
+    ] = False,
+    row: Annotated[list[str] | None, Option(help=f"Only these: {', '.join(rows.ROWS)}.")] = None,
+    table: Annotated[Path | None, Option(help="ISIC 2020's train.csv, for its patient sizes.")] = None,
+    originals: Annotated[Path | None, Option(help="A folder with some 6000x4000 JPEGs.")] = None,
+    backbone: str = "efficientnet-b0",
+    size: int = 224,
+) -> None:
+    """Measure each row against its baseline. Run nothing else meanwhile."""
+    if unknown := set(row or []) - set(rows.ROWS):
+        raise InputError(f"There is no row {listing(unknown)}.")
+    if sample := os.environ.get("CIFFNET_SAMPLE_DATA"):
+        table = table or Path(sample, "isic2020/tables/train.csv")
+        originals = originals or Path(sample, "isic2020/originals")
+    if not table:
+        note("Without --table, patient sizes are generated to resemble ISIC 2020's.")
+    details = {}
+    with TemporaryDirectory() as scratch:
+        setup = Setup(Path(scratch), table, originals, quick, backbone, size)
+        for name in row or [name for name in rows.ROWS if not (quick and name in ("options", "mil"))]:
+            note(f"Measuring {name}.")
+            details[name] = rows.in_own_process(name, setup)
+    ratios = {name: (value, one) for one in details.values() for name, value in one.get("ratios", {}).items()}
+    figures = {
+        name: float(value) for one in details.values() for name, value in one.get("figures", {}).items()
+    }
+    where = f"{backbone} at {size} px, {cpu_count()} {platform.machine()} cores"
+    where += ", real patient sizes" if table else ", generated patient sizes"
+    if as_json:
+        medians = {name: value["median"] for name, (value, _) in ratios.items()}
+        print(json.dumps(medians | figures | {"setup": where, "details": details}, indent=2))
+        return
+    lines = [
+        [
+            name,
+            f"{v['median']:.2f}",
+            f"{v['low']:.2f} to {v['high']:.2f}",
+            f"{one['our_peak_gb']:.1f}" * (name in details),
+        ]
+        for name, (v, one) in ratios.items()
+    ]
+    lines += [[name, f"{value:.2f}", "", ""] for name, value in figures.items()]
+    show_table(["", "median", "range", "our peak GB"], lines, where)
+
+
+if __name__ == "__main__":
+    run_command(benchmark)

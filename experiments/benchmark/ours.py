@@ -1,0 +1,124 @@
+"""The package's own code paths, as pieces of work to time."""
+
+from functools import cached_property
+from itertools import count, cycle, islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from ciffnet.cluster import cluster
+from ciffnet.config import Config
+from ciffnet.data import batches
+from ciffnet.data.feed import feed
+from ciffnet.data.sources import Arrays, Images
+from ciffnet.inference.ensemble import Ensemble
+from ciffnet.inference.scoring import Encoder, encode_all
+from ciffnet.inference.weights import precision
+from ciffnet.models.network import Network, new_network
+from ciffnet.synthetic import draw_lesion
+from ciffnet.training import tasks
+from ciffnet.training.caches import cached_views
+from ciffnet.training.loop import run_epoch
+from experiments.benchmark.timing import Setup, Work
+from tfrecords_tools.preparation import prepare
+from tfrecords_tools.records import Records
+
+PHASE_2_EPOCHS = 20
+
+
+class Repeating(Images):
+    """A few hundred stored images, standing in for any number of rows."""
+
+    def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
+        return super().take(rows % len(self.sets[0]), draws)
+
+
+class Ours:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.rng = setup, np.random.default_rng(0)
+        self.settings = {"backbone": setup.backbone, "weights": "none", "size": setup.size}
+        self.config = Config().updated(self.settings)
+        sizes = setup.patient_sizes()
+        patient = np.repeat(np.arange(len(sizes)), sizes)
+        target = (self.rng.random(len(patient)) < 0.018).astype(int)
+        self.table = pd.DataFrame({"patient": patient, "lesion": np.arange(len(patient)), "target": target})
+        self.rows = np.arange(len(patient))
+        self.source = Repeating([self.records], setup.size, self.config)
+
+    @cached_property
+    def records(self) -> Records:
+        """Generated images for the first patients, whole."""
+        folder, patient = self.setup.scratch / "sample", self.table["patient"]
+        if not folder.exists():
+            folder.mkdir()
+            kept = patient[patient <= patient[100 if self.setup.quick else 200]]
+            for row in kept.index:
+                skin = np.array([226, 188, 168])
+                draw_lesion(row, False, skin, self.setup.size, np.random.default_rng(row)).save(
+                    folder / f"{row}.png"
+                )
+            pd.DataFrame({"image_name": kept.index, "patient_id": kept}).to_csv(
+                folder / "table.csv", index=False
+            )
+        return prepare(folder, folder / "table.csv", self.setup.scratch / "records", size=self.setup.size)
+
+    def network(self, phase: int, **changes: Any) -> Network:
+        with cluster().strategy.scope(), precision(changes.get("precision", "float32")):
+            return new_network(phase, self.settings | changes)
+
+    def training(self, phase: int, steps: int, bare: bool = False, **changes: Any) -> Work:
+        """Some steps of a whole epoch's plan. All have one shape, so each counts as the epoch's mean step."""
+        network = self.network(phase, **changes)
+        task = (tasks.first_phase if phase == 1 else tasks.third_phase)(
+            network, self.source, self.rows, self.table
+        )
+        step, plan = task.step(cluster(), network.config), task.batches(self.rng)
+        upcoming, loaded = cycle(plan), next(feed(plan[:1], task.source, task.roles, [0], 1))
+
+        def work() -> float:
+            if bare:
+                for _ in range(steps):
+                    step(loaded).numpy()
+            else:
+                run_epoch(task, step, list(islice(upcoming, steps)), 1, "Timing")
+            return steps * len(self.rows) / len(plan)
+
+        return work
+
+    def second_phase(self) -> Work:
+        """Build the cache of some patients, and train on it for all the epochs."""
+        network, turn = self.network(2), count()
+        rows = self.rows[self.table["patient"] <= self.table["patient"][64]]
+        encoder = Encoder(
+            cluster(), lambda x: encode_all([network], x)[0], self.source, self.config.batch_size
+        )
+        step = tasks.second_phase(network, self.source, rows, self.table).step(cluster(), self.config)
+
+        def work() -> float:
+            cache = self.setup.scratch, next(turn), rows, lambda: encoder, np.float32
+            vectors = cached_views(*cache, cluster(), self.config, "Caching")[:, :, 0]
+            task = tasks.second_phase(network, Arrays([(rows, vectors)]), rows, self.table)
+            for _ in range(PHASE_2_EPOCHS):
+                run_epoch(task, step, task.batches(self.rng), 1, "Timing")
+            return PHASE_2_EPOCHS * len(rows)
+
+        return work
+
+    def prediction(self, phase: int, **changes: Any) -> Work:
+        ensemble = Ensemble([new_network(phase, self.settings | changes)], self.records)
+
+        def work() -> float:
+            ensemble.images.known_checksums.clear()
+            return len(ensemble.probabilities(self.config.context))
+
+        return work
+
+    def input(self, steps: int) -> Work:
+        plan = batches.single_images(self.rows, self.table["target"].to_numpy(), self.config, self.rng)[
+            :steps
+        ]
+        return lambda: sum(
+            len(shards[0]["primary"]) for shards in feed(plan, self.source, ["primary"], [0], 1)
+        )

@@ -1,0 +1,23 @@
+"""The rows by name. Each runs in a process of its own, so that its peak memory is its own."""
+
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from multiprocessing import get_context
+
+from experiments.benchmark.timing import Row, Setup
+from tfrecords_tools.terminal import start_tensorflow
+
+_WITH_TENSORFLOW = ("phase1", "phase2", "phase3", "predict", "input", "options")
+ROWS = (*_WITH_TENSORFLOW, "prepare", "commands", "mil")
+
+
+def in_own_process(name: str, setup: Setup) -> Row:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_measure, name, setup).result()
+
+
+def _measure(name: str, setup: Setup) -> Row:
+    if name in _WITH_TENSORFLOW:
+        start_tensorflow()
+    module = import_module(f"{__package__}.{'model' if name in _WITH_TENSORFLOW else 'other'}_rows")
+    return getattr(module, name)(setup)

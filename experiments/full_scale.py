@@ -1,0 +1,85 @@
+"""Time and memory of the whole job at ISIC 2020's size, and at a tenth of it, on generated images."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+from typer import Option
+
+from ciffnet.runs import PHASES, Run
+from ciffnet.synthetic import draw_lesion
+from tfrecords_tools.errors import RunError
+from tfrecords_tools.terminal import progress, run_command, say, show_table
+
+
+def _cost(*arguments: object) -> tuple[float, float]:
+    """A command's seconds and peak gigabytes."""
+    started = time.monotonic()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "ciffnet", *map(str, arguments)], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RunError(f"`ciffnet {arguments[0]}` failed.")
+    return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9
+
+
+def _job(
+    tables: dict[str, pd.DataFrame], images: Path, work: Path, size: int
+) -> dict[str, tuple[float, float]]:
+    work.mkdir()
+    costs, run = {}, ("--run", work / "run")
+    for name, table in tables.items():
+        table.to_csv(work / f"{name}.csv", index=False)
+        inputs = "--images", images, "--table", work / f"{name}.csv"
+        costs[f"prepare {name}"] = _cost("prepare", *inputs, "--out", work / name, "--size", size)
+    recipe = "--backbone", "tiny", "--epochs", "2,2,2", "--fold", 0
+    costs["train"] = _cost("train", "--records", work / "train", *run, *recipe)
+    costs["predict"] = _cost("predict", *run, "--records", work / "test", "--out", work / "submission.csv")
+    return costs
+
+
+def full_scale(
+    tables: Annotated[Path, Option(help="The folder of train.csv, test.csv and sample_submission.csv.")],
+    size: int = 64,
+) -> None:
+    """Prepare, train `tiny` for two epochs of each phase on one fold, and predict."""
+    whole = {name: pd.read_csv(tables / f"{name}.csv") for name in ("train", "test")}
+    tenth = {name: t[t["patient_id"].isin(np.unique(t["patient_id"])[::10])] for name, t in whole.items()}
+    rows, rng = pd.concat(whole.values()), np.random.default_rng(0)
+    with TemporaryDirectory() as scratch:
+        images = Path(scratch, "images")
+        images.mkdir()
+        with progress("Generating images", len(rows)) as advance:
+            for name, target in zip(rows["image_name"], rows["target"], strict=True):
+                lesion = draw_lesion(rng.uniform(0, 7), target == 1, np.array([226, 188, 168]), size, rng)
+                lesion.save(images / f"{name}.jpg")
+                advance(1)
+        small, large = (
+            _job(tenth, images, Path(scratch, "a"), size),
+            _job(whole, images, Path(scratch, "b"), size),
+        )
+        written = pd.read_csv(Path(scratch, "b", "submission.csv"))
+        traces = [Run(Path(scratch, "b", "run")).history(0, phase)["traces"].tolist() for phase in PHASES]
+    show_table(
+        ["", "a tenth, s", "all, s", "growth", "peak GB"],
+        [
+            [k, f"{small[k][0]:.0f}", f"{s:.0f}", f"{s / small[k][0]:.1f}", f"{gb:.2f}"]
+            for k, (s, gb) in large.items()
+        ],
+        f"{len(rows)} images, against {sum(map(len, tenth.values()))}",
+    )
+    sample = pd.read_csv(tables / "sample_submission.csv")
+    same = list(written) == list(sample) and written["image_name"].equals(sample["image_name"])
+    say(f"The submission has exactly the sample's rows and columns: {same}.")
+    say(f"Traces of each phase's step, after each epoch: {traces}.")
+
+
+if __name__ == "__main__":
+    run_command(full_scale)

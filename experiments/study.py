@@ -1,0 +1,120 @@
+"""Runs on the same folds that share what they can, and a table that compares them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ciffnet import api
+from ciffnet.config import INHERITED, Config
+from ciffnet.evaluation.controls import signed
+from ciffnet.evaluation.intervals import interval, resampled
+from ciffnet.evaluation.metrics import confusion, shown
+from ciffnet.evaluation.summary import fold_aucs
+from ciffnet.evaluation.tables import bounded
+from ciffnet.runs import Run
+from tfrecords_tools.atomic import write_text
+from tfrecords_tools.delimited import to_csv, to_markdown
+from tfrecords_tools.terminal import note, say
+
+
+@dataclass
+class Study:
+    records: Path
+    extra: Path | None
+    out: Path
+    fold: str
+    settings: dict[str, Any]
+    _trained: dict[Config, Run] = field(default_factory=dict)
+
+    def run(self, name: str, changes: Mapping[str, Any]) -> Run:
+        """Train a row. Rows with the same extractor start from one phase 1, and share its feature cache."""
+        settings: dict[str, Any] = {"cache_dir": str(self.out / "cache")} | self.settings | dict(changes)
+        config = Config().updated(settings)
+        if config not in self._trained:
+            note(f"== {name}")
+            first = (
+                self.out
+                / "phase1"
+                / _slug(f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}")
+            )
+            shared = self.settings | {
+                key: settings[key] for key in (*INHERITED, "cache_dir") if key in settings
+            }
+            api.train(self.records, first, phase=1, fold=self.fold, extra=self.extra, **shared)
+            row = self.out / _slug(name)
+            self._trained[config] = api.train(self.records, row, fold=self.fold, init_from=first, **settings)
+        return self._trained[config]
+
+    def write(
+        self,
+        stem: str,
+        title: str,
+        predictions: Mapping[str, pd.DataFrame],
+        against: Mapping[str, str],
+        quoted: Mapping[str, Mapping[str, float]],
+    ) -> None:
+        """Write our rows, each with its gain over the row that `against` names, beside the published ones."""
+        ours = _measure(predictions, against)
+        names = list(quoted if len(quoted) > len(ours) else ours)
+        columns = list(next(iter(quoted.values())))
+        brief = columns if len(columns) <= 4 else [column for column in columns if column.endswith("auc")]
+        lines, rows = [], []
+        for name in names:
+            theirs, row = quoted.get(name, {}), ours.get(name)
+            lines.append([name, *_cells(row), *(shown(theirs[c]) if theirs else "" for c in brief)])
+            flat = {key: value for key, value in (row or {}).items() if not key.endswith("_ci")}
+            for key in ("auc", "gain"):
+                flat |= dict(
+                    zip((f"{key}_low", f"{key}_high"), (row or {}).get(f"{key}_ci") or (), strict=False)
+                )
+            paper = {_slug(f"published {c}").replace("-", "_"): value for c, value in theirs.items()}
+            rows.append({"row": name, "rebuilt": bool(row), **flat, **paper})
+        header = ["", "pooled AUC", "gain", "mean ± sd of folds", "sensitivity", "specificity"]
+        page = (
+            f"{title} Intervals are 95%, over patients; our threshold is 0.5. Ours are on "
+            f"{self.records.name}, and the paper's on all of ISIC 2020.\n\n"
+        ) + to_markdown([*header, *(f"paper: {c.replace('auc', 'AUC')}" for c in brief)], lines)
+        write_text(self.out / f"{stem}.csv", to_csv(pd.DataFrame(rows)))
+        write_text(self.out / f"{stem}.md", page)
+        say(f"{page}\nIt is in {self.out / stem}.md and .csv.")
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())
+
+
+def _measure(
+    predictions: Mapping[str, pd.DataFrame], against: Mapping[str, str]
+) -> dict[str, dict[str, Any]]:
+    folds = set.intersection(*(set(frame["fold"]) for frame in predictions.values()))
+    frames = {name: frame[frame["fold"].isin(folds)] for name, frame in predictions.items()}
+    first = next(iter(frames.values()))
+    samples = resampled(
+        first["label"], {n: f["target"] for n, f in frames.items()}, first["patient_id"], 1000, 0
+    )
+    rows: dict[str, dict[str, Any]] = {}
+    for name, frame in frames.items():
+        aucs = fold_aucs(frame)
+        rows[name] = {"auc": aucs["pooled"], "auc_ci": interval(samples[name]["auc"]), "mean": aucs["mean"]}
+        rows[name] |= {"sd": aucs["sd"], **confusion(frame["label"], frame["target"] >= 0.5)}
+    for name, other in against.items():
+        if rows[name]["auc"] is not None:
+            rows[name]["gain"] = rows[name]["auc"] - rows[other]["auc"]
+            rows[name]["gain_ci"] = interval(samples[name]["auc"] - samples[other]["auc"])
+    return rows
+
+
+def _cells(row: dict[str, Any] | None) -> list[str]:
+    if row is None:
+        return ["not rebuilt", "", "", "", ""]
+    return [
+        bounded(row),
+        signed(row["gain"], row["gain_ci"]) if "gain" in row else "",
+        shown(row["mean"]) + ("" if row["sd"] is None else f" ± {row['sd']:.3f}"),
+        shown(row["sensitivity"]),
+        shown(row["specificity"]),
+    ]
