@@ -115,7 +115,6 @@ def from_csv(path: Path, texts: Collection[str] = ("image_name", "patient_id")) 
         dtype=dict.fromkeys(texts, str),
         keep_default_na=False,
         na_values={"age": [""]},
-        float_precision="round_trip",
     )
     return frame.assign(**{name: spreadsheet_plain(frame[name]) for name in texts if name in frame})
 

@@ -23,7 +23,7 @@ class Ranking:
     def curve(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray] | None:
         """False and true positives at each falling threshold, from (0, 0)."""
         counts = np.bincount(self._cell, weights, 2 * self.levels).reshape(2, -1)
-        false, true = np.pad(counts.cumsum(axis=1, dtype=float), [(0, 0), (1, 0)])
+        false, true = np.concatenate([np.zeros((2, 1)), counts.cumsum(axis=1)], axis=1)
         return (false, true) if false[-1] and true[-1] else None
 
     def measure(self, weights: np.ndarray | None = None) -> dict[str, float | None]:

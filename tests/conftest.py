@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from ciffnet import api
+from tests.making import SMALL, make_records
+from tfrecords_tools.terminal import start_tensorflow
+
+start_tensorflow()
+import tensorflow as tf  # noqa: E402
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
+
+@pytest.fixture(scope="session")
+def cohort(tmp_path_factory):
+    """A folder with `images`, `table.csv` and two-fold `records` of 24 generated patients."""
+    folder = tmp_path_factory.mktemp("cohort")
+    make_records(folder, 24)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(cohort, tmp_path_factory):
+    """A run whose fold 0 has all three phases, and fold 1 the first two. Copy it before changing it."""
+    path = tmp_path_factory.mktemp("trained") / "run"
+    api.train(cohort / "records", path, fold=0, epochs=(2, 2, 2), learning_rates=(1e-3, 1e-2, 1e-3), **SMALL)
+    return api.train(run=path, fold=1, phase=2)
+
+
+@pytest.fixture(scope="session")
+def sample_data():
+    if not os.environ.get("CIFFNET_SAMPLE_DATA"):
+        pytest.skip("CIFFNET_SAMPLE_DATA is not set")
+    return Path(os.environ["CIFFNET_SAMPLE_DATA"])

@@ -1,0 +1,78 @@
+import io
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from ciffnet import api
+from ciffnet.synthetic import draw_lesion
+from tests.making import SMALL, make_records, python
+from tfrecords_tools.records import Records
+
+LOADER = """
+import sys, numpy as np, tensorflow as tf
+model = tf.saved_model.load("model")
+serve = model.signatures["serving_default"]
+np.savez("out.npz", **{k: serve(images=v)["probability"] for k, v in np.load("in.npz").items()})
+assert "ciffnet" not in sys.modules
+"""
+
+
+def stored_patients(folder, sizes):
+    """Records of patients of these sizes, and the pixels of each in the table's order."""
+    rng, lines = np.random.default_rng(0), ["image_name,patient_id"]
+    folder.mkdir()
+    for size in sizes:
+        for n in range(size):
+            if n != 7:  # the eighth is a copy of the seventh
+                image = draw_lesion(rng.uniform(0, 7), n % 5 == 0, np.array([226, 188, 168]), 32, rng)
+            image.save(folder / f"{size}_{n}.png")
+            lines.append(f"{size}_{n},{size}")
+    (folder / "table.csv").write_text("\n".join(lines))
+    records = api.prepare(folder, folder / "table.csv", folder / "records", size=32)
+    pixels = np.array([tf.io.decode_jpeg(records.jpeg(n)) for n in records.in_table_order()])
+    return records.path, np.split(pixels, np.cumsum(sizes)[:-1])
+
+
+def test_tensorflow_alone_matches_predict_for_1_3_and_240_lesions(trained, tmp_path):
+    records, patients = stored_patients(tmp_path / "images", [1, 3, 240])
+    api.export(trained.path, tmp_path / "model")
+    np.savez(tmp_path / "in.npz", *patients)
+    python("-c", LOADER, cwd=tmp_path, check=True)
+    found = np.concatenate(list(np.load(tmp_path / "out.npz").values()))
+    np.testing.assert_allclose(found, api.predict(trained.path, records=records)["target"], atol=1e-5)
+    assert "not a medical device" in (tmp_path / "model" / "README.md").read_text()
+    api.export(trained.path, tmp_path / "model")
+    with pytest.raises(api.InputError, match="already exists"):
+        api.export(trained.path, tmp_path / "model", fold=0)
+
+
+def test_a_moved_run_with_black_context_a_frozen_backbone_and_another_size(tmp_path):
+    source = make_records(tmp_path / "source", 12)
+    recipe = {
+        "missing_context": "black",
+        "freeze_backbone": True,
+        "residual": False,
+        "size": 24,
+        "imbalance": "focal",
+    }
+    run = api.train(source.path, tmp_path / "run", fold=0, epochs=(1, 1, 1), **recipe, **SMALL)
+    both = run.predictions(3).merge(api.predict(run.path, records=source.path), on="image_name")
+    np.testing.assert_allclose(both["target_x"], both["target_y"], atol=2e-3)  # cached maps are float16
+    moved = run.path.rename(tmp_path / "moved")
+    shutil.rmtree(tmp_path / "source")
+    shutil.rmtree(moved / "cache")
+    model = tf.saved_model.load(api.export(moved, tmp_path / "model"))
+    records, patients = stored_patients(tmp_path / "images", [1, 3, 14])
+    found = np.concatenate([model.signatures["serving_default"](images=x)["probability"] for x in patients])
+    np.testing.assert_allclose(found, api.predict(moved, records=records)["target"], atol=1e-5)
+
+    wide = tmp_path / "wide"
+    wide.mkdir()
+    for n in range(3):
+        Image.open(io.BytesIO(Records(records).jpeg(n))).resize((61, 40)).save(wide / f"{n}.jpg", quality=95)
+    jpegs = tf.constant([path.read_bytes() for path in sorted(wide.iterdir())])
+    found = model.signatures["serving_jpeg"](jpegs=jpegs)["probability"]
+    np.testing.assert_allclose(found, api.predict(moved, images=wide)["target"], atol=0.05)

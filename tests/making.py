@@ -1,0 +1,28 @@
+"""Inputs that several test files need."""
+
+import subprocess
+import sys
+
+import numpy as np
+
+from ciffnet import api
+from ciffnet.synthetic import generate
+
+SMALL = {"backbone": "tiny", "width": 16, "views": 2}
+
+
+def make_records(folder, patients, seed=0, prefix="SYNTHETIC", **options):
+    table = generate(folder, patients, seed=seed, prefix=prefix)
+    return api.prepare(folder / "images", table, folder / "records", **{"size": 32, "folds": 2} | options)
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def scramble(model, seed=0):
+    """Give weights that start at 0 a value, so that no branch is silent."""
+    rng = np.random.default_rng(seed)
+    for variable in model.trainable_weights:
+        variable.assign(variable.numpy() + rng.normal(0, 0.05 if variable.shape else 1, variable.shape))
+    return model

@@ -1,0 +1,59 @@
+"""Checks on the real samples in CIFFNET_SAMPLE_DATA, which are skipped without it."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pydicom
+import pytest
+from PIL import Image
+from sklearn.model_selection import StratifiedKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+
+from ciffnet import api
+from ciffnet.baselines import DCSMIL, MILRL, BagScaler
+from tfrecords_tools.table import read_table
+
+
+def test_lesion_count_alone_scores_0_721(sample_data):
+    table = sample_data / "isic2020/tables/train.csv"
+    result = api.evaluate(predictions=table, table=table, resamples=100)
+    assert (round(result["count_only_auc"], 3), result["positives"], result["patients"]) == (0.721, 584, 2056)
+
+
+@pytest.mark.parametrize(
+    ("names", "column", "melanoma"),
+    [
+        (["HAM10000_metadata.csv"], "dx", "mel"),
+        (["ISIC_2019_Training_GroundTruth.csv", "ISIC_2019_Training_Metadata.csv"], "MEL", "1"),
+        (["isic2024_train-metadata.csv"], "iddx_3", "Melanoma"),
+        (["isic_archive_metadata.csv"], "diagnosis_3", "Melanoma"),
+    ],
+)
+def test_other_years_tables(sample_data, names, column, melanoma):
+    paths = [sample_data / "other_tables" / name for name in names]
+    rows = read_table(paths).rows
+    expected = pd.read_csv(paths[0], dtype=str)[column].fillna("").str.startswith(melanoma)
+    assert rows["target"].tolist() == expected.tolist() and rows["age"].notna().any()
+
+
+def test_originals_and_dicoms(sample_data, tmp_path):
+    folder = sample_data / "isic2020"
+    records = api.prepare(
+        folder / "originals", folder / "originals.csv", tmp_path / "r", size=64, folds=1, geometry="squash"
+    )
+    for row, name in enumerate(records.rows["image_name"]):
+        source = next((folder / "originals").glob(f"{name}.*"))
+        if source.suffix == ".dcm":  # the JPEG inside it
+            source = io.BytesIO(next(pydicom.encaps.generate_frames(pydicom.dcmread(source).PixelData)))
+        expected = np.asarray(Image.open(source).resize((64, 64)), float)
+        assert np.abs(np.asarray(Image.open(io.BytesIO(records.jpeg(row)))) - expected).mean() < 2.5
+    assert records.rows["patient_id"].str.startswith("IP_").all()
+
+
+@pytest.mark.parametrize("model", [DCSMIL(), MILRL()], ids=repr)
+def test_musk1(sample_data, model):
+    data = np.load(sample_data / "mil/musk1.npz")
+    bags = [data["instances"][data["bag"] == n] for n in range(len(data["label"]))]
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    assert cross_val_score(make_pipeline(BagScaler(), model), bags, data["label"], cv=folds).mean() >= 0.76

@@ -1,0 +1,121 @@
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tfrecords_tools import limits
+from tfrecords_tools.delimited import from_csv, to_csv
+from tfrecords_tools.errors import InputError
+from tfrecords_tools.table import read_table
+
+
+@pytest.fixture
+def read(tmp_path):
+    def reader(*texts, **options):
+        paths = [tmp_path / f"{n}.csv" for n in range(len(texts))]
+        for path, text in zip(paths, texts, strict=True):
+            path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_table(paths, **options)
+
+    return reader
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_respelling_gives_the_same_rows(read, seed):
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    names, labels = [f"ISIC_{n:07}" for n in range(12)], rng.integers(0, 2, 12).tolist()
+    patients = [pick("007", "7", "IP 1", "a,b;c", "é") for _ in names]
+    ages = [pick(30, 47.5) for _ in names]
+    words = pick(("0", "1"), ("0.0", "1.0"), ("False", "TRUE"), ("benign", "Malignant"))
+    case, pad, mark = pick(str.lower, str.upper, str.title), pick("", " "), pick(".", ",")
+    rows = [
+        [
+            case(name).replace("_", pick("_", " "))
+            for name in ("image_name", "patient_id", "age_approx", "target")
+        ]
+    ]
+    for name, patient, age, label in zip(names, patients, ages, labels, strict=True):
+        rows += [[name, patient, str(age).replace(".", mark), words[label]], *pick([], [], [[""] * 4])]
+    order, text = rng.permutation(4), io.StringIO()
+    text.write(pick("", "\ufeff") + pick("", "\n", "Lesions of 2020\n\n"))
+    style = {"delimiter": pick(",", ";", "\t"), "lineterminator": pick("\n", "\r\n", "\r")}
+    csv.writer(text, quoting=pick(csv.QUOTE_ALL, csv.QUOTE_MINIMAL), **style).writerows(
+        [pad + row[n] + pad for n in order] for row in rows
+    )
+    found = read(text.getvalue()).rows[["image_name", "patient_id", "age", "target"]].to_dict("list")
+    assert found == {"image_name": names, "patient_id": patients, "age": ages, "target": labels}
+
+
+@pytest.mark.parametrize(
+    ("text", "melanoma", "malignant"),
+    [
+        ("image,MEL,NV,BCC\na,1.0,0.0,0.0\nb,0.0,0.0,1.0\nc,0.0,1.0,0.0", [1, 0, 0], [1, 1, 0]),
+        ("image_id,dx\na,mel\nb,bcc\nc,nv", [1, 0, 0], [1, 1, 0]),
+        ("isic_id,target,iddx_3\na,1,Melanoma in situ\nb,1,Basal cell carcinoma\nc,0,", [1, 0, 0], [1, 1, 0]),
+        ("isic_id,diagnosis_1,diagnosis_3\na,Malignant,Melanoma Invasive\nb,Benign,Nevus", [1, 0], [1, 0]),
+        ("image_name,diagnosis,target\na,melanoma,1\nb,unknown,0", [1, 0], [1, 0]),
+        ("image_name,benign_malignant\na,malignant\nb,benign", [1, 0], [1, 0]),
+        ("image_name\na", [-1], [-1]),
+    ],
+)
+def test_label_layouts(read, text, melanoma, malignant):
+    assert read(text).rows["target"].tolist() == melanoma
+    assert read(text, positive="malignant").rows["target"].tolist() == malignant
+
+
+def test_each_blank_patient_is_a_patient_of_its_own(read):
+    assert read("image,patient_id\na,\nb,nan\nc,-1\nd,-1\ne,7\nf,7").rows["patient_id"].nunique() == 5
+
+
+def test_tables_join_by_name_and_columns_can_be_named(read):
+    columns = {"image_name": "file", "target": "sick", "patient_id": "who"}
+    table = read("file,sick\na.jpg,1\nb_downsampled,0", "file,who\nB,p2\nA,p1\nC,p3", columns=columns)
+    assert table.rows[["patient_id", "target"]].to_numpy().tolist() == [["p1", 1], ["p2", 0]]
+    assert table.label_source == "sick"
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["name,target\na,1"], "no column of image names"),
+        (["image,target\na,maybe"], "a has 'maybe'"),
+        (["image,target\na,2"], "a has '2'"),
+        (["image,target\na,1\nb,"], "no label in target: b"),
+        (["image,target\na,1\nA.jpg,0"], "repeated images: A.jpg"),
+        (["image,target\n,1"], "no image name on line 2"),
+        (["image,target\na,1,3"], "line 2: 3 cells"),
+        (["image,target,Target\na,1,0"], "more than one column called target"),
+        (["image,target"], "no rows"),
+        (["image,age\na,old"], "a has 'old'"),
+        (["image,target,diagnosis\na,0,melanoma"], "names a cancer where target says benign: a"),
+        (["image,target\na,1".encode("utf-16")], "not UTF-8"),
+        (["image,target\na,1\nb,0", "image,sex\na,male"], "no row for b"),
+        (["image,target\na,1", "image,target\na,0"], "disagrees"),
+    ],
+)
+def test_bad_tables_are_named(read, texts, message):
+    with pytest.raises(InputError, match=message):
+        read(*texts)
+
+
+def test_a_patient_past_the_limit_is_refused(read):
+    rows = "".join(f"\n{n},p" for n in range(limits.LESIONS_PER_PATIENT + 1))
+    with pytest.raises(InputError, match="over the limit of 20000"):
+        read("image,patient_id" + rows)
+
+
+def test_written_text_is_no_formula_and_reads_back(tmp_path):
+    names = ["=1+1", "'=1", "-x", "@a", "007", "nan"]
+    text = to_csv(pd.DataFrame({"image_name": names, "target": -0.1234567890123456789}))
+    assert not any(line[0] in "=+-@" for line in text.splitlines())
+    (tmp_path / "a.csv").write_text(text)
+    assert from_csv(tmp_path / "a.csv").to_dict("list") == {
+        "image_name": names,
+        "target": [-0.1234567890123456789] * 6,
+    }
