@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: install demo test lint
+
+install: .venv/.installed
+
+demo: install
+	$(BIN)/ciffnet demo
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) '.[hub]'
+	touch $@
+
+.venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) '.[hub,noisy-student,dev]'
+	touch $@ .venv/.installed
