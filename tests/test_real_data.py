@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 
 from ciffnet import api
 from ciffnet.baselines import DCSMIL, MILRL, BagScaler
+from tfrecords_tools.folds import assign_folds
 from tfrecords_tools.table import read_table
 
 
@@ -19,6 +20,14 @@ def test_lesion_count_alone_scores_0_721(sample_data):
     table = sample_data / "isic2020/tables/train.csv"
     result = api.evaluate(predictions=table, table=table, resamples=100)
     assert (round(result["count_only_auc"], 3), result["positives"], result["patients"]) == (0.721, 584, 2056)
+
+
+def test_the_whole_tables_folds_are_even_and_part_no_duplicates(sample_data):
+    rows = read_table([sample_data / "isic2020/tables/ISIC_2020_Training_GroundTruth_v2.csv"]).rows.assign(source_hash="", jpeg_hash="")
+    rows["fold"] = assign_folds(rows, 5, 0)
+    folds = rows.groupby("fold")
+    assert np.ptp(folds["target"].sum()) <= 1 and np.ptp(folds.size()) < 10
+    assert rows.groupby("lesion_id")["fold"].nunique().max() == 1
 
 
 @pytest.mark.parametrize(

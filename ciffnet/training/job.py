@@ -97,7 +97,7 @@ def _train_folds(
         from ciffnet.training.phases import Trainer
 
         note(
-            f"{type(devices.strategy).__name__} with {devices.replicas} replica(s); "
+            f"{'MultiWorker' * (devices.workers > 1)}MirroredStrategy with {devices.replicas} replica(s); "
             f"{config.backbone} at {config.size} px."
         )
         if config.uses_context and last > 1 and records.manifest.patients == len(records):

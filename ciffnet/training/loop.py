@@ -39,6 +39,7 @@ class Task:
     warm_loss: Callable[[Shard], tf.Tensor] | None = None  # the same with the backbone held still
     watch: Callable[[], dict[str, float]] | None = None  # gives val_loss and val_auc
     factors: Mapping[str, float] = field(default_factory=dict)
+    frozen: Mapping[str, keras.Model] = field(default_factory=dict)  # they do not learn, but draw dropout
 
     def step(self, cluster: Cluster, config: Config, warm: bool = False) -> Step:
         parts = {name: part for name, part in self.parts.items() if not (warm and name == "backbone")}
@@ -62,6 +63,7 @@ def run_epoch(task: Task, step: Step, batches: list[Batch], accumulate: int, lab
             if not math.isfinite(total):
                 break
             advance(1)
+    step.average_statistics()
     return float((total + float(pending)) / counts.sum())
 
 
@@ -156,7 +158,7 @@ class Loop:
 
     def _variables(self) -> dict[str, list[keras.Variable]]:
         """With the optimiser's, and the seeds of dropout."""
-        parts = {name: part.variables for name, part in self.task.parts.items()}
+        parts = {name: part.variables for name, part in {**self.task.parts, **self.task.frozen}.items()}
         return parts | self.step.state()
 
     def _save(self) -> None:

@@ -40,7 +40,9 @@ class ScaledAdam(keras.optimizers.Adam):
 def whole_pool(vectors: tf.Tensor) -> tf.Tensor:
     """Every replica's vectors, on each replica. Gradients flow back to the replica that encoded them."""
     context = tf.distribute.get_replica_context()
-    return vectors if context.num_replicas_in_sync == 1 else context.all_gather(vectors, axis=0)
+    if context.num_replicas_in_sync == 1:
+        return vectors
+    return context.all_gather(tf.identity(vectors), axis=0)  # a gather needs a device, which an input lacks
 
 
 class Step:
@@ -80,10 +82,30 @@ class Step:
                 if config.accumulate > 1
             ]
         self.function = tf.function(self._everywhere, autograph=False)
+        self._statistics = [
+            variable.value
+            for part in parts.values()
+            for layer in part._flatten_layers()
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            for variable in (layer.moving_mean, layer.moving_variance)
+        ]
+        self._average = tf.function(lambda: cluster.strategy.run(self._average_on_replica), autograph=False)
 
     def __call__(self, shards: list[Shard], update: bool = True) -> tf.Tensor:
         """Return the batch's loss. Without `update`, keep its gradients for the next batch that has one."""
         return self.function(shards, update)
+
+    def average_statistics(self) -> None:
+        """Keras 3 lets each replica keep moving statistics of its own. Give all of them the mean."""
+        if self._statistics and self.cluster.replicas > 1:
+            self._average()
+
+    @tf.autograph.experimental.do_not_convert
+    def _average_on_replica(self) -> None:
+        own = [tf.identity(tf.convert_to_tensor(variable)) for variable in self._statistics]
+        means = tf.distribute.get_replica_context().all_reduce("MEAN", own)
+        for variable, mean in zip(self._statistics, means, strict=True):
+            variable.assign(mean)
 
     def state(self) -> dict[str, list[keras.Variable]]:
         if not self.scaled:

@@ -74,9 +74,8 @@ def second_phase(network: Network, vectors: Source, rows: np.ndarray, table: pd.
         return score(shard, shard["primary"], whole_pool(shard["context"]) if network.uses_context else None)
 
     roles = ["primary", "context"] if network.uses_context else ["primary"]
-    return Task(
-        2, network.trained_in(2), partial(batches.with_siblings, rows, table, config), vectors, roles, loss
-    )
+    plan, frozen = partial(batches.with_siblings, rows, table, config), network.parts["classifier"]
+    return Task(2, network.trained_in(2), plan, vectors, roles, loss, frozen={"classifier": frozen})
 
 
 def third_phase(network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame) -> Task:

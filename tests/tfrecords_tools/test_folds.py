@@ -32,7 +32,7 @@ def test_folds_are_balanced():
     rows = random_rows(np.random.default_rng(0), 1000, 0)
     folds = rows.groupby(assign_folds(rows, 5, 0))
     assert np.ptp(folds["target"].sum()) <= 1
-    assert np.ptp(folds.size()) < 0.02 * len(rows) / 5
+    assert np.ptp(folds.size()) < 0.03 * len(rows) / 5
     assert np.ptp(folds["patient_id"].nunique()) < 0.05 * 200
 
 

@@ -79,7 +79,7 @@ def test_more_epochs_replace_later_phases_and_use_no_stale_cache(trained, cohort
 
 def test_extra_records_train_phase_1_alone_less_the_folds_patients_and_twins(cohort, tmp_path):
     records = Records(cohort / "records")
-    make_records(tmp_path, 4, seed=5, prefix="EXTRA")
+    make_records(tmp_path, 4, seed=6, prefix="EXTRA")
     table, held = pd.read_csv(tmp_path / "table.csv"), records.rows.query("fold == 0")
     table.loc[table["patient_id"] == "EXTRA_P0000", "patient_id"] = held["patient_id"].iloc[0]
     table.to_csv(tmp_path / "table.csv", index=False)

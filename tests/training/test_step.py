@@ -43,6 +43,9 @@ def one_epoch(cohort, phase, rows, replicas=1, **settings):
     step = task.step(devices, network.config)
     loss = run_epoch(task, step, task.batches(np.random.default_rng(0)), network.config.accumulate, "")
     weights = [v for part in network.parts.values() for v in part.weights]
+    for variable in weights:
+        first, *others = devices.strategy.experimental_local_results(variable.value)
+        assert all(np.array_equal(first, other) for other in others), f"Replicas differ in {variable.path}"
     moments = getattr(step.optimizer, "inner_optimizer", step.optimizer)._momentums
     return loss, *(np.concatenate([np.ravel(v.numpy()) for v in some]) for some in (weights, moments))
 

@@ -51,9 +51,7 @@ def test_two_workers_agree_score_each_image_once_and_resume(cohort, tmp_path):
         assert [process.returncode for process in processes] == [0, 0], logs
     run = Run(path)
     for log in logs:
-        assert "MultiWorkerMirroredStrategy with 2" in log.replace(
-            "CollectiveAllReduce", "MultiWorkerMirrored"
-        )
+        assert "MultiWorkerMirroredStrategy with 2" in log
         assert "phase 2: resuming after epoch" in log
         assert re.findall(r"weights (\w+)\.", log) == [
             run.summary(0, n)["weights_digest"][:12] for n in (2, 3)
