@@ -21,6 +21,7 @@ def load(data: bytes, at_least: int) -> tuple[Image.Image, tuple[float, float, f
     image = _dicom(data) if data[128:132] == b"DICM" else _open(data)
     _check_size(*image.size)
     reduced = image.draft("RGB", (at_least, at_least))
+    image.decodermaxblock = len(data)  # one call to the decoder, so that threads rarely wait for each other
     stored = image.size
     upright = image.getexif().get(0x0112, 1) == 1
     if not upright:

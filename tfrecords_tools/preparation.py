@@ -2,9 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import pandas as pd
 from filelock import FileLock, Timeout
@@ -138,14 +140,14 @@ def _write(rows: pd.DataFrame, work: Path, out: Path, described: Mapping[str, ob
     rows["shard"] = list(map(schema.shard_name, rows["fold"], number))
     shards = {}
 
-    def jpegs(patient: pd.DataFrame) -> list[bytes]:
-        spans = zip(patient["piece"], patient["offset"], patient["length"], strict=True)
-        return [sources.read_span(work / piece, offset, length) for piece, offset, length in spans]
+    def patients(part: pd.DataFrame) -> Iterator[tuple[list[Any], list[bytes]]]:
+        for _, group in groupby(part.itertuples(), attrgetter("patient_id")):  # they are sorted
+            own = list(group)
+            yield own, [sources.read_span(work / row.piece, row.offset, row.length) for row in own]
 
     with progress("Writing", len(rows)) as advance:
         for name, part in rows.groupby("shard"):
-            patients = ((patient, jpegs(patient)) for _, patient in part.groupby("patient_id", sort=False))
-            rows.loc[part.index, "offset"] = schema.write_shard(out / name, patients)
+            rows.loc[part.index, "offset"] = schema.write_shard(out / name, patients(part))
             shards[name] = schema.Shard(
                 bytes=(out / name).stat().st_size, sha256=schema.file_sha256(out / name)
             )

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 from pydantic import BaseModel
 
 from tfrecords_tools import example, limits
@@ -57,8 +57,8 @@ def shard_name(fold: int, number: int) -> str:
     return f"fold{fold}-{number:04}.tfrec"
 
 
-def write_shard(path: Path, patients: Iterable[tuple[pd.DataFrame, Sequence[bytes]]]) -> list[int]:
-    """Write one Example per patient, and return the offset in the file of each JPEG."""
+def write_shard(path: Path, patients: Iterable[tuple[Sequence[Any], Sequence[bytes]]]) -> list[int]:
+    """Write one Example from each patient's rows and JPEGs, and return the offset in the file of each JPEG."""
     offsets = []
     with path.open("wb") as shard:
         for rows, jpegs in patients:
@@ -72,15 +72,15 @@ def write_shard(path: Path, patients: Iterable[tuple[pd.DataFrame, Sequence[byte
     return offsets
 
 
-def _example(rows: pd.DataFrame, jpegs: Sequence[bytes]) -> bytes:
-    patient = rows["patient_id"].iloc[0]
+def _example(rows: Sequence[Any], jpegs: Sequence[bytes]) -> bytes:
+    patient = rows[0].patient_id
     if sum(map(len, jpegs)) > limits.PATIENT_BYTES:
         raise InputError(f"Patient {patient!r} has over 2 GB of resized images. Use a smaller --size.")
     texts = ("image_name", "lesion_id", "sex", "site")
     return example.serialise(
         patient_id=example.bytes_list([patient.encode()]),
         image=example.bytes_list(jpegs),
-        target=example.int64_list(rows["target"].tolist()),
-        age=example.float_list(rows["age"].tolist()),
-        **{name: example.bytes_list(text.encode() for text in rows[name].tolist()) for name in texts},
+        target=example.int64_list(row.target for row in rows),
+        age=example.float_list([row.age for row in rows]),
+        **{name: example.bytes_list(getattr(row, name).encode() for row in rows) for name in texts},
     )

@@ -43,7 +43,7 @@ def feed(
             loaded.append(inputs | rest)
         return loaded
 
-    threads = min(max(cpu_count() // 2, 1), 8)
+    threads = min(max(cpu_count() // 2, 2), 8)
     pool = ThreadPoolExecutor(threads)
     ahead: deque[Future[list[Shard]]] = deque()
     try:

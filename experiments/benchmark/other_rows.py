@@ -46,7 +46,7 @@ def _opencv(file: Path) -> np.ndarray:
 def prepare(setup: Setup) -> Row:
     folder, out, photographs = setup.scratch / "large", setup.scratch / "large-records", _photographs(setup)
     folder.mkdir()
-    files = [folder / f"{n}.jpg" for n in range((24 if setup.quick else 48) * cpu_count())]
+    files = [folder / f"{n}.jpg" for n in range((48 if setup.quick else 96) * cpu_count())]
     for n, file in enumerate(files):
         shutil.copyfile(photographs[n % len(photographs)], file)
     pd.DataFrame({"image_name": [file.stem for file in files]}).to_csv(folder / "table.csv", index=False)
