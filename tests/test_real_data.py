@@ -48,6 +48,27 @@ def test_other_years_tables(sample_data, names, column, melanoma):
     assert rows["target"].tolist() == expected.tolist() and rows["age"].notna().any()
 
 
+def test_a_respelt_cohort_gives_the_same_records(sample_data, tmp_path):
+    folder = sample_data / "isic2020"
+    clean = pd.read_csv(folder / "cohort.csv", dtype=str)
+    shouting = clean.assign(target=clean["target"].map({"0": " FALSE", "1": "True "})).rename(
+        columns=str.upper
+    )
+    words = clean.assign(target=clean["benign_malignant"])
+    spellings = [
+        clean.to_csv(index=False),
+        "\ufeffMy cohort;;\r\n\r\n" + shouting.to_csv(index=False, sep=";", lineterminator="\r\n;;\r\n"),
+        words.rename(columns=lambda name: name.replace("_", " ").title()).to_csv(index=False, sep="\t"),
+        clean.assign(target=clean["target"] + ".0").iloc[:, ::-1].to_csv(quoting=1),
+    ]
+    found = []
+    for n, text in enumerate(spellings):
+        (tmp_path / "table.csv").write_text(text, encoding="utf-8", newline="")
+        manifest = api.prepare(folder / "images", tmp_path / "table.csv", tmp_path / str(n), size=16).manifest
+        found.append((manifest.positives, manifest.index_sha256, manifest.shards))
+    assert found[0][0] == 41 and found[1:] == found[:-1]
+
+
 def test_originals_and_dicoms(sample_data, tmp_path):
     folder = sample_data / "isic2020"
     records = api.prepare(

@@ -58,7 +58,7 @@ def shard_name(fold: int, number: int) -> str:
 
 
 def write_shard(path: Path, patients: Iterable[tuple[Sequence[Any], Sequence[bytes]]]) -> list[int]:
-    """Write one Example from each patient's rows and JPEGs, and return the offset in the file of each JPEG."""
+    """Write an Example of each patient's rows and JPEGs, and return each JPEG's offset in the file."""
     offsets = []
     with path.open("wb") as shard:
         for rows, jpegs in patients:
