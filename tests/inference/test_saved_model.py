@@ -76,3 +76,12 @@ def test_a_moved_run_with_black_context_a_frozen_backbone_and_another_size(tmp_p
     jpegs = tf.constant([path.read_bytes() for path in sorted(wide.iterdir())])
     found = model.signatures["serving_jpeg"](jpegs=jpegs)["probability"]
     np.testing.assert_allclose(found, api.predict(moved, images=wide)["target"], atol=0.05)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a quarter turn, which this signature is documented to ignore
+    for name, tags in ("plain", Image.Exif()), ("turned", exif):
+        Image.open(wide / "0.jpg").save(tmp_path / f"{name}.jpg", exif=tags)
+    plain, turned = (
+        model.signatures["serving_jpeg"](jpegs=tf.constant([(tmp_path / f"{name}.jpg").read_bytes()]))
+        for name in ("plain", "turned")
+    )
+    assert plain["probability"] == turned["probability"]
