@@ -42,6 +42,8 @@ def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, fold
     kept = 0
     # Threads are enough: Pillow and hashlib release the GIL.
     pool = ThreadPoolExecutor(cpu_count())
+    blocks = Image.core.get_blocks_max()
+    Image.core.set_blocks_max(4 * cpu_count())  # Pillow then reuses images' memory
     try:
         with progress("Resizing", len(files)) as advance, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit applies
@@ -70,6 +72,7 @@ def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, fold
                 staged += entries
     finally:
         pool.shutdown(cancel_futures=True)
+        Image.core.set_blocks_max(blocks)
     if kept:
         note(f"Reused {kept} images that an earlier attempt had finished.")
     return staged

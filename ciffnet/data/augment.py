@@ -25,8 +25,8 @@ def to_size(images: tf.Tensor, size: int) -> tf.Tensor:
 
 
 def transforms(draws: np.ndarray, size: int, config: Config) -> np.ndarray:
-    """The projective transform of each draw: flip, rotation, zoom and shift about the image's centre."""
-    matrices = np.zeros((len(draws), 8), np.float32)
+    """The affine transform of each draw: flip, rotation, zoom and shift about the image's centre."""
+    matrices = np.zeros((len(draws), 6), np.float32)
     centre = np.full(2, (size - 1) / 2)
     for matrix, draw in zip(matrices, draws, strict=True):
         if draw < DIHEDRAL:
@@ -38,16 +38,33 @@ def transforms(draws: np.ndarray, size: int, config: Config) -> np.ndarray:
             linear = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
             linear *= (1 + config.zoom * random[1]) * (np.sign(random[2:4]) if config.flip else 1)
             shift = config.shift * size * random[4:]
-        matrix[:6] = np.column_stack([linear, centre + shift - linear @ centre]).ravel()
+        matrix[:] = np.column_stack([linear, centre + shift - linear @ centre]).ravel()
     return matrices
 
 
 def warp(images: tf.Tensor, matrices: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.ImageProjectiveTransformV3(
-        images=images,
-        transforms=matrices,
-        output_shape=images.shape[1:3],
-        fill_value=0.0,
-        interpolation="BILINEAR",
-        fill_mode="REFLECT",
-    )
+    """Sample each square image bilinearly at its transform's points, mirrored at the edges."""
+    return tf.map_fn(lambda pair: _warp_one(*pair), (images, matrices), fn_output_signature=tf.float32)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _warp_one(image: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's own warp finds each point anew for each channel, and takes twice as long.
+
+    It is compiled for one image, so that no batch size compiles it again.
+    """
+    size = image.shape[0]
+    steps = tf.range(size, dtype=tf.float32)
+
+    def axis(row: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        point = row[0] * steps + row[1] * steps[:, None] + row[2] + 0.5
+        point -= 2 * size * tf.floor(point / (2 * size))
+        point = tf.clip_by_value(size - tf.abs(point - size) - 0.5, 0, size - 1)
+        before = tf.minimum(tf.floor(point), size - 2)
+        return tf.cast(before, tf.int32), (point - before)[..., None]
+
+    (x, across), (y, down) = axis(matrix[:3]), axis(matrix[3:])
+    pixels = tf.reshape(image, (-1, 3))
+    a, b, c, d = (tf.gather(pixels, y * size + x + step) for step in (0, 1, size, size + 1))
+    top, bottom = a + (b - a) * across, c + (d - c) * across
+    return top + (bottom - top) * down

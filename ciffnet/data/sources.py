@@ -28,7 +28,7 @@ class Images:
         sizes = {records.manifest.size for records in sets}
         self._stored = sizes.pop() if len(sizes) == 1 else None
         self._black = pixels.encode(Image.new("RGB", (self._stored or size,) * 2))
-        jpegs, matrices = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, 8])
+        jpegs, matrices = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, 6])
         self._plain = tf.function(self._decode, input_signature=[jpegs], autograph=False)
         self._warped = tf.function(
             lambda x, m: augment.warp(self._decode(x), m), input_signature=[jpegs, matrices], autograph=False

@@ -62,7 +62,8 @@ class Ours:
             pd.DataFrame({"image_name": kept.index, "patient_id": kept}).to_csv(
                 folder / "table.csv", index=False
             )
-        return prepare(folder, folder / "table.csv", self.setup.scratch / "records", size=self.setup.size)
+            prepare(folder, folder / "table.csv", folder / "records", size=self.setup.size)
+        return Records(folder / "records")
 
     def network(self, phase: int, **changes: Any) -> Network:
         with cluster().strategy.scope(), precision(changes.get("precision", "float32")):

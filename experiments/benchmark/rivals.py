@@ -18,10 +18,11 @@ from tfrecords_tools.records import Records
 LITERAL_PART = 4
 
 
-def images(records: Records, config: Config, batch: int, augmented: bool) -> tf.data.Dataset:
+def images(records: Records, config: Config, batch: int, steps: int, augmented: bool) -> tf.data.Dataset:
+    """It ends before the decoding, so that no batch is prefetched in vain."""
     size = records.manifest.size
     jpegs = tf.data.Dataset.from_tensor_slices([records.jpeg(n) for n in range(len(records))])
-    data = jpegs.shuffle(len(records)).repeat()
+    data = jpegs.shuffle(len(records)).repeat().take(steps * batch)
     data = data.map(lambda j: tf.ensure_shape(tf.io.decode_jpeg(j, 3), (size, size, 3)), tf.data.AUTOTUNE)
     data = data.batch(batch, drop_remainder=True).map(lambda x: tf.cast(x, tf.float32))
     if augmented:
@@ -36,7 +37,7 @@ def images(records: Records, config: Config, batch: int, augmented: bool) -> tf.
 
 
 def input_only(records: Records, config: Config, steps: int, augmented: bool) -> Work:
-    data = images(records, config, config.batch_size, augmented).take(steps).prefetch(tf.data.AUTOTUNE)
+    data = images(records, config, config.batch_size, steps, augmented).prefetch(tf.data.AUTOTUNE)
     return lambda: sum(len(batch) for batch in data)
 
 
@@ -44,8 +45,8 @@ def keras_fit(network: Network, records: Records, steps: int) -> Work:
     batch, composed = network.config.batch_size, network.compose()
     model = keras.Model(composed.input["primary"], composed.output["logit"])
     model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
-    data = images(records, network.config, batch, True).map(lambda x: (x, tf.zeros(batch)))
-    data = data.take(steps).prefetch(tf.data.AUTOTUNE)
+    data = images(records, network.config, batch, steps, True).map(lambda x: (x, tf.zeros(batch)))
+    data = data.prefetch(tf.data.AUTOTUNE)
 
     def work() -> float:
         model.fit(data, verbose=0, shuffle=False)
@@ -59,7 +60,7 @@ def literal(network: Network, records: Records, trains: int, parts: int) -> Work
     config, model = network.config, network.compose()
     pool = LITERAL_PART * config.context
     index = tf.constant(np.arange(pool, dtype=np.int32).reshape(LITERAL_PART, -1))
-    data = images(records, config, LITERAL_PART + pool, bool(trains)).take(parts).prefetch(tf.data.AUTOTUNE)
+    data = images(records, config, LITERAL_PART + pool, parts, bool(trains)).prefetch(tf.data.AUTOTUNE)
     variables = [
         v for part in network.trained_in(trains or 2).values() for v in part.variables if v.trainable
     ]

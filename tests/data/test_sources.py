@@ -2,6 +2,7 @@ import io
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 from scipy.ndimage import affine_transform
 
@@ -31,10 +32,24 @@ def test_the_first_eight_draws_are_the_flips_and_quarter_turns(images):
 
 def test_a_random_draw_is_one_bilinear_warp_within_the_settings(images):
     draws = np.arange(100, 400)
-    matrices = augment.transforms(draws, 32, Config())[:, :6].reshape(-1, 2, 3)
+    matrices = augment.transforms(draws, 32, Config()).reshape(-1, 2, 3)
     scale = np.linalg.det(matrices[:, :, :2])
     assert 0.4 < (scale < 0).mean() < 0.6 and 0.13 < np.abs(np.sqrt(np.abs(scale)) - 1).max() <= 0.15
     assert 3 < np.abs(matrices @ [15.5, 15.5, 1] - 15.5).max() <= 3.2
     plain, warped = take(images, 3, [0])[0], take(images, 3, draws[:1])[0]
     expected = affine_transform(plain[..., 0].T, matrices[0], order=1).T
     np.testing.assert_allclose(warped[9:-9, 9:-9, 0], expected[9:-9, 9:-9], atol=1e-2)
+
+
+def test_the_warp_is_tensorflows_at_the_edges_too():
+    noise = np.random.default_rng(0).uniform(0, 255, (40, 21, 21, 3)).astype("float32")
+    matrices = augment.transforms(np.arange(40), 21, Config(shift=0.9, zoom=0.9))
+    expected = tf.raw_ops.ImageProjectiveTransformV3(
+        images=noise,
+        transforms=np.pad(matrices, [(0, 0), (0, 2)]),
+        output_shape=(21, 21),
+        fill_value=0.0,
+        interpolation="BILINEAR",
+        fill_mode="REFLECT",
+    )
+    np.testing.assert_allclose(augment.warp(tf.constant(noise), tf.constant(matrices)), expected, atol=1e-2)
