@@ -21,7 +21,6 @@ def load(data: bytes, at_least: int) -> tuple[Image.Image, tuple[float, float, f
     image = _dicom(data) if data[128:132] == b"DICM" else _open(data)
     _check_size(*image.size)
     reduced = image.draft("RGB", (at_least, at_least))
-    image.decodermaxblock = len(data)  # one call to the decoder, so that threads rarely wait for each other
     stored = image.size
     upright = image.getexif().get(0x0112, 1) == 1
     if not upright:
@@ -52,11 +51,13 @@ def encode(image: Image.Image) -> bytes:
 
 def _open(data: bytes) -> Image.Image:
     try:
-        return Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "BMP"])
+        image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "BMP"])
     except Image.UnidentifiedImageError:
         raise ValueError("not a JPEG, PNG, BMP or DICOM image") from None
     except Image.DecompressionBombError:
         raise ValueError(f"over the limit of {limits.IMAGE_PIXELS // 10**6} megapixels") from None
+    image.decodermaxblock = len(data)  # one call to the decoder, so that threads rarely wait for each other
+    return image
 
 
 def _check_size(*sides: int) -> None:

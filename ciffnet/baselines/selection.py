@@ -19,7 +19,7 @@ from tfrecords_tools.terminal import progress
 PAPER_METHODS = ("DC-SMIL", "MIL-RL", "SVM", "SVM-RBF")
 METHODS = (*PAPER_METHODS, "mi-SVM")
 _PARTS = 3
-_PLENTY = 200  # with this many of each class, one validation third is enough
+_PLENTY = 150  # with this many of each class, one validation third is enough
 
 
 class Trial(NamedTuple):
