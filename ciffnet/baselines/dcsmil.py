@@ -100,7 +100,7 @@ class DCSMIL(BagClassifier):
         x, norms, last = bags.x, (bags.x**2).sum(axis=1), np.append(np.zeros(len(w)), 1)
         signs = np.where(positive, -1.0, 1.0)
         objectives: list[float] = []
-        radius_squared = 0.0
+        radius_squared, z = 0.0, None
         for _ in range(self.max_iter):
             witnesses = bags.top(2 * x @ w - norms)[positive]
             if witnesses.tobytes() in visited:  # by this descent, or by one that went on from there
@@ -110,7 +110,7 @@ class DCSMIL(BagClassifier):
             sign = signs[bags.owner[rows]]
             a = np.column_stack([2 * x[rows], np.ones(len(rows))]) * sign[:, None]
             z = minimise(
-                2 * (1 - last), last, a, -sign * norms[rows], cost, np.where(positive, 1, bags.sizes)
+                2 * (1 - last), last, a, -sign * norms[rows], cost, np.where(positive, 1, bags.sizes), z
             )
             w, radius_squared = z[:-1], max(z[-1] + z[:-1] @ z[:-1], 0)
             margins = bags.highest(radius_squared - ((x - w) ** 2).sum(axis=1))

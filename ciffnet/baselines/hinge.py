@@ -1,17 +1,13 @@
 """The one quadratic programme behind every linear and spherical model here:
 
-    minimise  ½ Σ curvature·z² + linear·z + Σ_i cost_i · max(0, max over rows j of group i: a_j·z + b_j)
-
-It has many rows and few unknowns. Mehrotra's interior-point method, with each group's slack eliminated,
-solves one dense system of the size of z per step, and takes about as many steps whatever the costs are.
+minimise  ½ Σ curvature·z² + linear·z + Σ_i cost_i · max(0, max over rows j of group i: a_j·z + b_j)
 """
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
-from scipy.sparse import csr_array
 
-_TOLERANCE = 1e-8
-_MOST_STEPS = 200
+from ciffnet.baselines.interior_point import TOLERANCE, solve
+
+_FEW_ROWS = 4000  # below this, a guess saves nothing
 
 
 def minimise(
@@ -21,91 +17,56 @@ def minimise(
     b: np.ndarray,
     cost: np.ndarray,
     sizes: np.ndarray,
+    guess: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return z. Group i has the next `sizes[i]` rows of `a` and `b`."""
-    n, bounds = len(a), np.append(0, np.cumsum(sizes))
-    z = np.zeros(a.shape[1])
-    worst = np.maximum(np.maximum.reduceat(b, bounds[:-1]), 0) + max(np.abs(b).mean(), 1e-6)
-    # One slack and one multiplier for each row, then for each group's bound at 0.
-    slack = np.concatenate([np.repeat(worst, sizes) - b, worst])
-    dual = np.concatenate([np.repeat(cost / (sizes + 1), sizes), cost / (sizes + 1)])
-    unmet = 1.0  # the share of the starting point's dual residual that remains
-    for _ in range(_MOST_STEPS):
-        gap, objective = slack @ dual, curvature @ z**2 / 2 + linear @ z + cost @ slack[n:]
-        if gap < _TOLERANCE * (1 + abs(objective)) and unmet < _TOLERANCE:
-            break
-        try:
-            newton = _Newton(curvature, curvature * z + linear, a, sizes, bounds, slack, dual)
-        except LinAlgError:  # rounding allows no further step
-            break
-        _, d_slack, d_dual, reach = newton.towards(np.zeros(len(slack)))
-        centring = ((slack + reach * d_slack) @ (dual + reach * d_dual) / gap) ** 3
-        d_z, d_slack, d_dual, reach = newton.towards(centring * gap / len(slack) - reach * d_slack * d_dual)
-        step = 0.995 * reach
-        z, slack, dual, unmet = (
-            z + step * d_z,
-            slack + step * d_slack,
-            dual + step * d_dual,
-            unmet * (1 - step),
-        )
-    return z
+    """Return z. Group i has the next `sizes[i]` rows of `a` and `b`. A guess at z only saves time.
+
+    Near the guess, most groups' maximum is not in doubt, and their term is linear. Treating it so gives a
+    small problem that lies below the whole one. If the two agree at its solution, that solves both.
+    """
+    n = len(a)
+    if guess is None or n < _FEW_ROWS:
+        return solve(curvature, linear, a, b, cost, sizes)[0]
+    groups = np.arange(len(sizes))
+    owner = np.concatenate([np.repeat(groups, sizes), groups])  # of each row, and then of each group's 0
+
+    def behind(z: np.ndarray) -> np.ndarray:
+        values = a @ z + b
+        top = np.maximum(np.maximum.reduceat(values, np.cumsum(sizes) - sizes), 0)
+        return np.concatenate([top[owner[:n]] - values, top])
+
+    gaps, doubts = behind(guess), max(n // 16, 500)
+    closest, kept = np.argsort(gaps / cost[owner]), gaps == 0
+    while True:
+        kept[closest[: len(sizes) + doubts]] = True
+        if kept.sum() > len(sizes) + n / 3:
+            return solve(curvature, linear, a, b, cost, sizes)[0]
+        doubtful = np.bincount(owner, kept) > 1
+        rows, settled = (kept[:n] & side[owner[:n]] for side in (doubtful, ~doubtful))
+        slope, counts = linear + (cost[owner[:n]] * settled) @ a, np.bincount(owner[:n], rows).astype(int)
+        with np.errstate(all="ignore"):  # the small problem may be unbounded
+            z, bounded = solve(curvature, slope, a[rows], b[rows], cost[doubtful], counts[doubtful])
+        if bounded:
+            gaps, lost = behind(z), np.full(len(sizes), np.inf)
+            np.minimum.at(lost, owner[kept], gaps[kept])
+            if cost @ lost < TOLERANCE * (1 + cost @ gaps[n:]):
+                return z
+            if np.count_nonzero(lost) < doubts:
+                kept |= gaps == 0
+                doubts += doubts // 4
+                continue
+        doubts *= 2
 
 
-class _Newton:
-    """The Newton system at one point, factorised once for the predictor and the corrector."""
-
-    def __init__(
-        self,
-        curvature: np.ndarray,
-        gradient: np.ndarray,
-        a: np.ndarray,
-        sizes: np.ndarray,
-        bounds: np.ndarray,
-        slack: np.ndarray,
-        dual: np.ndarray,
-    ) -> None:
-        n = len(a)
-        self.a, self.sizes, self.starts, self.slack, self.dual = a, sizes, bounds[:-1], slack, dual
-        self.residual = gradient + dual[:n] @ a
-        self.ratio = dual / slack
-        self.total = self._by_group(self.ratio)
-        if n == len(sizes):
-            scaled = a * np.sqrt(self.ratio[:n] * self.ratio[n:] / self.total)[:, None]
-            matrix = scaled.T @ scaled
-        else:  # rows less their group's mean, so that nothing large is subtracted afterwards
-            means = csr_array((self.ratio[:n] / np.repeat(self.total, sizes), np.arange(n), bounds)) @ a
-            scaled = a - np.repeat(means, sizes, axis=0)
-            scaled *= np.sqrt(self.ratio[:n, None])
-            means *= np.sqrt(self.ratio[n:, None])
-            matrix = scaled.T @ scaled + means.T @ means
-        self.factor = cho_factor(matrix + np.diag(curvature + 1e-14 * matrix.diagonal()), check_finite=False)
-
-    def _by_group(self, values: np.ndarray) -> np.ndarray:
-        n = len(self.a)
-        return values[n:] + (values[:n] if n == len(self.sizes) else np.add.reduceat(values[:n], self.starts))
-
-    def _spread(self, values: np.ndarray) -> np.ndarray:
-        return values if len(self.a) == len(self.sizes) else np.repeat(values, self.sizes)
-
-    def towards(self, products: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-        """The changes that bring slack × dual to `products`, and how much of them keeps both positive."""
-        n = len(self.a)
-        wanted = products / self.slack - self.dual
-        shift = self._by_group(wanted) / self.total
-        right = self.residual + (wanted[:n] - self.ratio[:n] * self._spread(shift)) @ self.a
-        d_z = -cho_solve(self.factor, right, check_finite=False)
-        moved = self.a @ d_z
-        shift += self._by_group(np.concatenate([self.ratio[:n] * moved, np.zeros(len(shift))])) / self.total
-        d_slack = np.concatenate([self._spread(shift) - moved, shift])
-        d_dual = wanted - self.ratio * d_slack
-        return d_z, d_slack, d_dual, 1 / max(1, -(d_slack / self.slack).min(), -(d_dual / self.dual).min())
-
-
-def linear_svm(x: np.ndarray, signs: np.ndarray, cost: np.ndarray) -> tuple[np.ndarray, float]:
+def linear_svm(
+    x: np.ndarray, signs: np.ndarray, cost: np.ndarray, guess: tuple[np.ndarray, float] | None = None
+) -> tuple[np.ndarray, float]:
     """The (w, b) that minimise ½‖w‖² + Σ cost·hinge(sign·(w·x + b)). The intercept is not penalised."""
     if (signs == signs[0]).all():
         return np.zeros(x.shape[1]), float(signs[0])
     centre, ones = x.mean(axis=0), np.ones(len(x))
     a = np.column_stack([x - centre, ones]) * -signs[:, None]
-    z = minimise(np.append(np.ones(x.shape[1]), 0), np.zeros(a.shape[1]), a, ones, cost, ones.astype(int))
+    curvature = np.append(np.ones(x.shape[1]), 0)
+    start = None if guess is None else np.append(guess[0], guess[1] + guess[0] @ centre)
+    z = minimise(curvature, 0 * curvature, a, ones, cost, ones.astype(int), start)
     return z[:-1], float(z[-1] - z[:-1] @ centre)

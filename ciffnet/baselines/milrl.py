@@ -10,6 +10,7 @@ from ciffnet.baselines.hinge import linear_svm
 
 _FLAT = 1e-3  # scores that span less than this, where the margin is 1, come from w = 0
 _PATIENCE = 5
+_GUESSES = 12  # each SVM starts from the best of this many earlier ones
 _FITS_PER_ROUND = 4  # on average; it bounds the time of a fit
 _GAIN = 1e-3  # a loop ends when a round improves its objective by less than this share
 
@@ -43,7 +44,9 @@ class _Search:
         """The SVM of `labels`, repaired: labels follow its signs, and each positive bag's top is +1."""
         key = np.packbits(labels > 0).tobytes()
         if key not in self.planes:
-            w, b = linear_svm(self.bags.x, labels, self.cost)
+            recent = [(plane.w, plane.b) for plane in self.planes.values() if not plane.flat][-_GUESSES:]
+            guess = min(recent, key=lambda wb: self.objective(wb[0], wb[1], labels), default=None)
+            w, b = linear_svm(self.bags.x, labels, self.cost, guess)
             scores = self.bags.x @ w + b
             repaired = np.where(self.free & (scores > 0), 1, -1).astype(np.int8)
             repaired[self.bags.top(scores)[self.positive]] = 1

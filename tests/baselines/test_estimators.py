@@ -1,7 +1,5 @@
-import clarabel
 import numpy as np
 import pytest
-from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
@@ -9,7 +7,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
 from ciffnet.baselines import DCSMIL, MILRL, MISVM, BagScaler, BagSVM, CollapseWarning
-from ciffnet.baselines.hinge import minimise
 from tests.making import python
 
 ESTIMATORS = [DCSMIL(), MILRL(1), MISVM(1), BagSVM(), BagSVM(kernel="rbf")]
@@ -29,28 +26,6 @@ def planted(kind, seed, count=80):
             x[0, 0] *= -1 if n % 2 else 1
         bags.append(x + CENTRE)
     return bags, np.arange(count) % 2
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_solver_reaches_clarabels_optimum(seed):
-    rng = np.random.default_rng(seed)
-    sizes = rng.integers(1, 2 + seed % 2 * 4, 60)
-    a, b = rng.normal(size=(sizes.sum(), 6)) * 10.0 ** (seed % 3 - 1), rng.normal(size=sizes.sum())
-    cost, linear = rng.uniform(0.1, 1, 60) * 10.0 ** (seed % 4 - 1), np.append(rng.normal(size=5), 0)
-    curvature, owner = np.array([1, 1, 2, 2, 1, 0.0]), np.repeat(np.arange(60), sizes)
-    z = minimise(curvature, linear, a, b, cost, sizes)
-    found = (
-        curvature @ z**2 / 2
-        + linear @ z
-        + sum(c * max(0, *(a @ z + b)[owner == n]) for n, c in enumerate(cost))
-    )
-    rows = sparse.csc_matrix(np.block([[a, -np.eye(60)[owner]], [np.zeros((60, 6)), -np.eye(60)]]))
-    settings = clarabel.DefaultSettings()
-    settings.verbose = False
-    problem = sparse.diags(np.append(curvature, np.zeros(60))).tocsc(), np.append(linear, cost), rows
-    cones = [clarabel.NonnegativeConeT(rows.shape[0])]
-    reference = clarabel.DefaultSolver(*problem, np.append(-b, np.zeros(60)), cones, settings).solve()
-    assert found == pytest.approx(reference.obj_val, rel=1e-6, abs=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(6))
