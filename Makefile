@@ -21,9 +21,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) '.[hub]'
+	$(INSTALL) '.[hub,benchmark]'
 	touch $@
 
 .venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) '.[hub,noisy-student,dev]'
+	$(INSTALL) '.[hub,benchmark,noisy-student,dev]'
 	touch $@ .venv/.installed
