@@ -26,6 +26,7 @@ def benchmark(
     originals: Annotated[Path | None, Option(help="A folder with some 6000x4000 JPEGs.")] = None,
     backbone: str = "efficientnet-b0",
     size: int = 224,
+    turns: Annotated[int, Option(min=1, help="Timed turns of each side; more on a noisy machine.")] = 3,
 ) -> None:
     """Measure each row against its baseline. Run nothing else meanwhile."""
     if unknown := set(row or []) - set(rows.ROWS):
@@ -37,7 +38,7 @@ def benchmark(
         note("Without --table, patient sizes are generated to resemble ISIC 2020's.")
     details = {}
     with TemporaryDirectory() as scratch:
-        setup = Setup(Path(scratch), table, originals, quick, backbone, size)
+        setup = Setup(Path(scratch), table, originals, quick, backbone, size, turns)
         for name in row or [name for name in rows.ROWS if not (quick and name in ("options", "mil"))]:
             note(f"Measuring {name}.")
             details[name] = rows.in_own_process(name, setup)

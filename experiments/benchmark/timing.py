@@ -22,10 +22,11 @@ class Setup:
     quick: bool
     backbone: str = "efficientnet-b0"
     size: int = 224
+    turns: int = 3
 
     @property
     def repeats(self) -> int:
-        return 1 if self.quick else 3
+        return 1 if self.quick else self.turns
 
     def patient_sizes(self) -> np.ndarray:
         """ISIC 2020's, in random order; without its table, a log-normal of about the same mean."""
