@@ -2,14 +2,13 @@
 
 import errno
 import os
-import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import typer
 from rich import box
@@ -18,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from tfrecords_tools.errors import InputError, RunError
+from tfrecords_tools.stopping import stoppable
 
 # No markup: names from users' tables are shown as they are.
 _out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -113,18 +113,12 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     _note_once(f"Warning: {message}")
 
 
-def _stop(number: int, frame: Any) -> NoReturn:
-    os.write(2, b"\nStopped. What was finished is kept; the same command continues from there.\n")
-    raise SystemExit(128 + number)
-
-
 def run_command(*commands: Callable[..., None], about: str | None = None) -> None:
     """Run a program of one or more commands, turning expected failures into a message and a status."""
     warnings.showwarning = _show_warning
-    signal.signal(signal.SIGINT, _stop)
-    signal.signal(signal.SIGTERM, _stop)
     try:
-        make_app(*commands, about=about)()
+        with stoppable():
+            make_app(*commands, about=about)()
     except (InputError, RunError) as error:
         note(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -80,7 +80,8 @@ def test_two_folds_train_at_once_and_signals_stop_them_cleanly(cohort, tmp_path)
         for process, number in zip(processes, (signal.SIGINT, signal.SIGTERM), strict=True):
             process.send_signal(number)
             rest = process.communicate(timeout=60)[1]
-            assert process.returncode == 128 + number and "Stopped." in rest and "Traceback" not in rest
+            assert process.returncode == 128 + number, rest
+            assert "Stopped." in rest and "Traceback" not in rest, rest
     finally:
         for process in processes:
             process.kill()
