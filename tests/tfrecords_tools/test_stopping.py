@@ -1,10 +1,10 @@
 """A signal lands at each kind of place where library code mistreats the exception that it raises."""
 
 import signal
-import subprocess
-import sys
 
 import pytest
+
+from tests.making import python
 
 PROGRAM = """
 import signal, sys, threading, weakref
@@ -69,9 +69,7 @@ run_command(command)
 def test_a_signal_stops_a_command_wherever_it_lands(tmp_path, place, number, left):
     (tmp_path / "result").write_text("old")
     program = PROGRAM.format(place=place, number=int(number))
-    done = subprocess.run(
-        [sys.executable, "-c", program, tmp_path / "result"], capture_output=True, text=True, timeout=60
-    )
+    done = python("-c", program, tmp_path / "result", timeout=60)
     assert done.returncode == 128 + number, done.stderr
     assert [line.split(".")[0] for line in done.stderr.strip().splitlines()] == ["Stopped"]
     assert [file.read_text() for file in sorted(tmp_path.iterdir())] == left
