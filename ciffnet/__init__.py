@@ -4,4 +4,11 @@ The public interface is `ciffnet.api`, `ciffnet.layers`, `ciffnet.models` and `c
 each as far as its `__all__` goes.
 """
 
+import os
+import sys
+
+# TensorFlow reads this once, on import. oneDNN is not its default on every CPU that gains from it.
+if "tensorflow" not in sys.modules:
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
 __version__ = "0.1.0"

@@ -18,7 +18,7 @@ LARGEST_CONTEXT = 1000
 
 # Settings that may differ between two commands on one run. Each change is recorded.
 ADJUSTABLE = frozenset(
-    {"epochs", "batch_size", "accumulate", "precision", "xla", "cpu_replicas", "cache_dir"}
+    {"epochs", "batch_size", "accumulate", "precision", "xla", "memory_gb", "cpu_replicas", "cache_dir"}
 )
 # Settings that a run shares with the one whose phase 1 it starts from.
 INHERITED = ("backbone", "weights", "size", "freeze_backbone", "mksa", "comparator", "monitor", "withhold")
@@ -71,8 +71,9 @@ class Config(BaseModel):
     zoom: Rate = 0.15
     views: Annotated[int, Field(ge=1, le=64)] = 4
     # Hardware
-    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
-    xla: bool = False
+    precision: Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"] = "auto"
+    xla: bool | Literal["auto"] = "auto"
+    memory_gb: PositiveFloat | Literal["auto"] = "auto"
     accumulate: PositiveInt = 1
     cpu_replicas: Annotated[int, Field(ge=1, le=64)] = 1
     cache_dir: str = ""
@@ -80,6 +81,11 @@ class Config(BaseModel):
     @property
     def uses_context(self) -> bool:
         return self.cff or self.ccff
+
+    @property
+    def only_averages(self) -> bool:
+        """Whether the backbone's map is averaged with nothing learnt on the way."""
+        return not self.mksa and self.comparator == "none"
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes`, or an InputError that names the bad setting."""

@@ -36,6 +36,9 @@ def train(
     controls: Annotated[
         bool, Option("--controls", help="Also train the same recipe with no context.")
     ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Estimate memory, disk space and time, and write nothing.")
+    ] = False,
     shared_extractor: Annotated[
         bool, Option("--shared-extractor", help="One extractor for both roles.")
     ] = False,
@@ -61,8 +64,11 @@ def train(
         extra=extra,
         init_from=init_from,
         controls=controls,
+        dry_run=dry_run,
         **chosen,
     )
+    if dry_run:
+        return
     show_run(trained)
     say(f"Next: ciffnet evaluate --run {run} --report report.html, or predict, or export.")
 

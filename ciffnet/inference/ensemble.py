@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 from scipy.special import expit
 
-from ciffnet.cluster import cluster
 from ciffnet.data.context import EMPTY, ring
 from ciffnet.data.sources import Images
 from ciffnet.inference.scoring import Encoder, Scorer, encode_all, with_black
 from ciffnet.models.network import Network
+from ciffnet.runtime.cluster import cluster
 from tfrecords_tools.records import Records
 
 _ROWS_AT_ONCE = 8192  # whole patients, of about this many images, have their vectors in memory
@@ -32,9 +32,10 @@ class Ensemble:
         config = networks[0].config
         self.images = Images([records], networks[0].spec.size, config)
         self.scorers = [Scorer(network) for network in networks]
+        calls = cluster().backbone_calls(config)
         self.encoder = Encoder(
             cluster(),
-            lambda images: tf.concat(encode_all(networks, images, config.xla), axis=1),
+            lambda images: tf.concat(encode_all(networks, images, calls), axis=1),
             self.images,
             min(config.batch_size, len(records)),
         )

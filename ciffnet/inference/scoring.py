@@ -1,55 +1,30 @@
 """Images to feature vectors on all replicas, and vectors to scores."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from ciffnet.cluster import Cluster
 from ciffnet.data.context import BLACK, EMPTY
 from ciffnet.data.feed import Shard, feed
 from ciffnet.data.sources import Source
 from ciffnet.models.network import Network
+from ciffnet.runtime.backbones import BackboneCalls
+from ciffnet.runtime.cluster import Cluster
 from tfrecords_tools.terminal import progress
 
 _PAIRS_AT_ONCE = 4096
 
 
-def backbone_call(training: bool, xla: bool) -> Callable[[keras.Model, tf.Tensor], tf.Tensor]:
-    """How to call a backbone. XLA gets a pure function, since it cannot compile a mirrored update."""
-    if not xla:
-        return lambda backbone, images: backbone(images, training=training)
-
-    @cache
-    def compiled(backbone: keras.Model) -> Callable[..., tuple[tf.Tensor, list[tf.Tensor]]]:
-        def pure(learnt: list[tf.Tensor], state: list[tf.Tensor], images: tf.Tensor) -> tf.Tensor:
-            return backbone.stateless_call(learnt, state, images, training=training)
-
-        return tf.function(pure, jit_compile=True, autograph=False)
-
-    def call(backbone: keras.Model, images: tf.Tensor) -> tf.Tensor:
-        groups = backbone.trainable_variables, backbone.non_trainable_variables
-        maps, state = compiled(backbone)(
-            *([tf.convert_to_tensor(v.value) for v in g] for g in groups), images
-        )
-        for variable, value in zip(groups[1], state, strict=True) if training else ():
-            variable.assign(value)
-        return maps
-
-    return call
-
-
-def encode_all(networks: Sequence[Network], inputs: tf.Tensor, xla: bool = False) -> list[tf.Tensor]:
+def encode_all(networks: Sequence[Network], inputs: tf.Tensor, calls: BackboneCalls) -> list[tf.Tensor]:
     """Each network's primary and context vectors, as (n, roles, features). A shared backbone runs once."""
     maps: dict[int, tf.Tensor] = {}
-    call = backbone_call(False, xla)
 
     def once(backbone: keras.Model, images: tf.Tensor) -> tf.Tensor:
         if id(backbone) not in maps:
-            maps[id(backbone)] = call(backbone, images)
+            maps[id(backbone)] = calls.predict(backbone, images)
         return maps[id(backbone)]
 
     return [

@@ -9,6 +9,7 @@ from ciffnet.data import augment
 from ciffnet.data.context import EMPTY
 from ciffnet.inference.scoring import encode_all, fills_with_black
 from ciffnet.models.network import Network
+from ciffnet.runtime.backbones import BackboneCalls
 from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
 
 _IMAGES_AT_ONCE = 32
@@ -53,9 +54,11 @@ def _vectors(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
     steps = (tf.shape(images)[0] + _IMAGES_AT_ONCE - 1) // _IMAGES_AT_ONCE
     shape = None, sum(1 + n.has_two_extractors for n in networks), networks[0].spec.map_shape[-1]
 
+    calls = BackboneCalls(networks[0].config.model_copy(update={"xla": False}), on_cpu=False)
+
     def step(n: tf.Tensor, done: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
         part = augment.to_size(images[n * _IMAGES_AT_ONCE : (n + 1) * _IMAGES_AT_ONCE], networks[0].spec.size)
-        return n + 1, done.write(n, tf.concat(encode_all(networks, part), axis=1))
+        return n + 1, done.write(n, tf.concat(encode_all(networks, part, calls), axis=1))
 
     empty = tf.TensorArray(tf.float32, steps, infer_shape=False, element_shape=shape)
     return tf.while_loop(lambda n, _: n < steps, step, (0, empty), parallel_iterations=1)[1].concat()

@@ -10,12 +10,13 @@ import pandas as pd
 
 from ciffnet.config import LARGEST_CONTEXT
 from ciffnet.runs import Run, describe_choice
+from ciffnet.runtime.cluster import cluster
 from tfrecords_tools.atomic import require_file_place, write_text
 from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.errors import InputError
 from tfrecords_tools.preparation import PathLike, as_paths, prepare_for_scoring
 from tfrecords_tools.records import Records
-from tfrecords_tools.terminal import note, start_tensorflow
+from tfrecords_tools.terminal import note
 
 if TYPE_CHECKING:
     from ciffnet.inference.ensemble import Ensemble
@@ -62,7 +63,7 @@ def predict(
         if patient is not None and patient not in set(rows["patient_id"]):
             raise InputError(f"--patient: there is no patient {patient!r}.")
         _remark(opened, inputs, chosen)
-        start_tensorflow()
+        cluster().announce(opened.config.updated({"precision": "float32"}))
         from ciffnet.inference.ensemble import Ensemble
         from ciffnet.inference.weights import load_networks
 

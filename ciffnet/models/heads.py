@@ -10,7 +10,7 @@ from ciffnet.layers.base import Tensor
 
 def build_neck(map_shape: tuple[int, ...], config: Config, name: str = "neck") -> keras.Model:
     """Feature map to feature vector. A backbone and its neck are the paper's feature extractor."""
-    x = maps = keras.Input(map_shape, name="maps")
+    x = maps = keras.Input((None, None, map_shape[-1]) if config.only_averages else map_shape, name="maps")
     if config.comparator != "none":
         x = {"se": SE, "cbam": CBAM}[config.comparator](name=config.comparator)(x)
     x = MKSA(name="mksa")(x) if config.mksa else keras.layers.GlobalAveragePooling2D(name="pool")(x)

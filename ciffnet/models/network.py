@@ -38,7 +38,7 @@ class Network:
                 parts["context_backbone"].set_weights(parts["backbone"].get_weights())
         for name, part in parts.items():
             if name.endswith("backbone"):
-                _freeze_statistics(part)
+                freeze_statistics(part)
 
     def trained_in(self, phase: int) -> dict[str, keras.Model]:
         def trains(name: str) -> bool:
@@ -97,7 +97,7 @@ class Network:
         return keras.Model(inputs, self.fuse(**vectors, index=inputs.get("index")), name="ciffnet")
 
 
-def _freeze_statistics(model: keras.Model) -> None:
+def freeze_statistics(model: keras.Model) -> None:
     """Stop BatchNorm's moving statistics, whatever `training` is. Its scale and shift still learn."""
     for layer in model._flatten_layers():
         if isinstance(layer, keras.layers.BatchNormalization):

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ciffnet import runs
-from ciffnet.cluster import cluster, role
 from ciffnet.config import Config, read_settings
 from ciffnet.runs import Run
+from ciffnet.runtime.cluster import cluster, role
 from ciffnet.training import opening
 from ciffnet.training.split import describe, make_split
 from tfrecords_tools.atomic import sweep, write_text
@@ -33,6 +33,7 @@ def train(
     extra: PathLike | None = None,
     init_from: PathLike | None = None,
     controls: bool = False,
+    dry_run: bool = False,
     callbacks: Sequence[Any] = (),
     **settings: Any,
 ) -> Run:
@@ -49,6 +50,8 @@ def train(
         raise InputError("--init-from must be another run than --run.")
     main, more = opening.open_records(path, records, extra, source)
     folds = runs.choose(fold, range(main.manifest.folds), "--fold")
+    if dry_run:
+        return _dry_run(opening.preview(path, main, more, settings, source), main, more, folds, last)
     chief, workers = role()
     with ExitStack() as stack:
         stack.enter_context(_reporting())
@@ -78,6 +81,17 @@ def train(
     return opened
 
 
+def _dry_run(run: Run, records: Records, extra: Records | None, folds: Sequence[int], last: int) -> Run:
+    splits = [make_split(records, extra, fold, run.config) for fold in folds]
+    devices = cluster(run.config.cpu_replicas, True)
+    devices.announce(run.config)
+    from ciffnet.training.dry_run import estimate
+
+    with _reporting():
+        estimate(run, records, extra, splits, last, devices)
+    return run
+
+
 def _train_folds(
     run: Run,
     records: Records,
@@ -94,12 +108,9 @@ def _train_folds(
         for one in filter(None, (records, extra)):
             one.verify()
         devices = cluster(config.cpu_replicas, True)
+        devices.announce(config)
         from ciffnet.training.phases import Trainer
 
-        note(
-            f"{'MultiWorker' * (devices.workers > 1)}MirroredStrategy with {devices.replicas} replica(s); "
-            f"{config.backbone} at {config.size} px."
-        )
         if config.uses_context and last > 1 and records.manifest.patients == len(records):
             note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")
         return Trainer(run, records, extra, devices)
@@ -120,6 +131,7 @@ def _train_folds(
                     f"Fold {fold} phase {phase}: going on to {wanted} epochs. "
                     "What it replaces moves to superseded/."
                 )
+            ready = trainer()
             if not announced:
                 announced = True
                 for remark in split.remarks:
@@ -127,7 +139,7 @@ def _train_folds(
                 if role()[0]:
                     sweep(run.fold(fold))
                     write_text(run.split(fold), to_csv(describe(split, records)))
-            trainer().train(fold, phase, split, callbacks)
+            ready.train(fold, phase, split, callbacks)
 
 
 @contextmanager
@@ -137,9 +149,11 @@ def _reporting() -> Iterator[None]:
         yield
     except Exception as error:
         kind = type(error).__name__ if type(error).__module__.startswith("tensorflow") else ""
-        if kind == "ResourceExhaustedError":
+        if kind == "ResourceExhaustedError" or isinstance(error, MemoryError):
             raise RunError(
-                "Out of memory. Lower --batch-size, and make up for it with --set accumulate=N."
+                "Out of memory. Run the same command with --set memory_gb=N, where N is about a quarter less "
+                "than the memory named above: it resumes, with a plan that needs less. If that is not "
+                "enough, lower --batch-size, and make up for it with --set accumulate=N."
             ) from error
         if kind and role()[1] > 1:
             reason = str(getattr(error, "message", error)).strip().splitlines()[0][:200]

@@ -5,13 +5,13 @@ import pandas as pd
 from scipy.special import expit
 
 from ciffnet import runs
-from ciffnet.cluster import Cluster
 from ciffnet.data.context import EMPTY, from_other_patients, ring
 from ciffnet.data.sources import Images, Source
 from ciffnet.evaluation.metrics import auc
 from ciffnet.inference.scoring import Encoder, Scorer, encode_all, with_black
 from ciffnet.models.loss import lesion_loss
 from ciffnet.models.network import Network
+from ciffnet.runtime.cluster import Cluster
 from ciffnet.training.tasks import class_weights, focal_gamma
 
 _TRAINING_SAMPLE = 500  # of each class, for phase 1's training AUC
@@ -37,8 +37,9 @@ class Judge:
             table,
             fixed,
         )
+        calls = cluster.backbone_calls(self.config)
         self.encoder = Encoder(
-            cluster, lambda x: encode_all([network], x, network.config.xla)[0], source, self.config.batch_size
+            cluster, lambda x: encode_all([network], x, calls)[0], source, self.config.batch_size
         )
         self.scorer = Scorer(network)
         self.target = table["target"].to_numpy()

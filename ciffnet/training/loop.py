@@ -12,12 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ciffnet.cluster import Cluster
 from ciffnet.config import Config
 from ciffnet.data.batches import Batch
 from ciffnet.data.feed import Shard, feed
 from ciffnet.data.sources import Source
 from ciffnet.inference import weights
+from ciffnet.runtime.cluster import Cluster
+from ciffnet.runtime.memory import Choice
 from ciffnet.training.step import Step
 from tfrecords_tools.errors import InputError, RunError
 from tfrecords_tools.terminal import clock, note, progress
@@ -40,6 +41,7 @@ class Task:
     watch: Callable[[], dict[str, float]] | None = None  # gives val_loss and val_auc
     factors: Mapping[str, float] = field(default_factory=dict)
     frozen: Mapping[str, keras.Model] = field(default_factory=dict)  # they do not learn, but draw dropout
+    memory: Choice | None = None  # where the step passes images through a backbone
 
     def step(self, cluster: Cluster, config: Config, warm: bool = False) -> Step:
         parts = {name: part for name, part in self.parts.items() if not (warm and name == "backbone")}

@@ -89,26 +89,10 @@ def open_run(
     with FileLock(runs.lock_path(path, "run")):
         old = existing(path)
         bound = old is not None and (runs.has_results(path) or _others_at_work(old, folds))
-        base = old.config if old and (bound or not settings) else source.config if source else Config()
-        config = base.updated(settings)
-        config = config.updated({"size": config.size or records.manifest.size})
-        if source:
-            _refuse_differences(source, config, INHERITED, "A run shares these with its --init-from.")
-            config = config.updated({"epochs": (source.config.epochs[0], *config.epochs[1:])})
-        described = Description(
-            config=config,
-            records=RecordsNote.of(records, path),
-            extra=RecordsNote.of(extra, path) if extra else None,
-            init_from=str(source.path) if source else None,
-        )
-        if old and bound:
-            described = _continuing(old, described)
-        elif not source:
-            check_backbone(config)
-        run = Run(path, described)
+        run = _resolve(path, records, extra, settings, source, bound)
         if not bound:
             run.backbone_spec.unlink(missing_ok=True)
-        if not old or old.description != described:
+        if not old or old.description != run.description:
             run.save(records)
         if source and not run.backbone_spec.exists() and source.backbone_spec.exists():
             for theirs, ours in (
@@ -119,6 +103,42 @@ def open_run(
                     with whole(ours) as draft:
                         shutil.copyfile(theirs, draft)
         return run
+
+
+def preview(
+    path: Path, records: Records, extra: Records | None, settings: Mapping[str, Any], source: Run | None
+) -> Run:
+    """The run that `open_run` would give, with nothing written."""
+    return _resolve(path, records, extra, settings, source, runs.has_results(path))
+
+
+def _resolve(
+    path: Path,
+    records: Records,
+    extra: Records | None,
+    settings: Mapping[str, Any],
+    source: Run | None,
+    bound: bool,
+) -> Run:
+    old = existing(path)
+    only_hardware = set(settings) <= ADJUSTABLE
+    base = old.config if old and (bound or only_hardware) else source.config if source else Config()
+    config = base.updated(settings)
+    config = config.updated({"size": config.size or records.manifest.size})
+    if source:
+        _refuse_differences(source, config, INHERITED, "A run shares these with its --init-from.")
+        config = config.updated({"epochs": (source.config.epochs[0], *config.epochs[1:])})
+    described = Description(
+        config=config,
+        records=RecordsNote.of(records, path),
+        extra=RecordsNote.of(extra, path) if extra else None,
+        init_from=str(source.path) if source else None,
+    )
+    if old and bound:
+        described = _continuing(old, described)
+    elif not source:
+        check_backbone(config)
+    return Run(path, described)
 
 
 def _continuing(old: Run, asked: Description) -> Description:

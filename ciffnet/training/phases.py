@@ -8,20 +8,22 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 from filelock import FileLock
 
 from ciffnet import runs
-from ciffnet.cluster import Cluster
 from ciffnet.data.context import BLACK
 from ciffnet.data.sources import Arrays, Images, Source
 from ciffnet.evaluation.metrics import auc
 from ciffnet.inference import weights
-from ciffnet.inference.scoring import Encoder, backbone_call
+from ciffnet.inference.scoring import Encoder
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.models.network import Network
 from ciffnet.runs import Run
+from ciffnet.runtime import process
+from ciffnet.runtime.cluster import Cluster
 from ciffnet.training import tasks
-from ciffnet.training.caches import cached_views
+from ciffnet.training.caches import cached_shape, cached_views
 from ciffnet.training.curves import plot_history
 from ciffnet.training.judge import Judge
 from ciffnet.training.loop import Loop, Task
@@ -50,7 +52,7 @@ class Trainer:
     """Trains the phases of a run's folds. Each starts from files, so a restart changes nothing."""
 
     def __init__(self, run: Run, records: Records, extra: Records | None, cluster: Cluster) -> None:
-        self.run, self.config, self.cluster, self.records = run, run.config, cluster, records
+        self.run, self.config, self.cluster, self.records = run, cluster.resolve(run.config), cluster, records
         self.sets = [records, extra] if extra else [records]
         self.table = all_rows(records, extra)
         self.target = self.table["target"].to_numpy()
@@ -80,19 +82,28 @@ class Trainer:
             def encoder(records: Records = records) -> Encoder:
                 with self.cluster.strategy.scope(), weights.precision(self.config.precision):
                     with_backbone[:] = with_backbone or [weights.starting_backbone(self.run)]
-                call, images = (
-                    backbone_call(False, self.config.xla),
-                    Images([records], self.spec.size, self.config),
-                )
-                return Encoder(
-                    self.cluster, lambda x: call(with_backbone[0], x), images, self.config.batch_size
-                )
+                calls = self.cluster.backbone_calls(self.config)
+
+                def encode(images: tf.Tensor) -> tf.Tensor:
+                    maps = tf.cast(calls.predict(with_backbone[0], images), tf.float32)
+                    return tf.reduce_mean(maps, (1, 2), keepdims=True) if self.config.only_averages else maps
+
+                images = Images([records], self.spec.size, self.config)
+                return Encoder(self.cluster, encode, images, self.config.batch_size)
 
             rows = np.append(np.arange(len(records)), BLACK)
             identity = "maps", records.fingerprint, self._backbone_identity
             label = f"Caching the frozen backbone's maps of {records.path.name}"
             maps = cached_views(
-                self.run.cache, identity, rows, encoder, np.float16, self.cluster, self.config, label
+                self.run.cache,
+                identity,
+                rows,
+                encoder,
+                cached_shape(self.spec, self.config),
+                np.float16,
+                self.cluster,
+                self.config,
+                label,
             )
             parts.append((np.where(rows == BLACK, BLACK, rows + start), maps))
             start += len(records)
@@ -102,6 +113,7 @@ class Trainer:
         self._train(fold, phase, split, callbacks)
         keras.backend.clear_session(free_memory=False)
         gc.collect()
+        process.release_memory()
 
     def _train(self, fold: int, phase: int, split: Split, callbacks: Sequence[Any]) -> None:
         source = self.source
@@ -111,6 +123,8 @@ class Trainer:
         if len(split.watch):
             task.watch = lambda: judge.losses(split.watch)
         loop = Loop(task, self.cluster, self.config, fold, self.run.checkpoint(fold, phase))
+        if task.memory and self.config.epochs[phase - 1]:
+            note(f"{loop.label}: {task.memory.words}; about {task.memory.gb:.1f} GB at the peak.")
         history = loop.run(callbacks)
         arrays = weights.snapshot(weights.weights_of(task.parts))
         digest = weights.digest(arrays)
@@ -126,6 +140,8 @@ class Trainer:
             "auc": auc(predictions["label"], predictions["target"]),
             "training_auc": judge.training_auc(split.first_phase) if phase == 1 else None,
             "replicas": self.cluster.replicas,
+            **self.config.model_dump(include={"precision", "xla", "memory_gb"}),
+            "memory_plan": task.memory.words if task.memory else None,
             "weights_digest": digest,
         }
         if self.cluster.chief:
@@ -156,13 +172,14 @@ class Trainer:
                 backbone = None if self.config.freeze_backbone else weights.starting_backbone(self.run)
                 return Network(self.config, self.spec, backbone)
             network = weights.load_network(self.run, fold, phase - 1)
+            network.config = self.config
             network.grow(phase)
             return network
 
     def task(self, network: Network, fold: int, phase: int, split: Split, judge: Judge) -> Task:
         config = self.config
         if phase == 3:
-            return tasks.third_phase(network, self.source, split.train, self.table)
+            return tasks.third_phase(network, self.source, split.train, self.table, self.cluster)
         if phase == 1:
             classifier = network.parts["classifier"]
             if config.freeze_backbone:  # its features will hardly move, so their statistics can be fixed now
@@ -172,7 +189,7 @@ class Trainer:
             balanced = config.imbalance in ("weights", "oversample")
             share = config.positive_share if balanced else self.target[split.first_phase].mean()
             classifier.get_layer("logit").bias.assign([np.log(share / (1 - share))])
-            return tasks.first_phase(network, self.source, split.first_phase, self.table)
+            return tasks.first_phase(network, self.source, split.first_phase, self.table, self.cluster)
         rows = np.append(split.train, BLACK)
         extractor = (
             (self.run.summary(fold, 1) or {})["weights_digest"],
@@ -182,7 +199,15 @@ class Trainer:
         identity = "vectors", self.records.fingerprint, extractor
         label = f"Fold {fold}: caching features"
         vectors = cached_views(
-            self.run.cache, identity, rows, lambda: judge.encoder, np.float32, self.cluster, config, label
+            self.run.cache,
+            identity,
+            rows,
+            lambda: judge.encoder,
+            (1, self.spec.map_shape[-1]),
+            np.float32,
+            self.cluster,
+            config,
+            label,
         )[:, :, 0]
         network.parts["head"].get_layer("standardise").adapt(vectors[-1, :-1])
         return tasks.second_phase(network, Arrays([(rows, vectors)]), split.train, self.table)

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ciffnet.cluster import Cluster
 from ciffnet.config import Config
 from ciffnet.data.feed import Shard
+from ciffnet.runtime.cluster import Cluster
 
 
 class ScaledAdam(keras.optimizers.Adam):

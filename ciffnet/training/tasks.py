@@ -11,9 +11,9 @@ from ciffnet.config import Config
 from ciffnet.data import batches
 from ciffnet.data.feed import Shard
 from ciffnet.data.sources import Source
-from ciffnet.inference.scoring import backbone_call
 from ciffnet.models.loss import compound_loss, lesion_loss
 from ciffnet.models.network import Network
+from ciffnet.runtime.cluster import Cluster
 from ciffnet.training.loop import Task
 from ciffnet.training.step import whole_pool
 
@@ -44,13 +44,16 @@ def _loss(network: Network, weights: tuple[float, float]) -> Callable[..., tf.Te
     return loss
 
 
-def first_phase(network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame) -> Task:
+def first_phase(
+    network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame, cluster: Cluster
+) -> Task:
     """One extractor and a classifier, on single images."""
     config, target = network.config, table["target"].to_numpy()
     score = _loss(network, class_weights(target[rows], config, sampled=True))
+    calls = cluster.backbone_calls(config)
 
     def loss(backbone_trains: bool) -> Callable[[Shard], tf.Tensor]:
-        call = backbone_call(backbone_trains, config.xla)
+        call = calls.train if backbone_trains else calls.predict
         return lambda shard: score(shard, network.encode(shard["primary"], "primary", True, call))
 
     return Task(
@@ -62,6 +65,7 @@ def first_phase(network: Network, source: Source, rows: np.ndarray, table: pd.Da
         loss=loss(True),
         warm_loss=None if config.freeze_backbone else loss(False),
         factors={"backbone": config.backbone_rate, "neck": config.mksa_rate},
+        memory=calls.fit_in_memory(network, [cluster.share(config.batch_size)]),
     )
 
 
@@ -78,11 +82,14 @@ def second_phase(network: Network, vectors: Source, rows: np.ndarray, table: pd.
     return Task(2, network.trained_in(2), plan, vectors, roles, loss, frozen={"classifier": frozen})
 
 
-def third_phase(network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame) -> Task:
+def third_phase(
+    network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame, cluster: Cluster
+) -> Task:
     """Everything, on patient groups in which each image passes once through each extractor."""
     config = network.config
     score = _loss(network, class_weights(table["target"].to_numpy()[rows], config))
-    encode = partial(network.encode, training=True, through=backbone_call(True, config.xla))
+    calls = cluster.backbone_calls(config)
+    encode = partial(network.encode, training=True, through=calls.train)
     roles = ["primary"]
     if network.uses_context:
         roles = ["primary", "context"] if network.has_two_extractors else ["context"]
@@ -103,4 +110,5 @@ def third_phase(network: Network, source: Source, rows: np.ndarray, table: pd.Da
         source,
         roles,
         loss,
+        memory=calls.fit_in_memory(network, [cluster.share(shape[role == "context"]) for role in roles]),
     )

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from ciffnet.cluster import cluster
 from ciffnet.config import Config
 from ciffnet.data import batches
 from ciffnet.data.feed import feed
@@ -17,6 +16,7 @@ from ciffnet.inference.ensemble import Ensemble
 from ciffnet.inference.scoring import Encoder, encode_all
 from ciffnet.inference.weights import precision
 from ciffnet.models.network import Network, new_network
+from ciffnet.runtime.cluster import cluster
 from ciffnet.synthetic import draw_lesion
 from ciffnet.training import tasks
 from ciffnet.training.caches import cached_views
@@ -73,7 +73,7 @@ class Ours:
         """Some steps of a whole epoch's plan. All have one shape, so each counts as the epoch's mean step."""
         network = self.network(phase, **changes)
         task = (tasks.first_phase if phase == 1 else tasks.third_phase)(
-            network, self.source, self.rows, self.table
+            network, self.source, self.rows, self.table, cluster()
         )
         step, plan = task.step(cluster(), network.config), task.batches(self.rng)
         upcoming, loaded = cycle(plan), next(feed(plan[:1], task.source, task.roles, [0], 1))
@@ -92,13 +92,21 @@ class Ours:
         """Build the cache of some patients, and train on it for all the epochs."""
         network, turn = self.network(2), count()
         rows = self.rows[self.table["patient"] <= self.table["patient"][64]]
+        calls = cluster().backbone_calls(self.config)
         encoder = Encoder(
-            cluster(), lambda x: encode_all([network], x)[0], self.source, self.config.batch_size
+            cluster(), lambda x: encode_all([network], x, calls)[0], self.source, self.config.batch_size
         )
         step = tasks.second_phase(network, self.source, rows, self.table).step(cluster(), self.config)
 
         def work() -> float:
-            cache = self.setup.scratch, next(turn), rows, lambda: encoder, np.float32
+            cache = (
+                self.setup.scratch,
+                next(turn),
+                rows,
+                lambda: encoder,
+                (1, network.spec.map_shape[-1]),
+                np.float32,
+            )
             vectors = cached_views(*cache, cluster(), self.config, "Caching")[:, :, 0]
             task = tasks.second_phase(network, Arrays([(rows, vectors)]), rows, self.table)
             for _ in range(PHASE_2_EPOCHS):

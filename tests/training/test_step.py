@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ciffnet.cluster import cluster
 from ciffnet.data.sources import Images
 from ciffnet.inference.scoring import Encoder
 from ciffnet.inference.weights import precision
 from ciffnet.models.network import new_network
+from ciffnet.runtime.cluster import cluster
 from ciffnet.training import tasks
 from ciffnet.training.loop import run_epoch
 from ciffnet.training.step import ScaledAdam
@@ -38,7 +38,7 @@ def one_epoch(cohort, phase, rows, replicas=1, **settings):
         scramble(part)
     source = Images([records], 32, network.config)
     task = (tasks.first_phase if phase == 1 else tasks.third_phase)(
-        network, source, np.arange(rows), records.rows
+        network, source, np.arange(rows), records.rows, devices
     )
     step = task.step(devices, network.config)
     loss = run_epoch(task, step, task.batches(np.random.default_rng(0)), network.config.accumulate, "")

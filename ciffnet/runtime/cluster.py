@@ -4,12 +4,17 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ciffnet.config import Config
+from ciffnet.runtime import devices, process
 from tfrecords_tools.errors import InputError
-from tfrecords_tools.terminal import start_tensorflow
+from tfrecords_tools.terminal import note
+
+if TYPE_CHECKING:
+    from ciffnet.runtime.backbones import BackboneCalls
 
 
 def role() -> tuple[bool, int]:
@@ -32,10 +37,11 @@ class Cluster:
     """A MirroredStrategy over the local GPUs or CPUs, or a MultiWorkerMirroredStrategy from TF_CONFIG."""
 
     def __init__(self, cpu_replicas: int, many_workers: bool) -> None:
-        start_tensorflow()
+        process.start()
         import tensorflow as tf
 
         self.chief, self.workers = role() if many_workers else (True, 1)
+        self.gpus = devices.find_gpus() if cpu_replicas == 1 else []
         if self.workers > 1:
             self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
         elif cpu_replicas > 1:
@@ -61,6 +67,23 @@ class Cluster:
         self._gather = tf.function(
             lambda x: self.strategy.gather(self.run(tf.identity, [x] * len(self.local)), 0)
         )
+
+    def resolve(self, config: Config) -> Config:
+        return devices.resolve(config, self.gpus)
+
+    def announce(self, config: Config) -> None:
+        note(devices.describe(self.resolve(config), self.gpus, self.replicas, self.workers))
+        if not self.gpus and config.cpu_replicas == 1 and (warning := devices.unusable_gpu_warning()):
+            note(warning)
+
+    def backbone_calls(self, config: Config) -> "BackboneCalls":
+        from ciffnet.runtime.backbones import BackboneCalls
+
+        return BackboneCalls(self.resolve(config), on_cpu=not self.gpus)
+
+    def share(self, images: int) -> int:
+        """How many of a batch's images one device's memory holds. Logical CPUs all share the same."""
+        return -(-images // (self.replicas if self.gpus else self.workers))
 
     def run(self, step: Callable[[Any], Any], shards: Sequence[Any]) -> Any:
         """Run `step` on each of this worker's replicas, with its shard."""

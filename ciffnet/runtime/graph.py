@@ -1,0 +1,81 @@
+"""A functional Keras model as a flat list of operations, which can be rewritten and cut into blocks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+
+# A block ends once it has made this many times the values that it hands on.
+_BLOCK_RATIO = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """The place of one tensor. Its shape leaves out the batch."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(side or 1 for side in self.shape)
+
+
+class Node(NamedTuple):
+    """One call of an operation. Its `arguments` are `(args, kwargs)`, with slots in the place of tensors."""
+
+    operation: Any
+    arguments: Any
+    outputs: list[Slot]
+
+    @property
+    def inputs(self) -> list[Slot]:
+        return [leaf for leaf in keras.tree.flatten(self.arguments) if isinstance(leaf, Slot)]
+
+
+class Block(NamedTuple):
+    """Nodes that need only `source` from what came before them, and pass only `result` on."""
+
+    source: Slot
+    nodes: list[Node]
+    result: Slot
+
+
+def flatten(model: keras.Model) -> Block:
+    """The operations of a model from one tensor to one tensor, with those of its nested models."""
+    source = Slot(tuple(model.inputs[0].shape[1:]))
+    nodes: list[Node] = []
+    [result] = _expand(model, [source], nodes)
+    return Block(source, nodes, result)
+
+
+def _expand(model: keras.Model, inputs: Sequence[Slot], nodes: list[Node]) -> list[Slot]:
+    slots = {id(tensor): slot for tensor, slot in zip(model.inputs, inputs, strict=True)}
+    # Keras has no public way to read which tensors each call in a model takes.
+    for _, level in sorted(model._nodes_by_depth.items(), reverse=True):
+        for call in (call for call in level if not call.is_input):
+            arguments = keras.tree.map_structure(
+                lambda leaf: slots[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf,
+                (call.arguments.args, call.arguments.kwargs),
+            )
+            node = Node(call.operation, arguments, [Slot(tuple(t.shape[1:])) for t in call.outputs])
+            if isinstance(node.operation, keras.Function):
+                node = node._replace(outputs=_expand(node.operation, node.inputs, nodes))
+            else:
+                nodes.append(node)
+            slots.update(zip(map(id, call.outputs), node.outputs, strict=True))
+    return [slots[id(tensor)] for tensor in model.outputs]
+
+
+def cut(whole: Block) -> list[Block]:
+    """Cut where a single tensor is alive, and is small beside what the block has made on the way to it."""
+    last_use = {slot: n for n, node in enumerate(whole.nodes) for slot in node.inputs}
+    blocks, source, alive, start, made = [], whole.source, {whole.source}, 0, 0
+    for n, node in enumerate(whole.nodes[:-1]):
+        alive = {slot for slot in (*alive, *node.outputs) if last_use.get(slot, 0) > n}
+        made += sum(slot.size for slot in node.outputs)
+        if len(alive) == 1 and made >= _BLOCK_RATIO * (result := next(iter(alive))).size:
+            blocks.append(Block(source, whole.nodes[start : n + 1], result))
+            source, start, made = result, n + 1, 0
+    return [*blocks, Block(source, whole.nodes[start:], whole.result)]

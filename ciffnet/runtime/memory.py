@@ -1,0 +1,112 @@
+"""The memory plan: the fastest form of a training step that fits. docs/long-runs.md describes the forms."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ciffnet.runtime.backbone_pass import BackbonePass, Plan, run_nodes
+from ciffnet.runtime.convolutions import Unit
+from ciffnet.runtime.graph import Block, Node
+from tfrecords_tools.errors import InputError
+
+# The first three are fitted to peaks measured on a CPU, and lie a little above them.
+_PROCESS_BYTES = 1.7e9  # TensorFlow and its graphs; on a GPU, the CUDA context and cuDNN's workspace
+_SLACK = 1.25  # the allocator's gaps
+_WEIGHT_COPIES = 8  # the weight, its folded form, gradients, Adam's two moments and the checkpoint's copies
+_BATCH_COPIES = 6  # batches that are loaded ahead, or are being warped
+_MARKER = 7919  # a prime batch size, by which a traced tensor shows that it grows with the batch
+_VIEWS = ("Placeholder", "Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "StopGradient")
+
+
+class Load(NamedTuple):
+    """What one device holds in a step."""
+
+    passes: tuple[int, ...]  # the images of each backbone pass that needs a gradient
+    weights: int  # the number of weights in the whole network
+
+
+class Choice(NamedTuple):
+    plan: Plan
+    gb: float  # the expected peak
+    words: str
+
+
+class Footprint:
+    """The bytes per image of each of a backbone's blocks in training."""
+
+    def __init__(self, backbone: BackbonePass, value_bytes: int) -> None:
+        self.backbone, blocks = backbone, backbone.blocks
+        self.image = 4 * blocks[0].source.size
+        self.sources = value_bytes * np.array([block.source.size for block in blocks])
+        self.kept = value_bytes * np.array([sum(map(_kept_values, block.nodes)) for block in blocks])
+        # The gradients that go into and come out of the block's largest operation.
+        largest = [max(slot.size for node in block.nodes for slot in node.outputs) for block in blocks]
+        self.passing = 2 * value_bytes * np.array(largest)
+
+    def per_image(self, recomputed: int) -> float:
+        """The most that is held at once, which is while the gradient passes through some block."""
+        held = np.where(np.arange(len(self.kept)) < recomputed, self.sources, self.kept)
+        return float((held.cumsum() - held + self.sources + self.kept + self.passing).max())
+
+    def peak_gb(self, load: Load, plan: Plan) -> float:
+        at_once = sum(math.ceil(images / plan.chunks) for images in load.passes)
+        fixed = _PROCESS_BYTES + 4 * _WEIGHT_COPIES * load.weights
+        batches = _BATCH_COPIES * self.image * sum(load.passes)
+        return (fixed + batches + _SLACK * at_once * self.per_image(plan.recomputed)) / 1e9
+
+    def choose_plan(self, load: Load, memory_gb: float) -> Choice:
+        backbone, most = self.backbone, max(load.passes)
+        for plan in _by_speed(len(backbone.blocks), most, backbone.learns_statistics):
+            if (gb := self.peak_gb(load, plan)) <= memory_gb:
+                return Choice(plan, gb, _describe(plan, backbone, most))
+        raise InputError(
+            f"Training needs about {gb:.1f} GB even with one image at a time, and memory_gb is "
+            f"{memory_gb:g}. Raise it if the device has more, or choose a smaller --backbone or --size."
+        )
+
+
+def _by_speed(blocks: int, images: int, learns_statistics: bool) -> Iterator[Plan]:
+    yield from (Plan(recomputed) for recomputed in range(blocks + 1))
+    # Chunks change BatchNorm's batch while it learns, so there they are as large as recomputing allows.
+    for recomputed in (blocks,) if learns_statistics else (0, blocks):
+        yield from (Plan(recomputed, chunks) for chunks in range(2, images + 1))
+
+
+def _describe(plan: Plan, backbone: BackbonePass, images: int) -> str:
+    forms = [f"{plan.recomputed} of {len(backbone.blocks)} blocks recomputed"] * bool(plan.recomputed)
+    if plan.chunks > 1:
+        forms.append(f"{plan.chunks} chunks")
+        if backbone.learns_statistics:
+            forms.append(
+                f"so BatchNorm sees {math.ceil(images / plan.chunks)} images at a time, not {images}"
+            )
+    return ", ".join(forms) or "the plain step"
+
+
+def _kept_values(node: Node) -> int:
+    """How many values per image an operation makes that stay until the gradient comes back."""
+    operation, size = node.operation, node.outputs[0].size
+    if isinstance(operation, Unit):
+        return size * (1 + operation.swish)
+    if len(node.inputs) > 1:
+        return size
+    # Any other layer, such as a whole transformer, is traced, and all that it makes is counted.
+    block = Block(node.inputs[0], [node], node.outputs[0])
+
+    def run(x: tf.Tensor) -> tf.Tensor:
+        with keras.StatelessScope():
+            return run_nodes(block, x, True, {})
+
+    traced = (
+        tf.function(run, autograph=False)
+        .get_concrete_function(tf.TensorSpec((_MARKER, *block.source.shape)))
+        .graph
+    )
+    made = (
+        t.shape.num_elements() for op in traced.get_operations() if op.type not in _VIEWS for t in op.outputs
+    )
+    return max(sum(count // _MARKER for count in made if count and count % _MARKER == 0), size)

@@ -1,0 +1,108 @@
+"""Every form of the tuned pass against Keras's own call of the same backbone."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from keras.src.applications.efficientnet import block
+
+from ciffnet.models.network import freeze_statistics
+from ciffnet.runtime.backbone_pass import BackbonePass, Plan
+from tests.making import scramble
+
+IMAGES = tf.constant(np.random.default_rng(0).normal(1, 1, (7, 20, 20, 3)).astype("float32"))
+
+
+def backbone(frozen=False, dropout=0.0):
+    """EfficientNet's own blocks with stochastic depth, and the patterns of ResNet and DenseNet."""
+    keras.utils.set_random_seed(0)
+    x = images = keras.Input(IMAGES.shape[1:])
+    x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(4, 3)(layers.ZeroPadding2D(1)(x))))
+    for n, (width, stride) in enumerate([(5, 2), (3, 1)]):
+        x = block(x, "swish", 0.5, f"b{n}", 4, 4, width, stride, expand_ratio=6, se_ratio=0.25)
+    x = layers.Dropout(dropout)(layers.BatchNormalization(scale=False)(x))
+    x = layers.BatchNormalization()(layers.Conv2D(16, 1)(x))
+    inner = keras.Model(images, x)
+    model = scramble(keras.Model(outer := keras.Input(IMAGES.shape[1:]), inner(outer)))
+    for variable in model.non_trainable_weights:
+        variable.assign(np.random.default_rng(1).uniform(0.5, 1.5, variable.shape))
+    if frozen:
+        freeze_statistics(model)
+    return model
+
+
+def step(model, call, traced=True):
+    """The maps, each weight's gradient, and the statistics and seeds afterwards."""
+
+    def run():
+        with tf.GradientTape() as tape:
+            maps = call(IMAGES)
+            loss = tf.reduce_mean(maps * tf.random.stateless_normal(maps.shape, (0, 0))) * 100
+        return [maps, *tape.gradient(loss, [v.value for v in model.variables if v.trainable], None, "zero")]
+
+    found = tf.function(run, autograph=False)() if traced else run()
+    return [*(t.numpy() for t in found), *(v.numpy() for v in model.variables if not v.trainable)]
+
+
+def assert_alike(ours, theirs):
+    assert len(ours) == len(theirs) > 40
+    for one, other in zip(ours, theirs, strict=True):
+        if other.dtype.kind == "f":
+            np.testing.assert_allclose(one, other, atol=2e-5 + 1e-4 * np.abs(other).max())
+        else:
+            np.testing.assert_array_equal(one, other)
+
+
+@pytest.mark.parametrize(
+    ("frozen", "dropout", "options", "plan"),
+    [
+        (False, 0.3, {"on_cpu": True}, Plan(recomputed=99)),
+        (False, 0.3, {"on_cpu": False}, Plan(recomputed=2)),
+        (True, 0.3, {"on_cpu": True}, Plan()),
+        (False, 0, {"xla": True}, Plan(recomputed=1)),  # XLA has a random generator of its own
+        (True, 0, {"on_cpu": True}, Plan(chunks=3)),
+    ],
+)
+def test_training_gives_the_maps_gradients_and_state_of_keras(frozen, dropout, options, plan):
+    ours, theirs = backbone(frozen, dropout), backbone(frozen, dropout)
+    tuned = BackbonePass(ours, **options)
+    assert len(tuned.blocks) > 2
+    expected = step(theirs, lambda x: theirs(x, training=True), traced=False)
+    assert_alike(step(ours, lambda x: tuned.train(x, plan)), expected)
+
+
+def test_chunks_are_batches_of_their_own_whose_statistics_move_once():
+    """With dropout on single values, whose second pass must meet the first one's masks."""
+    ours, theirs = backbone(dropout=0.3), backbone(dropout=0.3)
+    for layer in (one for model in (ours, theirs) for one in model.layers[-1].layers):
+        if layer.name.endswith("drop"):
+            layer.rate = 0
+    statistics = theirs.non_trainable_weights
+    start = [v.numpy() for v in statistics]
+
+    def by_halves(images):
+        maps, moved = [], []
+        for half in (images[:3], images[3:]):
+            for variable, value in zip(statistics, start, strict=True):
+                variable.assign(value)
+            maps.append(theirs(half, training=True))
+            moved.append([tf.identity(v.value) for v in statistics])
+        for variable, *values in zip(statistics, *moved, strict=True):
+            variable.assign(sum(values) / 2)
+        return tf.concat(maps, 0)
+
+    tuned = BackbonePass(ours, on_cpu=True)
+    assert_alike(
+        step(ours, lambda x: tuned.train(x, Plan(99, chunks=2))), step(theirs, by_halves, traced=False)
+    )
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_prediction_folds_batch_norm_and_follows_later_weights(on_cpu, monkeypatch):
+    monkeypatch.setattr("ciffnet.runtime.backbone_pass._CACHED_VALUES", 1)
+    model = backbone(dropout=0.3)
+    predict = tf.function(BackbonePass(model, on_cpu).predict, autograph=False)
+    for seed in 1, 2:
+        expected = scramble(model, seed)(IMAGES, training=False)
+        np.testing.assert_allclose(predict(IMAGES), expected, atol=1e-4)
