@@ -53,7 +53,7 @@ def _kill_after(process: subprocess.Popen[str], moment: tuple[int, int], referen
     """Wait until the log reaches (phase, epoch), then for a share of the next step. Return the phase."""
     at, started = (1, 0), False
     for line in process.stderr or ():
-        started |= "replica(s)" in line
+        started |= line.startswith("Running on")
         if found := re.search(r"phase (\d)(?: epoch|: resuming after epoch) (\d+)", line):
             at = int(found[1]), int(found[2])
         elif found := re.search(r"phase (\d) is (?:already )?done", line):
