@@ -4,6 +4,7 @@ Names from a table are only ever looked up among the files found here, so none c
 """
 
 import os
+import threading
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -43,9 +44,16 @@ def open_source(source: Path) -> Iterator[list[ImageFile]]:
         yield list(_kaggle_records(source))
     elif zipfile.is_zipfile(source):
         with zipfile.ZipFile(source) as archive:
+            turn = threading.Lock()
+
+            def read(member: zipfile.ZipInfo) -> bytes:
+                # In some Pythons, such as 3.12.3, threads move each other's place in it (cpython#127847).
+                with turn:
+                    return archive.read(member)
+
             members = [(PurePosixPath(member.filename), member) for member in archive.infolist()]
             yield [
-                ImageFile(path, member.file_size, member.CRC, partial(archive.read, member))
+                ImageFile(path, member.file_size, member.CRC, partial(read, member))
                 for path, member in members
                 if path.suffix.lower() in _FORMATS and not any(map(_is_litter, path.parts))
             ]

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +14,17 @@ from PIL import Image
 
 from tfrecords_tools import limits, pixels
 from tfrecords_tools.atomic import whole, write_json
+from tfrecords_tools.budget import Budget
 from tfrecords_tools.schema import content_hash
 from tfrecords_tools.sources import ImageFile
 from tfrecords_tools.terminal import note, progress
 
 IMAGES_PER_PIECE = 256
+# These keep memory from growing with the number of cores.
+_MOST_THREADS = 32
+_MOST_SPARE_BLOCKS = 16  # Each of Pillow's blocks is up to 16 MiB.
+_FILES = Budget(256 << 20)
+_DECODING = Budget(1536 << 20)
 
 
 class Staged(NamedTuple):
@@ -41,9 +48,9 @@ def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, fold
     staged: list[Staged] = []
     kept = 0
     # Threads are enough: Pillow and hashlib release the GIL.
-    pool = ThreadPoolExecutor(cpu_count())
+    pool = ThreadPoolExecutor(min(cpu_count(), _MOST_THREADS))
     blocks = Image.core.get_blocks_max()
-    Image.core.set_blocks_max(4 * cpu_count())  # Pillow then reuses images' memory
+    Image.core.set_blocks_max(min(4 * cpu_count(), _MOST_SPARE_BLOCKS))  # Pillow then reuses images' memory
     try:
         with progress("Resizing", len(files)) as advance, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit applies
@@ -82,7 +89,11 @@ def _convert(file: ImageFile, size: int, geometry: pixels.Geometry) -> tuple[byt
     if file.size > limits.IMAGE_BYTES:
         return b"", "", f"over the limit of {limits.IMAGE_BYTES >> 20} MiB for a file"
     try:
-        data = file.read()
-        return pixels.encode(pixels.square(data, size, geometry)), content_hash(data), ""
+        with _FILES.reserve(file.size), ExitStack() as held:
+            data = file.read()
+            image = pixels.square(
+                data, size, geometry, lambda amount: held.enter_context(_DECODING.reserve(amount))
+            )
+            return pixels.encode(image), content_hash(data), ""
     except Exception as error:  # decoders raise all kinds; each is reported under its file's name
         return b"", "", str(error) or type(error).__name__

@@ -49,6 +49,14 @@ def test_dicom_in_ybr_has_the_jpegs_colours():
     assert np.abs(square(buffer.getvalue()) - (204, 102, 51)).max() <= 2
 
 
+def test_dicom_converted_in_strips_equals_pydicoms_own_rgb():
+    dataset, buffer = pydicom.Dataset(), io.BytesIO()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = pydicom.uid.VLPhotographicImageStorage, "1.2.3"
+    dataset.set_pixel_data(np.random.default_rng(0).integers(0, 256, (33, 20, 3), np.uint8), "YBR_FULL", 8)
+    dataset.save_as(buffer, enforce_file_format=True)
+    assert np.array_equal(pixels.load(buffer.getvalue(), 16)[0], dataset.pixel_array)
+
+
 def test_exif_orientation_is_applied():
     array, exif = np.zeros((64, 128, 3), np.uint8), Image.Exif()
     array[:, :64], exif[0x0112] = 255, 6  # a quarter turn clockwise brings the left half to the top
