@@ -19,10 +19,11 @@ def minimise(
     sizes: np.ndarray,
     guess: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return z. Group i has the next `sizes[i]` rows of `a` and `b`. A guess at z only saves time.
+    """Return z. Group i has the next `sizes[i]` rows of `a` and `b`. At most one curvature may be 0.
 
-    Near the guess, most groups' maximum is not in doubt, and their term is linear. Treating it so gives a
-    small problem that lies below the whole one. If the two agree at its solution, that solves both.
+    A guess at z only saves time. Near it, most groups' maximum is not in doubt, and their term is linear.
+    Treating it so gives a small problem that lies below the whole one. If the two agree at its solution, that
+    solves both.
     """
     n = len(a)
     if guess is None or n < _FEW_ROWS:
@@ -44,9 +45,10 @@ def minimise(
         doubtful = np.bincount(owner, kept) > 1
         rows, settled = (kept[:n] & side[owner[:n]] for side in (doubtful, ~doubtful))
         slope, counts = linear + (cost[owner[:n]] * settled) @ a, np.bincount(owner[:n], rows).astype(int)
-        with np.errstate(all="ignore"):  # the small problem may be unbounded
-            z, bounded = solve(curvature, slope, a[rows], b[rows], cost[doubtful], counts[doubtful])
-        if bounded:
+        solved = False
+        if _is_bounded(curvature, slope, a[rows], cost[doubtful], counts[doubtful]):
+            z, solved = solve(curvature, slope, a[rows], b[rows], cost[doubtful], counts[doubtful])
+        if solved:
             gaps, lost = behind(z), np.full(len(sizes), np.inf)
             np.minimum.at(lost, owner[kept], gaps[kept])
             if cost @ lost < TOLERANCE * (1 + cost @ gaps[n:]):
@@ -56,6 +58,21 @@ def minimise(
                 doubts += doubts // 4
                 continue
         doubts *= 2
+
+
+def _is_bounded(
+    curvature: np.ndarray, linear: np.ndarray, a: np.ndarray, cost: np.ndarray, sizes: np.ndarray
+) -> bool:
+    """Whether the objective rises far out on both sides of the unknown that has no curvature.
+
+    With too few doubtful groups it does not, and the solver's steps would grow until they overflow.
+    """
+    flat, starts = curvature == 0, np.cumsum(sizes) - sizes
+    rises = [
+        sign * linear[flat] + cost @ np.maximum(np.maximum.reduceat(sign * a[:, flat], starts), 0)
+        for sign in (1, -1)
+    ]
+    return bool(np.all(np.minimum(*rises) > TOLERANCE * np.add(*rises)))
 
 
 def linear_svm(

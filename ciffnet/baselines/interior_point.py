@@ -20,7 +20,7 @@ def solve(
     cost: np.ndarray,
     sizes: np.ndarray,
 ) -> tuple[np.ndarray, bool]:
-    """Return z, and whether the problem proved to be bounded."""
+    """Return z, and whether it converged. The problem must be bounded."""
     n, bounds = len(a), np.append(0, np.cumsum(sizes))
     z = np.zeros(a.shape[1])
     worst = np.maximum(np.maximum.reduceat(b, bounds[:-1]), 0) + max(np.abs(b).mean(), 1e-6)
@@ -96,4 +96,6 @@ class _Newton:
         shift += self._by_group(np.concatenate([self.ratio[:n] * moved, np.zeros(len(shift))])) / self.total
         d_slack = np.concatenate([self._spread(shift) - moved, shift])
         d_dual = wanted - self.ratio * d_slack
-        return d_z, d_slack, d_dual, 1 / max(1, -(d_slack / self.slack).min(), -(d_dual / self.dual).min())
+        # Unlike Python's max, NumPy's passes a NaN on, so a broken step never counts as a full one.
+        shrinking = np.max([1, -(d_slack / self.slack).min(), -(d_dual / self.dual).min()])
+        return d_z, d_slack, d_dual, 1 / shrinking

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from ciffnet.baselines import hinge
 from ciffnet.baselines.hinge import minimise
 
 
@@ -43,3 +44,19 @@ def test_no_guess_changes_the_optimum(seed):
     for error in 0, 0.01, 0.1, 0.3, 1, 100:
         guess = reference.x[:6] + rng.normal(size=6) * error / given[2].std()
         assert objective(minimise(*given, guess), *given) == pytest.approx(reference.obj_val, rel=1e-6)
+
+
+def test_a_guess_that_leaves_the_intercept_unbounded_never_reaches_the_solver(monkeypatch):
+    rng, solve, statuses = np.random.default_rng(0), hinge.solve, []
+    signs = np.where(rng.random(4500) < 0.15, 1.0, -1.0)
+    x = rng.normal(size=(4500, 5)) + 0.3 * signs[:, None]
+
+    def checked(*given):
+        statuses.append(str(clarabels_optimum(*given).status))
+        return solve(*given)
+
+    monkeypatch.setattr(hinge, "solve", checked)
+    w, b = hinge.linear_svm(x, signs, np.ones(4500), (np.ones(5), 4.0))
+    assert set(statuses) == {"Solved"}
+    expected = hinge.linear_svm(x, signs, np.ones(4500))
+    assert np.append(w, b) == pytest.approx(np.append(*expected), abs=1e-3)
