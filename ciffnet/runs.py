@@ -46,11 +46,11 @@ class RecordsNote(BaseModel):
     def of(cls, records: Records, run: Path) -> "RecordsNote":
         place = records.path.resolve()
         kept = records.manifest.model_dump(include={"size", "geometry", "positive", "folds"})
-        return cls(
-            places=[os.path.relpath(place, run.resolve()), str(place)],
-            fingerprint=records.fingerprint,
-            **kept,
-        )
+        try:
+            relative = os.path.relpath(place, run.resolve())
+        except ValueError:  # On Windows, no relative path leads from one drive to another.
+            relative = str(place)
+        return cls(places=[relative, str(place)], fingerprint=records.fingerprint, **kept)
 
     def check_compatible(self, other: Records) -> None:
         """Refuse images that were cut, or labelled, by another rule."""
@@ -157,7 +157,7 @@ class Run:
         return chosen
 
     def history(self, fold: int, phase: int) -> pd.DataFrame:
-        return pd.read_csv(self.phase(fold, phase) / HISTORY)
+        return pd.read_csv(self.phase(fold, phase) / HISTORY, float_precision="round_trip")
 
     def predictions(self, phase: int) -> pd.DataFrame:
         """The out-of-fold predictions of the folds that have finished `phase`. `target` is the score."""
