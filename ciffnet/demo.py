@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tfrecords_tools.terminal import make_app, run_command, say
+from tfrecords_tools.terminal import brief, make_app, run_command, say
 
 _SYNTHETIC = "The data is synthetic: these figures show that the code works, and say nothing about skin."
 
@@ -23,6 +23,7 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
         write_text(notice, _SYNTHETIC + "\n")
     say(_SYNTHETIC)
     say("Some of its melanomas look atypical. The rest are odd only for their patient, so they need context.")
+    say("This takes a few minutes. Run by themselves, these commands also print each epoch and more tables.")
     for name, patients, seed in ("train", 300, 0), ("test", 10, 1):
         if not (out / name / "table.csv").exists():
             synthetic.generate(out / name, patients, seed=seed, prefix=f"SYNTHETIC_{name.upper()}")
@@ -42,7 +43,8 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
     for step in steps:
         arguments = list(map(str, step))
         say(f"\n$ ciffnet {shlex.join(arguments)}")
-        make_app(*COMMANDS)(arguments, standalone_mode=False)
+        with brief():
+            make_app(*COMMANDS)(arguments, standalone_mode=False)
     say(f"\n{_SYNTHETIC}\nOpen {out / 'report.html'} in a browser.")
 
 

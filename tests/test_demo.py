@@ -16,7 +16,14 @@ def demo(tmp_path_factory):
     done = python("-m", "ciffnet", "demo", cwd=folder)
     assert done.returncode == 0, done.stderr
     assert "synthetic" in done.stdout and "$ ciffnet train" in done.stdout
+    (folder / "output.txt").write_text(done.stdout + done.stderr)
     return folder / "demo"
+
+
+def test_the_output_fits_two_screens_and_has_no_warning(demo):
+    output = (demo.parent / "output.txt").read_text()
+    assert len(output.splitlines()) <= 100 and "Warning" not in output
+    assert "Patient context helps" in output
 
 
 def test_context_gains_a_tenth_and_another_patients_gains_nothing(demo):

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,21 @@ from tfrecords_tools.stopping import stoppable
 _out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 _LOG_EVERY_SECONDS = 30
+_brief = ContextVar("brief", default=False)
+
+
+@contextmanager
+def brief() -> Iterator[None]:
+    """Leave out remarks and detailed tables. Results, warnings and progress bars stay."""
+    before = _brief.set(True)
+    try:
+        yield
+    finally:
+        _brief.reset(before)
+
+
+def is_brief() -> bool:
+    return _brief.get()
 
 
 def say(message: str = "") -> None:
@@ -31,8 +47,9 @@ def say(message: str = "") -> None:
 
 
 def note(message: str) -> None:
-    """Print progress or a remark, on standard error."""
-    _err.print(message)
+    """Print progress or a remark, on standard error. One that starts with `Warning` is never left out."""
+    if not is_brief() or message.startswith("Warning"):
+        _err.print(message)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
@@ -67,7 +84,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
             now = time.monotonic()
             if not _err.is_terminal and now - logged > _LOG_EVERY_SECONDS and 0 < done < total:
                 logged = now
-                note(f"{label}: {done}/{total}, {clock((now - started) * (total - done) / done)} left")
+                _err.print(f"{label}: {done}/{total}, {clock((now - started) * (total - done) / done)} left")
 
         yield advance
 

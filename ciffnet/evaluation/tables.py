@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ciffnet.evaluation.controls import NAMES, signed
 from ciffnet.evaluation.metrics import MEASURES, shown
 from ciffnet.evaluation.summary import auc_table
-from tfrecords_tools.terminal import say, show_table
+from tfrecords_tools.terminal import is_brief, say, show_table
 
 Result = dict[str, Any]
 
@@ -103,8 +103,9 @@ def headline(result: Result) -> str:
 
 
 def show(result: Result) -> None:
-    for table in tables_of(result).values():
-        show_table(*table)
+    for name, table in tables_of(result).items():
+        if name == "controls" or not is_brief():
+            show_table(*table)
     say(headline(result))
     for remark in result["notes"]:
         say(remark)
