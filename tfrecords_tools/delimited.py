@@ -103,7 +103,7 @@ def spreadsheet_plain(cells: pd.Series) -> pd.Series:
 
 def to_csv(frame: pd.DataFrame) -> str:
     """CSV text in which users' text stays text, and floats keep every digit."""
-    texts = [name for name in frame if pd.api.types.is_string_dtype(frame[name])]
+    texts = [name for name in frame if pd.api.types.infer_dtype(frame[name], skipna=True) == "string"]
     safe = frame.assign(**{name: spreadsheet_safe(frame[name]) for name in texts})
     return str(safe.to_csv(index=False, lineterminator="\n"))
 
@@ -115,6 +115,7 @@ def from_csv(path: Path, texts: Collection[str] = ("image_name", "patient_id")) 
         dtype=dict.fromkeys(texts, str),
         keep_default_na=False,
         na_values={"age": [""]},
+        float_precision="round_trip",  # By default, pandas 2 drops the last digit.
     )
     return frame.assign(**{name: spreadsheet_plain(frame[name]) for name in texts if name in frame})
 

@@ -119,3 +119,8 @@ def test_written_text_is_no_formula_and_reads_back(tmp_path):
         "image_name": names,
         "target": [-0.1234567890123456789] * 6,
     }
+
+
+def test_text_beside_a_missing_cell_is_no_formula():
+    frame = pd.DataFrame({"site": pd.Series(["=1+1", None], dtype=object), "age": [5, 6]})
+    assert to_csv(frame) == "site,age\n'=1+1,5\n,6\n"
