@@ -89,7 +89,7 @@ def _dicom(data: bytes, reserve: Reserve) -> Image.Image:
     _check_size(dataset.Columns, dataset.Rows)
     reserve(_BYTES_PER_PIXEL * dataset.Columns * dataset.Rows)
     decoder = pydicom.pixels.get_decoder(dataset.file_meta.TransferSyntaxUID)
-    array, decoded = decoder.as_array(dataset, as_rgb=False)
+    array, decoded = decoder.as_array(dataset, raw=True)
     if decoded["photometric_interpretation"] in ("YBR_FULL", "YBR_FULL_422"):
         # pydicom converts through copies in float32, which for a whole image would be most of the memory.
         for strip in np.split(array, range(_STRIP_ROWS, len(array), _STRIP_ROWS)):
