@@ -13,7 +13,12 @@ from tfrecords_tools.errors import InputError, listing
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
-APPLICATIONS = (*(f"efficientnet-b{n}" for n in range(8)), "densenet121", "resnet50", "vgg16")
+APPLICATIONS = (
+    *(f"efficientnet-b{n}" for n in range(8)),
+    *(f"efficientnetv2-{n}" for n in ("b0", "b1", "b2", "b3", "s", "m", "l")),
+    *(f"convnext-{n}" for n in ("tiny", "small", "base", "large", "xlarge")),
+    *("densenet121", "resnet50", "vgg16"),
+)
 LARGEST_CONTEXT = 1000
 
 # Settings that may differ between two commands on one run. Each change is recorded.
@@ -109,13 +114,14 @@ class Config(BaseModel):
 def check_backbone(config: Config) -> None:
     """Refuse a backbone or weights that cannot be found, before any slow work."""
     name, weights = config.backbone, config.weights
-    if name not in (*APPLICATIONS, "tiny") and "://" not in name and not Path(name).is_dir():
+    known = (*APPLICATIONS, "tiny")
+    if name not in known and "://" not in name and not Path(name).is_dir():
         raise InputError(
-            f"Unknown backbone {name!r}. Use {listing([*APPLICATIONS, 'tiny'], 20)}, hf://OWNER/NAME or a "
+            f"Unknown backbone {name!r}. Use {listing(known, len(known))}, hf://OWNER/NAME or a "
             "KerasHub preset folder."
         )
-    if weights == "noisy-student" and not name.startswith("efficientnet-"):
-        raise InputError(f"Noisy-student weights exist for EfficientNets only, not for {name}.")
+    if weights == "noisy-student" and not (name in known and name.startswith("efficientnet-")):
+        raise InputError(f"Noisy-student weights exist for efficientnet-b0 to -b7 only, not for {name}.")
     if weights not in ("imagenet", "noisy-student", "none") and not Path(weights).is_file():
         raise InputError(f"--weights {weights}: not imagenet, noisy-student, none or a file that exists.")
 

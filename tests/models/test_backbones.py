@@ -5,9 +5,12 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
+from PIL import Image
 
 from ciffnet.api import InputError
-from ciffnet.models.backbones import BackboneSpec, fetch_backbone, rebuild_backbone
+from ciffnet.config import APPLICATIONS, Config, check_backbone
+from ciffnet.models.backbones import REGISTRY, BackboneSpec, fetch_backbone, rebuild_backbone
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float32")
 GET_FILE = "keras.src.utils.file_utils.get_file"
@@ -22,6 +25,64 @@ def restored(model, spec):
     again = rebuild_backbone(BackboneSpec.model_validate_json(json.dumps(spec.model_dump())))
     again.set_weights(model.get_weights())
     return again
+
+
+def assert_trains(model, images):
+    """Gradients reach the first layer in a graph that does not know its batch size."""
+
+    @tf.function(input_signature=[tf.TensorSpec((None, *images.shape[1:]))], autograph=False)
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x, training=True)[..., 0])
+        return tape.gradient(loss, next(v for v in model.trainable_weights if v.ndim == 4).value)
+
+    assert 0 < np.abs(gradient(images)).max() < np.inf
+
+
+def test_the_settings_know_each_row_of_the_registry():
+    assert tuple(REGISTRY) == APPLICATIONS
+    assert all(hasattr(keras.applications, row.constructor) for row in REGISTRY.values())
+    with pytest.raises(InputError, match="convnext-xlarge.*vgg16"):
+        check_backbone(Config(backbone="convnext"))
+    with pytest.raises(InputError, match="efficientnet-b0 to -b7 only"):
+        check_backbone(Config(backbone="efficientnetv2-s", weights="noisy-student"))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in REGISTRY if name.startswith(("efficientnetv2", "convnext"))]
+)
+def test_scaling_is_what_keras_puts_before_the_stem(name, monkeypatch):
+    """Keras's constructor is stopped at its first convolution, which spares building the rest."""
+
+    class StemReached(Exception):
+        pass
+
+    def stop(layer, inputs):
+        raise StemReached(inputs)
+
+    def before_stem(**options):
+        images = keras.Input((32, 32, 3))
+        with pytest.raises(StemReached) as reached:
+            getattr(keras.applications, row.constructor)(False, weights=None, input_tensor=images, **options)
+        return keras.Model(images, keras.layers.Identity()(reached.value.args[0]))
+
+    row = REGISTRY[name]
+    for first in (keras.layers.Conv2D, keras.Sequential):
+        monkeypatch.setattr(first, "__call__", stop)
+    shape = {"input_shape": (32, 32, 3)}
+    ours = before_stem(**shape, **row.options)(IMAGES * row.scaling["scale"] + row.scaling["offset"])
+    np.testing.assert_allclose(ours, before_stem(**shape)(IMAGES), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["efficientnetv2-b0", "convnext-tiny"])
+def test_a_file_from_keras_gives_the_features_of_keras(name, tmp_path):
+    build, path = getattr(keras.applications, REGISTRY[name].constructor), str(tmp_path / "a.weights.h5")
+    source = build(include_top=False, weights=None, input_shape=(32, 32, 3))
+    for variable in source.weights:
+        if "layer_scale" in variable.path:  # ConvNeXt's blocks start with almost no effect.
+            variable.assign(np.ones(variable.shape))
+    source.save_weights(path)
+    assert_alike(restored(*fetch_backbone(name, path, 32))(IMAGES), source(IMAGES))
 
 
 def test_efficientnet_is_the_same_downloaded_from_a_path_and_restored(tmp_path, monkeypatch):
@@ -59,6 +120,14 @@ def test_noisy_student_has_its_packages_scaling(monkeypatch):
     assert_alike(restored(model, spec)(IMAGES), model(IMAGES))
 
 
+def test_a_noisy_student_file_gives_its_packages_features(tmp_path):
+    package, path = pytest.importorskip("efficientnet.tfkeras"), str(tmp_path / "noisy-student_notop.h5")
+    source = package.EfficientNetB0(include_top=False, weights=None, input_shape=(32, 32, 3))
+    source.save(path)  # The published files have this older HDF5 layout.
+    expected = source(package.preprocess_input(IMAGES.copy()))
+    assert_alike(restored(*fetch_backbone("efficientnet-b0", path, 32))(IMAGES), expected)
+
+
 def test_a_failed_download_names_the_way_out(monkeypatch):
     def offline(*args, **kwargs):
         raise Exception("URL fetch failure")
@@ -82,3 +151,45 @@ def test_a_transformer_preset_gives_its_patch_grid(tmp_path):
     assert fetch_backbone(str(tmp_path), "imagenet", 35)[1].map_shape == (4, 4, 8)
     with pytest.raises(InputError, match="serialised objects"):
         rebuild_backbone(spec.model_copy(update={"hub_config": {"x": {"class_name": "Lambda"}}}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "leading"), [("ViT", "mlp_dim", 1), ("DeiT", "intermediate_dim", 2)]
+)
+def test_a_vit_at_another_size_has_its_positions_resampled(kind, width, leading, tmp_path):
+    build = getattr(pytest.importorskip("keras_hub").models, f"{kind}Backbone")
+    sizes = {"patch_size": 8, "num_layers": 1, "hidden_dim": 8, "num_heads": 2, width: 8}
+    source, expected = (build(image_shape=(side, side, 3), **sizes) for side in (24, 32))
+    source.save_to_preset(str(tmp_path))
+    stated = {"image_mean": [0.2, 0.4, 0.6], "image_std": [0.5, 0.3, 0.1]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(stated))
+    for stored, variable in zip(source.weights, expected.weights, strict=True):
+        value = stored.numpy()
+        if "position" in stored.path:
+            rows = value.reshape(-1, 8)
+            planes = [Image.fromarray(plane.reshape(3, 3)) for plane in rows[leading:].T]
+            grid = np.stack([plane.resize((4, 4), Image.Resampling.BICUBIC) for plane in planes], -1)
+            value = np.concatenate([rows[:leading], grid.reshape(16, 8)]).reshape(variable.shape)
+        variable.assign(value)
+    tokens = expected((IMAGES / 255 - stated["image_mean"]) / stated["image_std"])
+    expected.save_weights(tmp_path / "resized.weights.h5")
+    for weights in ("imagenet", tmp_path / "model.weights.h5", tmp_path / "resized.weights.h5"):
+        model = restored(*fetch_backbone(str(tmp_path), str(weights), 32))
+        assert_alike(model(IMAGES), np.reshape(tokens[:, leading:], (2, 4, 4, 8)))
+    assert_trains(model, IMAGES)
+
+
+def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
+    build = pytest.importorskip("keras_hub").models.SwinTransformerBackbone
+    sizes = {"embed_dim": 4, "depths": (2, 1), "num_heads": (1, 2), "window_size": 2}
+    source, expected = (build(image_shape=(side, side, 3), **sizes) for side in (16, 32))
+    source.save_to_preset(str(tmp_path))
+    expected.set_weights(source.get_weights())
+    with pytest.raises(InputError, match="input scaling is unknown"):
+        fetch_backbone(str(tmp_path), "imagenet", 32)
+    (tmp_path / "preprocessor_config.json").write_text('{"do_normalize": false}')
+    model = restored(*fetch_backbone(str(tmp_path), "imagenet", 32))
+    assert_alike(model(IMAGES), np.reshape(expected(IMAGES / 255), (2, 4, 4, 8)))
+    assert_trains(model, IMAGES)
+    with pytest.raises(InputError, match="40 px.*--size 16, 32 or another multiple of 16"):
+        fetch_backbone(str(tmp_path), "imagenet", 40)

@@ -1,0 +1,43 @@
+"""What a run stores about its backbone, and the input scalings that it may hold."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from tfrecords_tools.errors import InputError
+
+IMAGENET_MEAN, IMAGENET_DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+
+
+def normalising(mean: Any, deviation: Any) -> dict[str, Any]:
+    """The arguments of `InputScaling` for a mean and a deviation that are given on a 0-1 scale."""
+    mean, deviation = np.broadcast_to(mean, 3), np.broadcast_to(deviation, 3)
+    return {"scale": (1 / (255 * deviation)).tolist(), "offset": (-mean / deviation).tolist()}
+
+
+TORCH = normalising(IMAGENET_MEAN, IMAGENET_DEVIATION)
+CAFFE = {"scale": [1.0] * 3, "offset": [-103.939, -116.779, -123.68], "bgr": True}
+
+
+class BackboneSpec(BaseModel):
+    """Plain data from which a backbone is rebuilt, with no download and no code."""
+
+    name: str
+    size: int
+    scaling: dict[str, Any]
+    noisy_student: bool = False
+    hub_class: str = ""
+    hub_config: dict[str, Any] = {}
+    map_shape: tuple[int, ...] = ()
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import a package that only some backbones need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This backbone needs the {extra} extra: pip install '.[{extra}]' ({error})."
+        ) from None
