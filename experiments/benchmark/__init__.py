@@ -1,1 +1,1 @@
-"""Our speed against a competent plain-Keras version, as ratios from one run. See docs/performance.md."""
+"""Our speed against what a competent user would write, as ratios from one run. See docs/performance.md."""

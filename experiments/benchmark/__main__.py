@@ -11,6 +11,7 @@ from joblib import cpu_count
 from typer import Option
 
 from experiments.benchmark import rows
+from experiments.benchmark.pytorch import find_interpreter
 from experiments.benchmark.timing import Setup
 from tfrecords_tools.errors import InputError, listing
 from tfrecords_tools.terminal import note, run_command, show_table
@@ -27,6 +28,12 @@ def benchmark(
     backbone: str = "efficientnet-b0",
     size: int = 224,
     turns: Annotated[int, Option(min=1, help="Timed turns of each side; more on a noisy machine.")] = 3,
+    pytorch: Annotated[
+        str | None,
+        Option(
+            metavar="PYTHON", help="An interpreter with torch and timm. By default this one, if it has both."
+        ),
+    ] = None,
 ) -> None:
     """Measure each row against its baseline. Run nothing else meanwhile."""
     if unknown := set(row or []) - set(rows.ROWS):
@@ -36,10 +43,11 @@ def benchmark(
         originals = originals or Path(sample, "isic2020/originals")
     if not table:
         note("Without --table, patient sizes are generated to resemble ISIC 2020's.")
-    details = {}
+    details, names = {}, row or [name for name in rows.ROWS if not (quick and name in ("options", "mil"))]
+    pytorch = find_interpreter(pytorch, backbone) if {"phase1", "predict"} & set(names) else None
     with TemporaryDirectory() as scratch:
-        setup = Setup(Path(scratch), table, originals, quick, backbone, size, turns)
-        for name in row or [name for name in rows.ROWS if not (quick and name in ("options", "mil"))]:
+        setup = Setup(Path(scratch), table, originals, quick, backbone, size, turns, pytorch)
+        for name in names:
             note(f"Measuring {name}.")
             details[name] = rows.in_own_process(name, setup)
     ratios = {name: (value, one) for one in details.values() for name, value in one.get("ratios", {}).items()}

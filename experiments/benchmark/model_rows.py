@@ -1,34 +1,53 @@
 """The rows that run a model or its input. Each gives its ratios by name."""
 
+from dataclasses import replace
+
+import tensorflow as tf
+
 from ciffnet.models.network import new_network
-from experiments.benchmark import rivals
+from experiments.benchmark import cached, rivals
 from experiments.benchmark.ours import Ours
+from experiments.benchmark.pytorch import against_pytorch, race_with_pytorch
 from experiments.benchmark.timing import Row, Setup, race, ratio
+from tfrecords_tools.terminal import note
+
+
+def _on_one_device(setup: Setup) -> Setup:
+    if setup.pytorch and tf.config.get_visible_devices("GPU"):
+        note("The ratio against PyTorch is left out: that baseline runs on the CPU, and ours on a GPU.")
+        return replace(setup, pytorch=None)
+    return setup
 
 
 def phase1(setup: Setup) -> Row:
-    ours, steps = Ours(setup), 2 if setup.quick else 6
+    ours, steps = Ours(setup), 2
     makers = {
         "ours": lambda: ours.training(1, steps),
         "keras": lambda: rivals.keras_fit(new_network(1, ours.settings), ours.records, steps),
         "bare": lambda: ours.training(1, steps, bare=True),
     }
-    row = race(makers, setup.repeats)
-    return row | {
-        "ratios": {"phase1": ratio(row, "ours", "keras"), "phase1_limit": ratio(row, "bare", "keras")}
-    }
+    batch = ours.config.batch_size
+    row = race_with_pytorch(makers, _on_one_device(setup), "train", batch, steps * batch)
+    ratios = {"phase1": ratio(row, "ours", "keras"), "phase1_limit": ratio(row, "bare", "keras")}
+    return row | {"ratios": ratios | against_pytorch(row, "phase1", "ours")}
 
 
 def phase2(setup: Setup) -> Row:
     ours = Ours(setup)
     makers = {
         "ours": ours.second_phase,
-        "literal": lambda: rivals.literal(
-            new_network(2, ours.settings), ours.records, 2, 3 if setup.quick else 8
-        ),
+        "literal": lambda: rivals.literal(new_network(2, ours.settings), ours.records, 2, 3),
+        "cached": lambda: cached.plain_phase(ours, new_network(2, ours.settings)),
     }
     row = race(makers, setup.repeats)
-    return row | {"ratios": {"phase2": ratio(row, "ours", "literal")}}
+    loops = race(cached.loops(ours, 256 if setup.quick else 2048), setup.repeats)
+    row["lesions_per_second"] |= loops["lesions_per_second"]
+    ratios = {
+        "phase2": ratio(row, "ours", "literal"),
+        "phase2_cached": ratio(row, "ours", "cached"),
+        "phase2_loop": ratio(row, "our_loop", "plain_loop"),
+    }
+    return row | {"ratios": ratios}
 
 
 def phase3(setup: Setup) -> Row:
@@ -46,13 +65,13 @@ def predict(setup: Setup) -> Row:
     ours = Ours(setup)
     makers = {
         "ours": lambda: ours.prediction(3),
-        "literal": lambda: rivals.literal(
-            new_network(3, ours.settings), ours.records, 0, 3 if setup.quick else 8
-        ),
+        "literal": lambda: rivals.literal(new_network(3, ours.settings), ours.records, 0, 3),
         "single": lambda: ours.prediction(1),
         "shared": lambda: ours.prediction(3, shared_extractor=True),
     }
-    return _with_costs("predict", race(makers, setup.repeats))
+    batch, images = ours.config.batch_size, len(ours.records)
+    row = _with_costs("predict", race_with_pytorch(makers, _on_one_device(setup), "predict", batch, images))
+    return row | {"ratios": row["ratios"] | against_pytorch(row, "predict", "single")}
 
 
 def _with_costs(name: str, row: Row) -> Row:

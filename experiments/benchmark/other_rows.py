@@ -37,9 +37,10 @@ def _photographs(setup: Setup) -> list[Path]:
     return [setup.scratch / "large.jpg"]
 
 
-def _opencv(file: Path) -> np.ndarray:
-    image = np.asarray(cv2.imread(str(file)))
-    margin = (_LARGE[0] - _LARGE[1]) // 2
+def _opencv(file: Path, decoding: int = cv2.IMREAD_REDUCED_COLOR_8) -> np.ndarray:
+    """The centre square. By default the JPEG is decoded at an eighth of its size, which is 750×500."""
+    image = np.asarray(cv2.imread(str(file), decoding))
+    margin = (image.shape[1] - image.shape[0]) // 2
     return cv2.resize(image[:, margin:-margin], (_SIZE, _SIZE), interpolation=cv2.INTER_AREA)
 
 
@@ -73,7 +74,8 @@ def prepare(setup: Setup) -> Row:
     row, records, errors = race(makers, setup.repeats), Records(out), []
     for n in range(len(photographs)):
         stored = Image.open(io.BytesIO(records.jpeg(records.in_table_order()[n])))
-        errors.append(np.mean((np.asarray(stored, float) - _opencv(files[n])[..., ::-1]) ** 2))
+        fully_decoded = _opencv(files[n], cv2.IMREAD_COLOR)[..., ::-1]
+        errors.append(np.mean((np.asarray(stored, float) - fully_decoded) ** 2))
     ratios = {"prepare": ratio(row, "ours", "opencv"), "prepare_limit": ratio(row, "decoding", "opencv")}
     return row | {"ratios": ratios, "figures": {"prepare_psnr_db": 10 * np.log10(255**2 / max(errors))}}
 

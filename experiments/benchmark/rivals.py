@@ -1,4 +1,4 @@
-"""The baselines, as a competent Keras user would write them: tf.data, graph mode and prefetching.
+"""The baselines, as a competent Keras user would write them: tf.data, one warp, graph mode and prefetching.
 
 They have the same backbone, head, size and batch as ours, and their JPEGs are already in memory.
 """
@@ -18,26 +18,41 @@ from tfrecords_tools.records import Records
 LITERAL_PART = 4
 
 
-def images(records: Records, config: Config, batch: int, steps: int, augmented: bool) -> tf.data.Dataset:
-    """It ends before the decoding, so that no batch is prefetched in vain."""
+def random_warp(batch: tf.Tensor, config: Config) -> tf.Tensor:
+    """Flip, rotate, zoom and shift each square image about its centre, in one projective transform."""
+    size = batch.shape[1]
+    angle, zoom, flip_x, flip_y, shift_x, shift_y = tf.unstack(
+        tf.random.uniform((6, tf.shape(batch)[0]), -1, 1)
+    )
+    angle, zoom, centre = angle * np.radians(config.rotation), 1 + config.zoom * zoom, (size - 1) / 2
+    x, y = (zoom * tf.sign(flip) if config.flip else zoom for flip in (flip_x, flip_y))
+    cos, sin, terms = tf.cos(angle), tf.sin(angle), []
+    for a, b, shift in ((cos * x, -sin * y, shift_x), (sin * x, cos * y, shift_y)):
+        terms += [a, b, centre * (1 - a - b) + config.shift * size * shift]
+    return tf.raw_ops.ImageProjectiveTransformV3(
+        images=batch,
+        transforms=tf.pad(tf.stack(terms, axis=1), [(0, 0), (0, 2)]),
+        output_shape=(size, size),
+        fill_value=0.0,
+        interpolation="BILINEAR",
+        fill_mode="REFLECT",
+    )
+
+
+def images(records: Records, config: Config, batch: int, count: int, augmented: bool) -> tf.data.Dataset:
+    """Batches of `count` images in all. It ends before the decoding, so none is prefetched in vain."""
     size = records.manifest.size
     jpegs = tf.data.Dataset.from_tensor_slices([records.jpeg(n) for n in range(len(records))])
-    data = jpegs.shuffle(len(records)).repeat().take(steps * batch)
+    data = jpegs.shuffle(len(records)).repeat().take(count)
     data = data.map(lambda j: tf.ensure_shape(tf.io.decode_jpeg(j, 3), (size, size, 3)), tf.data.AUTOTUNE)
-    data = data.batch(batch, drop_remainder=True).map(lambda x: tf.cast(x, tf.float32))
-    if augmented:
-        layers = [
-            keras.layers.RandomFlip(),
-            keras.layers.RandomRotation(config.rotation / 360),
-            keras.layers.RandomTranslation(config.shift, config.shift),
-            keras.layers.RandomZoom(config.zoom),
-        ]
-        data = data.map(keras.layers.Pipeline(layers), tf.data.AUTOTUNE)
-    return data
+    data = data.batch(batch, drop_remainder=count % batch == 0)  # Whole batches have a static shape.
+    data = data.map(lambda x: tf.cast(x, tf.float32), tf.data.AUTOTUNE)
+    return data.map(lambda x: random_warp(x, config), tf.data.AUTOTUNE) if augmented else data
 
 
 def input_only(records: Records, config: Config, steps: int, augmented: bool) -> Work:
-    data = images(records, config, config.batch_size, steps, augmented).prefetch(tf.data.AUTOTUNE)
+    data = images(records, config, config.batch_size, steps * config.batch_size, augmented)
+    data = data.prefetch(tf.data.AUTOTUNE)
     return lambda: sum(len(batch) for batch in data)
 
 
@@ -45,7 +60,7 @@ def keras_fit(network: Network, records: Records, steps: int) -> Work:
     batch, composed = network.config.batch_size, network.compose()
     model = keras.Model(composed.input["primary"], composed.output["logit"])
     model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
-    data = images(records, network.config, batch, steps, True).map(lambda x: (x, tf.zeros(batch)))
+    data = images(records, network.config, batch, steps * batch, True).map(lambda x: (x, tf.zeros(batch)))
     data = data.prefetch(tf.data.AUTOTUNE)
 
     def work() -> float:
@@ -60,7 +75,8 @@ def literal(network: Network, records: Records, trains: int, parts: int) -> Work
     config, model = network.config, network.compose()
     pool = LITERAL_PART * config.context
     index = tf.constant(np.arange(pool, dtype=np.int32).reshape(LITERAL_PART, -1))
-    data = images(records, config, LITERAL_PART + pool, parts, bool(trains)).prefetch(tf.data.AUTOTUNE)
+    data = images(records, config, LITERAL_PART + pool, parts * (LITERAL_PART + pool), bool(trains))
+    data = data.prefetch(tf.data.AUTOTUNE)
     variables = [
         v for part in network.trained_in(trains or 2).values() for v in part.variables if v.trainable
     ]

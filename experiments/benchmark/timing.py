@@ -23,6 +23,7 @@ class Setup:
     backbone: str = "efficientnet-b0"
     size: int = 224
     turns: int = 3
+    pytorch: str | None = None  # An interpreter that has torch and timm.
 
     @property
     def repeats(self) -> int:
