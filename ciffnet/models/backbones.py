@@ -76,7 +76,7 @@ def rebuild_backbone(spec: BackboneSpec, name: str = "backbone") -> keras.Model:
         core = _tiny(spec.size)
     else:
         core = _application(spec, None)
-        core = _from_stem(core) if _has_own_scaling(spec) else core
+        core = _from_stem(core) if _has_own_scaling(spec) else _with_depthwise_layers(core)
     return _wrap(core, spec, name)
 
 
@@ -132,7 +132,7 @@ def _fetch_application(spec: BackboneSpec, download: str | None, path: str | Non
         core.load_weights(path)
         return core
     if not _has_own_scaling(spec):
-        return core
+        return _with_depthwise_layers(core)
     # Keras divides by the root of the ImageNet deviations a second time, but only when it downloads
     # the weights itself (tensorflow#62193). We always do, so that the weights' source changes nothing.
     layer = next(layer for layer in core.layers if isinstance(layer, keras.layers.Normalization))
@@ -148,3 +148,25 @@ def _has_own_scaling(spec: BackboneSpec) -> bool:
 
 def _from_stem(core: keras.Model) -> keras.Model:
     return keras.Model(core.get_layer("stem_conv_pad").input, core.output, name=core.name)
+
+
+def _with_depthwise_layers(core: keras.Model) -> keras.Model:
+    """Replace convolutions with one group for each channel, as in ConvNeXt, by equal depthwise ones.
+
+    Keras compiles each grouped convolution with XLA, which is slower on a CPU and would go into an export.
+    """
+
+    def is_depthwise(layer: keras.Layer) -> bool:
+        return isinstance(layer, keras.layers.Conv2D) and 1 < layer.groups == layer.filters
+
+    def copy(layer: keras.Layer) -> keras.Layer:
+        if not is_depthwise(layer):
+            return layer.from_config(layer.get_config())
+        return keras.layers.DepthwiseConv2D(layer.kernel_size, layer.strides, layer.padding, name=layer.name)
+
+    if not any(map(is_depthwise, core.layers)):
+        return core
+    clone = keras.models.clone_model(core, clone_function=copy)
+    for stored, variable in zip(core.weights, clone.weights, strict=True):
+        variable.assign(keras.ops.reshape(stored, variable.shape))
+    return clone
