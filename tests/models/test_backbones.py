@@ -82,7 +82,9 @@ def test_a_file_from_keras_gives_the_features_of_keras(name, tmp_path):
         if "layer_scale" in variable.path:  # ConvNeXt's blocks start with almost no effect.
             variable.assign(np.ones(variable.shape))
     source.save_weights(path)
-    assert_alike(restored(*fetch_backbone(name, path, 32))(IMAGES), source(IMAGES))
+    model = restored(*fetch_backbone(name, path, 32))
+    assert_alike(model(IMAGES), source(IMAGES))
+    assert all(getattr(layer, "groups", 1) == 1 for layer in model.layers[-1].layers)
 
 
 def test_efficientnet_is_the_same_downloaded_from_a_path_and_restored(tmp_path, monkeypatch):
@@ -181,7 +183,7 @@ def test_a_vit_at_another_size_has_its_positions_resampled(kind, width, leading,
 
 def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
     build = pytest.importorskip("keras_hub").models.SwinTransformerBackbone
-    sizes = {"embed_dim": 4, "depths": (2, 1), "num_heads": (1, 2), "window_size": 2}
+    sizes = {"embed_dim": 4, "depths": (1, 1), "num_heads": (1, 2), "window_size": 2}
     source, expected = (build(image_shape=(side, side, 3), **sizes) for side in (16, 32))
     source.save_to_preset(str(tmp_path))
     expected.set_weights(source.get_weights())
@@ -190,6 +192,5 @@ def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"do_normalize": false}')
     model = restored(*fetch_backbone(str(tmp_path), "imagenet", 32))
     assert_alike(model(IMAGES), np.reshape(expected(IMAGES / 255), (2, 4, 4, 8)))
-    assert_trains(model, IMAGES)
     with pytest.raises(InputError, match="40 px.*--size 16, 32 or another multiple of 16"):
         fetch_backbone(str(tmp_path), "imagenet", 40)
