@@ -6,10 +6,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ciffnet.cluster import cluster
 from ciffnet.data.sources import Arrays
 from ciffnet.models.loss import compound_loss
 from ciffnet.models.network import Network, new_network
+from ciffnet.runtime.cluster import cluster
 from ciffnet.training import tasks
 from ciffnet.training.loop import run_epoch
 from experiments.benchmark import rivals

@@ -4,20 +4,20 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from multiprocessing import get_context
 
+from ciffnet.runtime import process
 from experiments.benchmark.timing import Row, Setup
-from tfrecords_tools.terminal import start_tensorflow
 
 _WITH_TENSORFLOW = ("phase1", "phase2", "phase3", "predict", "input", "options")
 ROWS = (*_WITH_TENSORFLOW, "prepare", "commands", "mil")
 
 
 def in_own_process(name: str, setup: Setup) -> Row:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_measure, name, setup).result()
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_measure, name, setup).result()
 
 
 def _measure(name: str, setup: Setup) -> Row:
     if name in _WITH_TENSORFLOW:
-        start_tensorflow()
+        process.start()
     module = import_module(f"{__package__}.{'model' if name in _WITH_TENSORFLOW else 'other'}_rows")
     return getattr(module, name)(setup)
