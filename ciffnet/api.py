@@ -1,15 +1,79 @@
 """The commands as functions. Each takes its command's flags as arguments; see docs/reference.md."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
 from ciffnet.baselines.on_folds import baselines
 from ciffnet.baselines.ph2_tables import ph2_baselines
-from ciffnet.evaluation.job import evaluate
+from ciffnet.config import LARGEST_CONTEXT
 from ciffnet.inference.saved_model import export
-from ciffnet.inference.submission import predict
+from ciffnet.inference.submission import open_inputs, remark
+from ciffnet.reporting.job import evaluate
+from ciffnet.reporting.report import write_patient_report
+from ciffnet.runs.folder import Run, describe_choice
+from ciffnet.runtime.cluster import cluster
 from ciffnet.training.job import train
-from tfrecords_tools.errors import InputError, RunError
+from ciffnet_support.atomic import require_file_place, write_text
+from ciffnet_support.errors import InputError, RunError
+from ciffnet_support.paths import PathLike, as_paths
+from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.preparation import prepare
 
 __all__ = [
     "InputError", "RunError",
     "baselines", "evaluate", "export", "ph2_baselines", "predict", "prepare", "train",
 ]  # fmt: skip
+
+
+def predict(
+    run: PathLike,
+    *,
+    records: PathLike | None = None,
+    images: PathLike | None = None,
+    table: PathLike | Sequence[PathLike] = (),
+    out: PathLike | None = None,
+    phase: int | None = None,
+    fold: int | str = "all",
+    tta: int = 1,
+    context: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    report: PathLike | None = None,
+    patient: str | None = None,
+) -> pd.DataFrame:
+    """Return `image_name` and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
+    opened, tables = Run(run), as_paths(table)
+    if (records is None) == (images is None) or (records and tables):
+        raise InputError("Give either --records, or --images with an optional --table.")
+    if not 0 <= tta <= 8:
+        raise InputError(f"--tta counts the flips and quarter turns to average, up to 8, not {tta}.")
+    context = opened.config.context if context is None else context
+    if not 0 <= context <= LARGEST_CONTEXT:
+        raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
+    if patient is not None and not report:
+        raise InputError("--patient chooses whom --report shows. Give --report too.")
+    for place in filter(None, (out, report)):
+        require_file_place(Path(place), tables)
+    chosen = opened.trained(fold, phase)
+    with open_inputs(opened, records, images, tables, columns or {}) as inputs:
+        rows = inputs.rows
+        if patient is not None and patient not in set(rows["patient_id"]):
+            raise InputError(f"--patient: there is no patient {patient!r}.")
+        remark(opened, inputs, chosen)
+        cluster().announce(opened.config.updated({"precision": "float32"}))
+        from ciffnet.inference.ensemble import Ensemble
+        from ciffnet.runs.networks import load_networks
+
+        ensemble = Ensemble(load_networks(opened, chosen), inputs, max(tta, 1))
+        scored = pd.DataFrame({"image_name": rows["image_name"], "target": ensemble.probabilities(context)})
+        submission = scored.iloc[inputs.in_table_order()].reset_index(drop=True)
+        if out:
+            write_text(Path(out), to_csv(submission))
+        if report:
+            patient = rows["patient_id"][scored["target"].idxmax()] if patient is None else patient
+            own = np.flatnonzero(rows["patient_id"] == patient)
+            found, alone = ensemble.score(own, context), ensemble.score(own, 0).probability
+            write_patient_report(inputs, own, *found, alone, describe_choice(chosen), Path(report))
+    return submission

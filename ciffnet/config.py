@@ -1,18 +1,20 @@
-"""A run's settings. docs/reference.md explains each."""
+"""A run's settings. The table in docs/reference.md is made from their declarations."""
 
 import difflib
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
+from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import limits
-from tfrecords_tools.errors import InputError, listing
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=limits.SMALLEST_SIZE, le=limits.LARGEST_SIZE)]
+Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
 APPLICATIONS = (
     *(f"efficientnet-b{n}" for n in range(8)),
     *(f"efficientnetv2-{n}" for n in ("b0", "b1", "b2", "b3", "s", "m", "l")),
@@ -21,12 +23,15 @@ APPLICATIONS = (
 )
 LARGEST_CONTEXT = 1000
 
-# Settings that may differ between two commands on one run. Each change is recorded.
-ADJUSTABLE = frozenset(
-    {"epochs", "batch_size", "accumulate", "precision", "xla", "memory_gb", "cpu_replicas", "cache_dir"}
-)
-# Settings that a run shares with the one whose phase 1 it starts from.
-INHERITED = ("backbone", "weights", "size", "freeze_backbone", "mksa", "comparator", "monitor", "withhold")
+# Which stages a setting affects. Each stage says which of the middle three scopes it reads.
+Scope = Literal["every stage", "extractor", "fusion", "fine-tuning", "cache", "each its own", "hardware"]
+
+
+def _setting(default: Any, scope: Scope, meaning: str, resumable: bool = False, **limits: Any) -> Any:
+    """A `resumable` setting may differ between two commands on one run. Each such change is recorded."""
+    return Field(
+        default, description=meaning, json_schema_extra={"scope": scope, "resumable": resumable}, **limits
+    )
 
 
 class Config(BaseModel):
@@ -34,63 +39,96 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    # Extractor
-    backbone: str = "efficientnet-b3"
-    weights: str = "imagenet"
-    size: Annotated[int, Field(ge=limits.SMALLEST_SIZE, le=limits.LARGEST_SIZE)] | None = None
-    freeze_backbone: bool = False
-    shared_extractor: bool = False
-    mksa: bool = True
-    comparator: Literal["none", "se", "cbam"] = "none"
-    # Fusion
-    cff: bool = True
-    ccff: bool = True
-    bfus: Annotated[int, Field(ge=1, le=16)] = 3
-    width: Annotated[int, Field(ge=4, le=8192)] = 256
-    residual: bool = True
-    dropout: Rate = 0.0
-    context: Annotated[int, Field(ge=1, le=LARGEST_CONTEXT)] = 10
-    context_dropout: Rate = 0.1
-    missing_context: Literal["mask", "black"] = "mask"
-    # Schedule
-    epochs: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (15, 20, 5)
-    learning_rates: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1e-3, 1e-4, 1e-5)
-    batch_size: Annotated[int, Field(ge=1, le=8192)] = 32
-    warmup_epochs: NonNegativeInt = 0
-    backbone_rate: PositiveFloat = 1.0
-    mksa_rate: PositiveFloat = 1.0
-    plateau_factor: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    plateau_patience: NonNegativeInt = 2
-    monitor: Literal["inner", "train", "fold"] = "inner"
-    withhold: Share = 0.0
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    # Loss
-    primary_weight: Share = 0.8
-    imbalance: Literal["none", "weights", "oversample", "focal"] = "none"
-    positive_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    focal_gamma: Annotated[float, Field(ge=0)] = 2.0
-    # Augmentation
-    flip: bool = True
-    rotation: Annotated[float, Field(ge=0, le=180)] = 180.0
-    shift: Rate = 0.1
-    zoom: Rate = 0.15
-    views: Annotated[int, Field(ge=1, le=64)] = 4
-    # Hardware
-    precision: Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"] = "auto"
-    xla: bool | Literal["auto"] = "auto"
-    memory_gb: PositiveFloat | Literal["auto"] = "auto"
-    accumulate: PositiveInt = 1
-    cpu_replicas: Annotated[int, Field(ge=1, le=64)] = 1
-    cache_dir: str = ""
+    architecture: str = _setting("ciff-net", "every stage", "The model and its phases")
+    backbone: str = _setting("efficientnet-b3", "every stage", "One of the [backbones](#backbones)")
+    weights: str = _setting(
+        "imagenet", "every stage", "The backbone's: `imagenet`, `noisy-student`, `none` or a file"
+    )
+    size: Side | None = _setting(None, "every stage", "The model's image size, if not the records'")
+    freeze_backbone: bool = _setting(False, "every stage", "Never train the backbone, and cache its maps")
+    shared_extractor: bool = _setting(False, "fine-tuning", "One extractor for primary and context images")
+    mksa: bool = _setting(True, "every stage", "False is plain average pooling")
+    comparator: Literal["none", "se", "cbam"] = _setting(
+        "none", "every stage", "An `se` or `cbam` block on the last map, for Table II"
+    )
 
-    @property
-    def uses_context(self) -> bool:
-        return self.cff or self.ccff
+    cff: bool = _setting(True, "fusion", "Fuse the siblings' features")
+    ccff: bool = _setting(True, "fusion", "Fuse their comparisons. With both false, there is no context")
+    bfus: int = _setting(3, "fusion", "BFUs in the cascade", ge=1, le=16)
+    width: int = _setting(256, "fusion", "Width of the fusion", ge=4, le=8192)
+    residual: bool = _setting(True, "fusion", "Add the fusion's logit to phase 1's")
+    dropout: Rate = _setting(0.0, "every stage", "On the feature vectors")
+    context: int = _setting(10, "fusion", "Most siblings per lesion", ge=1, le=LARGEST_CONTEXT)
+    context_dropout: Rate = _setting(0.1, "fusion", "Chance that a sibling is dropped in training")
+    missing_context: Literal["mask", "black"] = _setting(
+        "mask", "fusion", "Or the paper's `black` images with label 0"
+    )
+
+    epochs: tuple[NonNegativeInt, ...] = _setting(
+        (), "each its own", "Per phase. CIFF-Net's are 15, 20, 5", True
+    )
+    learning_rates: tuple[PositiveFloat, ...] = _setting(
+        (), "each its own", "Per phase. CIFF-Net's are 1e-3, 1e-4, 1e-5"
+    )
+    batch_size: int = _setting(
+        32, "every stage", "Primaries per step, over all replicas", True, ge=1, le=8192
+    )
+    warmup_epochs: NonNegativeInt = _setting(0, "extractor", "Epochs in which the backbone is held still")
+    backbone_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on the backbone's rate")
+    mksa_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on MKSA's rate")
+    plateau_factor: float = _setting(0.5, "every stage", "Of ReduceLROnPlateau", gt=0, lt=1)
+    plateau_patience: NonNegativeInt = _setting(2, "every stage", "Of ReduceLROnPlateau")
+    monitor: Literal["inner", "train", "fold"] = _setting(
+        "inner",
+        "every stage",
+        "Whose loss sets the schedule and the epoch: `inner`, `train`, or `fold` (marked optimistic)",
+    )
+    withhold: Share = _setting(
+        0.0, "extractor", "Share of training patients that it does not see, in twentieths. 1 leaves `--extra`"
+    )
+    seed: int = _setting(0, "each its own", "Of weights, order and augmentation", ge=0, lt=2**32)
+
+    primary_weight: Share = _setting(0.8, "fusion", "The primary's share of the compound loss")
+    imbalance: Literal["none", "weights", "oversample", "focal"] = _setting(
+        "none",
+        "every stage",
+        "`weights`, `oversample` or `focal`. Patient groups are weighted, never oversampled",
+    )
+    positive_share: float = _setting(
+        0.5, "every stage", "The positives' share by weights or oversampling", gt=0, lt=1
+    )
+    focal_gamma: float = _setting(2.0, "every stage", "The focal loss's exponent", ge=0)
+
+    flip: bool = _setting(True, "every stage", "Both flips")
+    rotation: float = _setting(180.0, "every stage", "Most degrees", ge=0, le=180)
+    shift: Rate = _setting(0.1, "every stage", "Most, as a share of the side")
+    zoom: Rate = _setting(0.15, "every stage", "Most, as a share of the side")
+    views: int = _setting(4, "cache", "Views of each image in a cache, the plain one included", ge=1, le=64)
+
+    precision: Precision = _setting(
+        "auto", "hardware", "`float32`, `mixed_float16` or `mixed_bfloat16`", True
+    )
+    xla: bool | Literal["auto"] = _setting("auto", "hardware", "Compile the backbone", True)
+    memory_gb: PositiveFloat | Literal["auto"] = _setting(
+        "auto", "hardware", "What each device may use, for the [memory plan](long-runs.md#memory)", True
+    )
+    accumulate: PositiveInt = _setting(1, "hardware", "Batches per update", True)
+    cpu_replicas: int = _setting(1, "hardware", "Logical CPUs to mirror over, for tests", True, ge=1, le=64)
+    cache_dir: str = _setting("", "hardware", "Where features are cached, if not in `RUN/cache`", True)
+
+    @classmethod
+    def names(cls, resumable: bool, scopes: Sequence[str] = get_args(Scope)) -> list[str]:
+        declared: dict[str, Any] = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
+        return [name for name, d in declared.items() if d["resumable"] == resumable and d["scope"] in scopes]
 
     @property
     def only_averages(self) -> bool:
         """Whether the backbone's map is averaged with nothing learnt on the way."""
         return not self.mksa and self.comparator == "none"
+
+    @property
+    def focal_exponent(self) -> float:
+        return self.focal_gamma if self.imbalance == "focal" else 0.0
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes`, or an InputError that names the bad setting."""
@@ -108,12 +146,7 @@ class Config(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
             key = str(fault["loc"][0])
-            three = key in ("epochs", "learning_rates") and fault["type"] in (
-                "missing",
-                "too_long",
-                "tuple_type",
-            )
-            reason = "needs three values, one for each phase" if three else fault["msg"]
+            reason = "needs a value for each phase" if fault["type"] == "tuple_type" else fault["msg"]
             raise InputError(f"Bad setting {key} = {merged[key]!r}: {reason}.") from None
 
 

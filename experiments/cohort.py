@@ -6,10 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from ciffnet.synthetic import Scenario, generate
+from ciffnet.data.synthetic import Scenario, generate
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import say
 from tfrecords_tools.preparation import prepare
 from tfrecords_tools.schema import MANIFEST
-from tfrecords_tools.terminal import run_command, say
 
 
 def cohort(

@@ -11,11 +11,13 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
-from ciffnet.runs import PHASES, Run
+from ciffnet.runs.folder import Run
+from ciffnet_support.errors import RunError
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import note, say
 from experiments.cohort import cohort
-from tfrecords_tools.errors import RunError
-from tfrecords_tools.terminal import note, run_command, say
 
+PHASES = (1, 2, 3)
 TOLERANCE = 1e-5
 # Everything that has state to lose: a warm-up, dropout, and a schedule that acts often.
 _SETTINGS = ("width=16", "warmup_epochs=1", "dropout=0.1", "plateau_patience=1", "monitor=fold")

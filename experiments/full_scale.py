@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 from typer import Option
 
-from ciffnet.runs import PHASES, Run
-from ciffnet.synthetic import draw_lesion
-from tfrecords_tools.errors import RunError
-from tfrecords_tools.terminal import progress, run_command, say, show_table
+from ciffnet.data.synthetic import draw_lesion
+from ciffnet.runs.folder import Run
+from ciffnet_support.errors import RunError
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import progress, say, show_table
 
 
 def _cost(*arguments: object) -> tuple[float, float]:
@@ -66,7 +67,7 @@ def full_scale(
             _job(whole, images, Path(scratch, "b"), size),
         )
         written = pd.read_csv(Path(scratch, "b", "submission.csv"))
-        traces = [Run(Path(scratch, "b", "run")).history(0, phase)["traces"].tolist() for phase in PHASES]
+        traces = [Run(Path(scratch, "b", "run")).history(0, phase)["traces"].tolist() for phase in (1, 2, 3)]
     show_table(
         ["", "a tenth, s", "all, s", "growth", "peak GB"],
         [

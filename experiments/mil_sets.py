@@ -9,7 +9,8 @@ from sklearn.pipeline import make_pipeline
 from typer import Argument
 
 from ciffnet.baselines import DCSMIL, MILRL, MISVM, BagScaler
-from tfrecords_tools.terminal import run_command, show_table
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import show_table
 
 
 def mil_sets(

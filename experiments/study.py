@@ -9,16 +9,17 @@ from typing import Any
 import pandas as pd
 
 from ciffnet import api
-from ciffnet.config import INHERITED, Config
+from ciffnet.config import Config
 from ciffnet.evaluation.controls import signed
+from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.intervals import interval, resampled
 from ciffnet.evaluation.metrics import confusion, shown
-from ciffnet.evaluation.summary import fold_aucs
-from ciffnet.evaluation.tables import bounded
-from ciffnet.runs import Run
-from tfrecords_tools.atomic import write_text
+from ciffnet.reporting.tables import bounded
+from ciffnet.runs.folder import Run
+from ciffnet.runs.resuming import inherited_settings
+from ciffnet_support.atomic import write_text
+from ciffnet_support.terminal import note, say
 from tfrecords_tools.delimited import to_csv, to_markdown
-from tfrecords_tools.terminal import note, say
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Study:
                 / _slug(f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}")
             )
             shared = self.settings | {
-                key: settings[key] for key in (*INHERITED, "cache_dir") if key in settings
+                key: settings[key] for key in (*inherited_settings(config), "cache_dir") if key in settings
             }
             api.train(self.records, first, phase=1, fold=self.fold, extra=self.extra, **shared)
             row = self.out / _slug(name)

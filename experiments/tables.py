@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from ciffnet.config import parse_settings, read_settings
+from ciffnet_support.program import run_command
 from experiments import published
 from experiments.study import Study
-from tfrecords_tools.terminal import run_command
 
 FULL = "MKSA + CFF + CCFF"
 

@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from ciffnet import api
-from ciffnet.synthetic import Scenario
+from ciffnet.data.synthetic import Scenario
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import say
 from experiments.cohort import cohort
-from tfrecords_tools.terminal import run_command, say
 
 RIGHT: dict[Scenario, set[str]] = {
     "context": {"helps"},

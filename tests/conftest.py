@@ -2,17 +2,18 @@ import os
 from pathlib import Path
 
 import pytest
+import wrapt
 
 from ciffnet import api
 from tests.making import SMALL, make_records
-from tfrecords_tools.terminal import start_tensorflow
 
-start_tensorflow()
-import tensorflow as tf  # noqa: E402
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
+
+@wrapt.when_imported("tensorflow")
+def two_logical_cpus(tf):
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 from ciffnet import api
-from ciffnet.synthetic import generate
+from ciffnet.data.synthetic import generate
 
 SMALL = {"backbone": "tiny", "width": 16, "views": 2}
 

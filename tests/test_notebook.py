@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ciffnet.synthetic import generate
+from ciffnet.data.synthetic import generate
 
 NOTEBOOK = Path(__file__).parents[1] / "notebooks/kaggle.ipynb"
 QUICK = {

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from tfrecords_tools.errors import listing
-from tfrecords_tools.terminal import say, show_table
+from ciffnet_support.errors import listing
+from ciffnet_support.terminal import say, show_table
 
 if TYPE_CHECKING:
     from tfrecords_tools.records import Records

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import limits
-from tfrecords_tools.errors import InputError, listing
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50

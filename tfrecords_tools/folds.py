@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from tfrecords_tools.errors import InputError, listing
+from ciffnet_support.errors import InputError, listing
 
 SAME_LESION = ("lesion_id", "source_hash", "jpeg_hash")
 
@@ -25,22 +25,22 @@ def linked(rows: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
     return np.asarray(connected_components(graph, directed=False)[1], dtype=np.int64)
 
 
-def families(rows: pd.DataFrame) -> np.ndarray:
+def split_groups(rows: pd.DataFrame) -> np.ndarray:
     """Number the sets of rows that no split may part: patients, joined by any duplicates between them."""
     return linked(rows, ["patient_id", *SAME_LESION])
 
 
-def balanced_split(family: np.ndarray, target: np.ndarray, parts: int, seed: int) -> np.ndarray:
-    """Give each row a part, keeping families whole and evening out positives, images and family sizes.
+def balanced_split(group: np.ndarray, target: np.ndarray, parts: int, seed: int) -> np.ndarray:
+    """Give each row a part, keeping groups whole and evening out positives, images and group sizes.
 
-    Families are dealt like cards, `parts` at a time and largest first, the largest of each round going
-    to the part that has least. Those with positives go first. The seed orders families that are alike.
+    Groups are dealt like cards, `parts` at a time and largest first, the largest of each round going
+    to the part that has least. Those with positives go first. The seed orders groups that are alike.
     """
-    _, member = np.unique(family, return_inverse=True)
+    _, member = np.unique(group, return_inverse=True)
     sizes, positives = np.bincount(member), np.bincount(member, target == 1)
     rng = np.random.default_rng(seed)
     order = np.lexsort((-sizes * rng.uniform(0.9, 1.1, len(sizes)), -positives))
-    held = np.zeros((3, parts))  # families, images, positives
+    held = np.zeros((3, parts))  # groups, images, positives
     part_of = np.zeros(len(sizes), dtype=np.int64)
     with_positives, without = order[positives[order] > 0], order[positives[order] == 0]
     for one in with_positives:
@@ -58,17 +58,17 @@ def balanced_split(family: np.ndarray, target: np.ndarray, parts: int, seed: int
 
 def assign_folds(rows: pd.DataFrame, count: int, seed: int) -> np.ndarray:
     """The fold of each row: the table's own, renumbered from 0, or else a balanced split."""
-    family = families(rows)
+    group = split_groups(rows)
     if "fold" in rows:
-        check_given_folds(rows, family)
+        check_given_folds(rows, group)
         return np.unique(rows["fold"], return_inverse=True)[1]
-    if family.max() + 1 < count:
-        raise InputError(f"{count} folds need {count} separate patients, and there are {family.max() + 1}.")
-    return balanced_split(family, rows["target"].to_numpy(), count, seed)
+    if group.max() + 1 < count:
+        raise InputError(f"{count} folds need {count} separate patients, and there are {group.max() + 1}.")
+    return balanced_split(group, rows["target"].to_numpy(), count, seed)
 
 
-def check_given_folds(rows: pd.DataFrame, family: np.ndarray) -> None:
-    split = rows["fold"].groupby(family).transform("nunique") > 1
+def check_given_folds(rows: pd.DataFrame, group: np.ndarray) -> None:
+    split = rows["fold"].groupby(group).transform("nunique") > 1
     if split.any():
         raise InputError(
             "The table's fold column splits these patients, or duplicates among their images: "

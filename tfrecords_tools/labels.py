@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ciffnet_support.errors import InputError, listing
 from tfrecords_tools.delimited import MISSING, numbers
-from tfrecords_tools.errors import InputError, listing
 
 Positive = Literal["melanoma", "malignant"]
 UNLABELLED = -1

@@ -1,6 +1,5 @@
 """From tables and images to a record set."""
 
-import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -11,24 +10,20 @@ from typing import Any, get_args
 import pandas as pd
 from filelock import FileLock, Timeout
 
+from ciffnet_support.atomic import atomic_write, remove_drafts, require_unused, write_json, write_text
+from ciffnet_support.errors import InputError, listing
+from ciffnet_support.paths import PathLike, as_paths
+from ciffnet_support.terminal import note, progress
 from tfrecords_tools import folds as folding
 from tfrecords_tools import limits, schema, sources, staging
-from tfrecords_tools.atomic import require_unused, sweep, whole, write_json, write_text
 from tfrecords_tools.delimited import to_csv
-from tfrecords_tools.errors import InputError, listing
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import Table, one_patient, read_table
-from tfrecords_tools.terminal import note, progress
 
-PathLike = str | os.PathLike[str]
 _SHARD_BYTES = 128 << 20
 _SKIP_HINT = "--skip-bad leaves such images out, and records that it did."
-
-
-def as_paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
 
 
 def prepare(
@@ -112,7 +107,7 @@ def _build(
     work.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(work / "lock", timeout=0):
-            sweep(out.parent, out.name)
+            remove_drafts(out.parent, out.name)
             rows = rows[[file is not None for file in found]]
             staged = staging.stage([file for file in found if file], size, geometry, work)
             rows = rows.join(pd.DataFrame(staged, index=rows.index, columns=staging.Staged._fields))
@@ -125,7 +120,7 @@ def _build(
                 raise InputError("None of the table's images could be read from --images.")
             rows["fold"] = folding.assign_folds(rows, folds, seed)
             described = {"label_source": table.label_source, "skipped": skipped | broken, "request": request}
-            with whole(out) as draft:
+            with atomic_write(out) as draft:
                 _write(rows, work, draft, settings | described)
     except Timeout:
         raise InputError(f"Another process is preparing {out}.") from None

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from pydantic import ValidationError
 
+from ciffnet_support.atomic import read_versioned
+from ciffnet_support.errors import InputError
 from tfrecords_tools import folds, schema
-from tfrecords_tools.atomic import read_versioned
 from tfrecords_tools.delimited import from_csv
-from tfrecords_tools.errors import InputError
 from tfrecords_tools.sources import read_span
 
 
@@ -21,7 +21,7 @@ class Records:
     Attributes:
         manifest: Its size, geometry, positive class, counts and checksums.
         rows: One row per image, sorted by patient and name so that the table's order changes nothing.
-            `row` is the place in the table; `patient`, `lesion` and `family` number what belongs together.
+            `row` is the place in the table; `patient`, `lesion` and `group` number what belongs together.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -45,8 +45,9 @@ class Records:
         self.rows: pd.DataFrame = rows.assign(
             patient=pd.factorize(rows["patient_id"])[0],
             lesion=folds.linked(rows, folds.SAME_LESION),
-            family=folds.families(rows),
+            group=folds.split_groups(rows),
         )
+        self.rows["family"] = self.rows["group"]  # the name under which release 0.1 gave this column
         self._spans = list(rows[["shard", "offset", "length", "jpeg_hash"]].itertuples(index=False))
 
     def __len__(self) -> int:

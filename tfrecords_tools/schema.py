@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ciffnet_support.errors import InputError
 from tfrecords_tools import example, limits
-from tfrecords_tools.errors import InputError
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.pixels import Geometry
 

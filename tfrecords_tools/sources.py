@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from tfrecords_tools.errors import InputError, listing
+from ciffnet_support.errors import InputError, listing
+from ciffnet_support.quiet_tensorflow import start_tensorflow
 from tfrecords_tools.example import RECORD_HEAD, RECORD_TAIL
 from tfrecords_tools.table import image_key
-from tfrecords_tools.terminal import start_tensorflow
 
 # Where one image is there in several formats, as in Kaggle's download, the earlier format wins.
 _FORMATS = (".jpg", ".jpeg", ".png", ".bmp", ".dcm", ".dicom")

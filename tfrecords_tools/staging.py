@@ -12,12 +12,12 @@ from typing import NamedTuple
 from joblib import cpu_count
 from PIL import Image
 
+from ciffnet_support.atomic import atomic_write, write_json
+from ciffnet_support.terminal import note, progress
 from tfrecords_tools import limits, pixels
-from tfrecords_tools.atomic import whole, write_json
 from tfrecords_tools.budget import Budget
 from tfrecords_tools.schema import content_hash
 from tfrecords_tools.sources import ImageFile
-from tfrecords_tools.terminal import note, progress
 
 IMAGES_PER_PIECE = 256
 # These keep memory from growing with the number of cores.
@@ -66,7 +66,7 @@ def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, fold
                         advance(len(part))
                         continue
                 entries = []
-                with whole(folder / piece) as draft, draft.open("wb") as handle:
+                with atomic_write(folder / piece) as draft, draft.open("wb") as handle:
                     for jpeg, source, fault in pool.map(
                         partial(_convert, size=size, geometry=geometry), part
                     ):

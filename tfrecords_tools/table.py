@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import labels, limits
 from tfrecords_tools.delimited import MISSING, column_key, numbers, read_delimited, spreadsheet_plain
-from tfrecords_tools.errors import InputError, listing
 
 ALIASES = {
     "image_name": ("image_name", "image", "image_id", "isic_id"),

@@ -1,7 +1,3 @@
-"""`python -m ciffnet.baselines`."""
+from ciffnet.cli import run_alone
 
-from ciffnet.baselines.command import baselines
-from tfrecords_tools.terminal import run_command
-
-if __name__ == "__main__":
-    run_command(baselines)
+run_alone("baselines", __name__)

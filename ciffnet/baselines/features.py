@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from ciffnet.config import Config, check_backbone
-from tfrecords_tools.terminal import progress, start_tensorflow
+from ciffnet_support.quiet_tensorflow import start_tensorflow
+from ciffnet_support.terminal import progress
 
 GRID = 4
 _COLOUR_SIZE = 128

@@ -5,22 +5,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ciffnet import runs
 from ciffnet.baselines.features import describer
 from ciffnet.baselines.regions import draw_regions
 from ciffnet.baselines.selection import METHODS, Trial, run_trials
 from ciffnet.config import Config
-from ciffnet.runs import Run
-from ciffnet.training.opening import labelled_records, own_records
-from ciffnet.training.split import all_rows, make_split
+from ciffnet.data.splits import all_rows, make_split
+from ciffnet.runs.folder import Run, out_of_fold
+from ciffnet.runs.resuming import labelled_records, own_records
+from ciffnet_support.atomic import write_json, write_text
+from ciffnet_support.errors import InputError, listing
+from ciffnet_support.paths import PathLike
+from ciffnet_support.terminal import note
 from tfrecords_tools import pixels
-from tfrecords_tools.atomic import write_json, write_text
 from tfrecords_tools.delimited import to_csv
-from tfrecords_tools.errors import InputError, listing
-from tfrecords_tools.folds import families
-from tfrecords_tools.preparation import PathLike
+from tfrecords_tools.folds import split_groups
 from tfrecords_tools.records import Records
-from tfrecords_tools.terminal import note
 
 
 def baselines(
@@ -45,11 +44,13 @@ def baselines(
     if seed < 0 or folder.is_file():
         raise InputError("--seed must be 0 or more, and --out a folder.")
     rows = all_rows(main, more)
-    labels, family, trials = rows["target"].to_numpy(), families(rows), []
+    labels, group, trials = rows["target"].to_numpy(), split_groups(rows), []
     for fold in range(main.manifest.folds):
         split = make_split(main, more, fold, config)
-        train = np.setdiff1d(np.concatenate([split.first_phase, split.train, split.watch]), split.held_out)
-        trials += [Trial(method, train, split.held_out, family) for method in METHODS]
+        train = np.setdiff1d(
+            np.concatenate([split.single_images, split.train, split.validation]), split.held_out
+        )
+        trials += [Trial(method, train, split.held_out, group) for method in METHODS]
     features = describer(backbone, seed)
 
     def image(row: int) -> np.ndarray:
@@ -63,9 +64,7 @@ def baselines(
     for method in METHODS:
         own = [(trial, outcome) for trial, outcome in results if trial.method == method]
         # Scores go into 0-1, with the boundary at 0.5. Unlike a sigmoid, this keeps far ones apart.
-        frames = [
-            runs.out_of_fold(rows.iloc[t.test], target=0.5 + np.arctan(o.scores) / np.pi) for t, o in own
-        ]
+        frames = [out_of_fold(rows.iloc[t.test], target=0.5 + np.arctan(o.scores) / np.pi) for t, o in own]
         predictions[method + suffix] = pd.concat(frames, ignore_index=True)
         write_text(folder / f"{method}{suffix}.csv", to_csv(predictions[method + suffix]))
         choices[method] = [

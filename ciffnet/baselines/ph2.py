@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import pixels, sources
 from tfrecords_tools.delimited import numbers, read_delimited
-from tfrecords_tools.errors import InputError, listing
 
 COMMON, DYSPLASTIC, MELANOMA = 0, 1, 2
 _TABLE = "ph2_dataset.txt"

@@ -12,10 +12,10 @@ from ciffnet.baselines.features import describer
 from ciffnet.baselines.ph2 import COMMON, DYSPLASTIC, MELANOMA, read_ph2
 from ciffnet.baselines.regions import draw_regions
 from ciffnet.baselines.selection import PAPER_METHODS, Outcome, Trial, run_trials
-from tfrecords_tools.atomic import write_text
+from ciffnet_support.atomic import write_text
+from ciffnet_support.errors import InputError
+from ciffnet_support.paths import PathLike
 from tfrecords_tools.delimited import to_csv, to_markdown
-from tfrecords_tools.errors import InputError
-from tfrecords_tools.preparation import PathLike
 
 _FOLDS = 10
 _NOISE = 0.01  # the standard deviation of a twin's pixels from its original's
@@ -69,8 +69,8 @@ def ph2_baselines(
             rows.append({"task": task, "method": method, "protocol": "published"})
             rows[-1] |= dict(zip(_MEASURES, figures, strict=False))
         for protocol in ("paper", "clean") if MELANOMA in classes else ("paper and clean",):
-            family = np.arange(len(origin)) if protocol == "paper" else origin
-            trials = [trial for n in range(repeats) for trial in _trials(used, labels, family, seed + n)]
+            group = np.arange(len(origin)) if protocol == "paper" else origin
+            trials = [trial for n in range(repeats) for trial in _trials(used, labels, group, seed + n)]
             results = list(
                 zip(trials, run_trials(trials, bags, labels, features.components, False, seed), strict=True)
             )
@@ -93,12 +93,12 @@ def ph2_baselines(
     return frame
 
 
-def _trials(used: np.ndarray, labels: np.ndarray, family: np.ndarray, seed: int) -> Iterator[Trial]:
-    """Split the rows that head a family. A twin then trains wherever its original does."""
-    heads = used[family[used] == used]
+def _trials(used: np.ndarray, labels: np.ndarray, group: np.ndarray, seed: int) -> Iterator[Trial]:
+    """Split the rows that head a group. A twin then trains wherever its original does."""
+    heads = used[group[used] == used]
     for train, test in StratifiedKFold(_FOLDS, shuffle=True, random_state=seed).split(heads, labels[heads]):
         for method in PAPER_METHODS:
-            yield Trial(method, used[np.isin(family[used], heads[train])], heads[test], family)
+            yield Trial(method, used[np.isin(group[used], heads[train])], heads[test], group)
 
 
 def _measure(results: Sequence[tuple[Trial, Outcome]], labels: np.ndarray) -> dict[str, float]:

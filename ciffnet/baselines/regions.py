@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 
 from ciffnet.baselines.features import GRID, Describer
 from ciffnet.baselines.selection import Outcome, Trial
-from tfrecords_tools.atomic import whole
+from ciffnet_support.atomic import atomic_write
 
 _METHODS = ("DC-SMIL", "MIL-RL")
 _COLUMNS = 6
@@ -42,5 +42,5 @@ def draw_regions(
             axes.add_patch(Rectangle((across, down), 1, 1, fill=False, color="lime", linewidth=2))
             truth = "positive" if labels[row] else "negative"
             axes.set_title(f"{names[row][-24:]}\n{truth}, score {score:+.2f}", fontsize=9, parse_math=False)
-    with whole(path) as draft:
+    with atomic_write(path) as draft:
         figure.savefig(draft, format="png", dpi=90)

@@ -13,8 +13,8 @@ from ciffnet.baselines.bag_svm import BagSVM
 from ciffnet.baselines.bags import BagClassifier, BagScaler
 from ciffnet.baselines.dcsmil import DCSMIL
 from ciffnet.baselines.milrl import MILRL, MISVM, CollapseWarning
+from ciffnet_support.terminal import progress
 from tfrecords_tools.folds import balanced_split
-from tfrecords_tools.terminal import progress
 
 PAPER_METHODS = ("DC-SMIL", "MIL-RL", "SVM", "SVM-RBF")
 METHODS = (*PAPER_METHODS, "mi-SVM")
@@ -23,12 +23,12 @@ _PLENTY = 150  # with this many of each class, one validation third is enough
 
 
 class Trial(NamedTuple):
-    """One method on one fold. Bags of one `family` stay together when C is chosen."""
+    """One method on one fold. Bags of one `group` stay together when C is chosen."""
 
     method: str
     train: np.ndarray
     test: np.ndarray
-    family: np.ndarray
+    group: np.ndarray
 
 
 class Outcome(NamedTuple):
@@ -74,7 +74,7 @@ def _run(
     scaler = BagScaler(components).fit([bags[n] for n in trial.train])
     train, test = (scaler.transform([bags[n] for n in rows]) for rows in (trial.train, trial.test))
     y = labels[trial.train]
-    part = balanced_split(trial.family[trial.train], y, _PARTS, seed)
+    part = balanced_split(trial.group[trial.train], y, _PARTS, seed)
     usable = [k for k in range(_PARTS) if len(set(y[part == k])) == len(set(y[part != k])) == 2]
     usable = usable[:1] if np.bincount(y).min() >= _PLENTY else usable
 

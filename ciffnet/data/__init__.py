@@ -1,1 +1,1 @@
-"""Records to batches: patient groups, augmentation and caches."""
+"""Records to batches: splits, patient groups, augmentation and the feature cache."""

@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from ciffnet.config import Config
 
-PLAIN = 0  # the draw that leaves an image as it is
-DIHEDRAL = 8  # draws below this are the flips and quarter turns; any other seeds a random warp
+PLAIN = 0  # the view that leaves an image as it is
+DIHEDRAL = 8  # views below this are the flips and quarter turns; any other seeds a random warp
 
 
 def decode(jpeg: tf.Tensor) -> tf.Tensor:
@@ -24,16 +24,16 @@ def to_size(images: tf.Tensor, size: int) -> tf.Tensor:
     return floats if images.shape[-2] == size else tf.image.resize(floats, (size, size), antialias=True)
 
 
-def transforms(draws: np.ndarray, size: int, config: Config) -> np.ndarray:
-    """The affine transform of each draw: flip, rotation, zoom and shift about the image's centre."""
-    matrices = np.zeros((len(draws), 6), np.float32)
+def transforms(views: np.ndarray, size: int, config: Config) -> np.ndarray:
+    """The affine transform of each view: flip, rotation, zoom and shift about the image's centre."""
+    matrices = np.zeros((len(views), 6), np.float32)
     centre = np.full(2, (size - 1) / 2)
-    for matrix, draw in zip(matrices, draws, strict=True):
-        if draw < DIHEDRAL:
-            linear = np.linalg.matrix_power([[0, -1], [1, 0]], int(draw) // 2) * [1 - 2 * (int(draw) % 2), 1]
+    for matrix, view in zip(matrices, views, strict=True):
+        if view < DIHEDRAL:
+            linear = np.linalg.matrix_power([[0, -1], [1, 0]], int(view) // 2) * [1 - 2 * (int(view) % 2), 1]
             shift = np.zeros(2)
         else:
-            random = np.random.default_rng(int(draw)).uniform(-1, 1, 6)
+            random = np.random.default_rng(int(view)).uniform(-1, 1, 6)
             angle = np.radians(config.rotation) * random[0]
             linear = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
             linear *= (1 + config.zoom * random[1]) * (np.sign(random[2:4]) if config.flip else 1)

@@ -1,13 +1,13 @@
-"""Each phase's epoch as a list of batches of row numbers. All of an epoch's randomness is drawn here.
+"""An epoch as a list of batches of row numbers. All of an epoch's randomness is drawn here.
 
-A batch has P primaries and, after phase 1, a pool of C context images:
+A batch has P primaries and, where there is context, a pool of C context images:
 
-    primary, primary_draw   (P,)  rows, and the draws that pick their augmentation
+    primary, primary_view   (P,)  rows, and the numbers that pick their augmented views
     label, real             (P,)  `real` is 0 in padding, which repeats real rows
-    context, context_draw   (C,)  the pool
+    context, context_view   (C,)  the pool
     context_label           (C,)
     index                   (P, slots)  each primary's places in the pool, or EMPTY
-    slot                    (P,)  in phase 3, each primary's own place in the pool
+    slot                    (P,)  in patient groups, each primary's own place in the pool
 """
 
 from collections.abc import Sequence
@@ -23,27 +23,36 @@ Batch = dict[str, np.ndarray]
 Rng = np.random.Generator
 
 
-def draws(rng: Rng, count: int) -> np.ndarray:
+def random_views(rng: Rng, count: int) -> np.ndarray:
     return rng.integers(8, 2**62, count)
 
 
-def primaries(rows: np.ndarray, target: np.ndarray, config: Config, rng: Rng) -> np.ndarray:
+def class_weights(labels: np.ndarray, config: Config, sampled: bool = False) -> tuple[float, float]:
+    """Weights that give positives `positive_share` of the loss, unless they are `sampled` to that share."""
+    share, wanted = float(labels.mean()), config.positive_share
+    instead = config.imbalance == "oversample" and not sampled and share < wanted
+    if (config.imbalance == "weights" or instead) and 0 < share < 1:
+        return (1 - wanted) / (1 - share), wanted / share
+    return 1.0, 1.0
+
+
+def primaries(rows: np.ndarray, labels: np.ndarray, config: Config, rng: Rng) -> np.ndarray:
     """An epoch's primaries in random order: each row once, and positives more often if oversampled."""
-    positives = rows[target[rows] == 1]
+    positives = rows[labels[rows] == 1]
     if config.imbalance == "oversample" and len(positives):
         wanted = round((len(rows) - len(positives)) * config.positive_share / (1 - config.positive_share))
         rows = np.concatenate([rows, np.resize(rng.permutation(positives), max(wanted - len(positives), 0))])
     return rng.permutation(rows)
 
 
-def single_images(rows: np.ndarray, target: np.ndarray, config: Config, rng: Rng) -> list[Batch]:
-    """Phase 1: images shuffled across patients. The last batch is filled up from the first."""
-    order = primaries(rows, target, config, rng)
+def single_images(rows: np.ndarray, labels: np.ndarray, config: Config, rng: Rng) -> list[Batch]:
+    """Images shuffled across patients. The last batch is filled up from the first."""
+    order = primaries(rows, labels, config, rng)
     shape = -(-len(order) // config.batch_size), config.batch_size
     picked, real = np.resize(order, shape), np.arange(np.prod(shape)).reshape(shape) < len(order)
-    views = np.resize(draws(rng, len(order)), shape)
+    views = np.resize(random_views(rng, len(order)), shape)
     return [
-        {"primary": p, "primary_draw": v, "label": target[p].astype(np.float32), "real": r.astype(np.float32)}
+        {"primary": p, "primary_view": v, "label": labels[p].astype(np.float32), "real": r.astype(np.float32)}
         for p, v, r in zip(picked, views, real, strict=True)
     ]
 
@@ -60,31 +69,31 @@ def random_siblings(rows: np.ndarray, table: pd.DataFrame, count: int, rng: Rng)
 
 
 def with_siblings(rows: np.ndarray, table: pd.DataFrame, config: Config, rng: Rng) -> list[Batch]:
-    """Phase 2: as phase 1, each primary with siblings of its own, which cost only a look-up in the cache."""
-    target = table["target"].to_numpy()
-    batches = single_images(rows, target, config, rng)
+    """Single images, each with siblings of its own. In a cache these cost only a look-up."""
+    labels = table["target"].to_numpy()
+    batches = single_images(rows, labels, config, rng)
     siblings = random_siblings(rows, table, config.context, rng)
     for batch in batches:
         chosen = siblings[batch["primary"]]
         pool = np.where(chosen == EMPTY, batch["primary"][:, None], chosen).ravel()
         index = np.where(chosen == EMPTY, EMPTY, np.arange(chosen.size).reshape(chosen.shape))
-        batch |= _context(pool, draws(rng, len(pool)), index, target, config, rng)
+        batch |= _context(pool, random_views(rng, len(pool)), index, labels, config, rng)
     return batches
 
 
 def _context(
-    pool: np.ndarray, views: np.ndarray, index: np.ndarray, target: np.ndarray, config: Config, rng: Rng
+    pool: np.ndarray, views: np.ndarray, index: np.ndarray, labels: np.ndarray, config: Config, rng: Rng
 ) -> Batch:
     """Drop context at random (section IV-D4), and with the paper's option, put black in every gap."""
     index = np.where(rng.random(index.shape) < config.context_dropout, EMPTY, index)
-    labels = target[pool]
+    known = labels[pool]
     if config.missing_context == "black":
         index = np.where(index == EMPTY, len(pool), index)
-        pool, views, labels = np.append(pool, BLACK), np.append(views, 0), np.append(labels, 0)
+        pool, views, known = np.append(pool, BLACK), np.append(views, 0), np.append(known, 0)
     return {
         "context": pool,
-        "context_draw": views,
-        "context_label": labels.astype(np.float32),
+        "context_view": views,
+        "context_label": known.astype(np.float32),
         "index": index.astype(np.int32),
     }
 
@@ -143,8 +152,8 @@ def batch_shape(rows: np.ndarray, patient: np.ndarray, config: Config) -> tuple[
 def packed_groups(
     rows: np.ndarray, table: pd.DataFrame, shape: tuple[int, int], config: Config, rng: Rng
 ) -> list[Batch]:
-    """Phase 3: patient groups packed into batches of one shape, so that no step is traced twice."""
-    target, lesion = table["target"].to_numpy(), table["lesion"].to_numpy()
+    """Patient groups packed into batches of one shape, so that no step is traced twice."""
+    labels, lesion = table["target"].to_numpy(), table["lesion"].to_numpy()
     groups, needs = _in_packing_order(patient_groups(rows, table["patient"].to_numpy(), config, rng), rng)
     bins = patient_rows(_first_fit(needs, shape))
     batches = []
@@ -157,13 +166,13 @@ def packed_groups(
         allowed = (owner == owner[slot, None]) & (lesion[pool] != lesion[pool[slot], None])
         index = first_allowed(np.broadcast_to(np.arange(len(pool)), allowed.shape), allowed, config.context)
         index = np.pad(index, [(0, 0), (0, config.context - index.shape[1])], constant_values=EMPTY)
-        pool, views = np.resize(pool, shape[1]), draws(rng, shape[1])
+        pool, views = np.resize(pool, shape[1]), random_views(rng, shape[1])
         batch = {
             "primary": pool[slot],
-            "primary_draw": views[slot],
-            "label": target[pool[slot]].astype(np.float32),
+            "primary_view": views[slot],
+            "label": labels[pool[slot]].astype(np.float32),
             "real": (np.arange(shape[0]) < len(scored)).astype(np.float32),
             "slot": slot.astype(np.int32),
         }
-        batches.append(batch | _context(pool, views, index, target, config, rng))
+        batches.append(batch | _context(pool, views, index, labels, config, rng))
     return batches

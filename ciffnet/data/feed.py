@@ -34,11 +34,11 @@ def feed(
     def load(batch: Batch) -> list[Shard]:
         loaded = []
         for part in (shard(batch, replica, replicas) for replica in local):
-            inputs = {role: source.take(part[role], part[f"{role}_draw"]) for role in roles}
+            inputs = {role: source.take(part[role], part[f"{role}_view"]) for role in roles}
             rest = {
                 k: tf.constant(v)
                 for k, v in part.items()
-                if k.removesuffix("_draw") not in ("primary", "context")
+                if k.removesuffix("_view") not in ("primary", "context")
             }
             loaded.append(inputs | rest)
         return loaded

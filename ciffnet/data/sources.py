@@ -15,8 +15,8 @@ from tfrecords_tools.records import Records
 
 
 class Source(Protocol):
-    def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
-        """One input for each row, in the view that its draw picks. Draw 0 is the plain image."""
+    def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
+        """One input for each row, in the view of that number. View 0 is the plain image."""
 
 
 class Images:
@@ -36,11 +36,11 @@ class Images:
         self._checksum = tf.function(self._fingerprint, input_signature=[jpegs], autograph=False)
         self.known_checksums: dict[int, int] = {}
 
-    def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
+    def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
         with tf.device("CPU:0"):
-            if not draws.any():
+            if not views.any():
                 return self._plain(self._jpegs(rows))
-            return self._warped(self._jpegs(rows), augment.transforms(draws, self.size, self.config))
+            return self._warped(self._jpegs(rows), augment.transforms(views, self.size, self.config))
 
     def checksums(self, rows: np.ndarray) -> np.ndarray:
         """The checksum of each image's stored pixels."""
@@ -88,9 +88,9 @@ class Arrays:
             for position, row in enumerate(rows.tolist())
         }
 
-    def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
+    def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
         places = (self._places[row] for row in rows.tolist())
         picked = [
-            array[draw % len(array), at] for (array, at), draw in zip(places, draws.tolist(), strict=True)
+            array[view % len(array), at] for (array, at), view in zip(places, views.tolist(), strict=True)
         ]
         return tf.cast(tf.constant(np.stack(picked)), tf.float32)

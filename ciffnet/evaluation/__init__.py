@@ -1,1 +1,1 @@
-"""Metrics, intervals, controls and the report. Nothing here imports TensorFlow."""
+"""Statistics alone: frames in, figures out."""

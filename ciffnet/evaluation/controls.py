@@ -9,11 +9,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from ciffnet.evaluation.folds import parts
 from ciffnet.evaluation.intervals import Interval, interval, resampled
 from ciffnet.evaluation.metrics import auc
-from ciffnet.evaluation.scored import parts
-from ciffnet.evaluation.summary import baseline_predictions, control_predictions
-from ciffnet.runs import Run
 
 NAMES = {
     "model": "the model",
@@ -24,27 +22,6 @@ NAMES = {
     "masked": "the model, context masked",
     "swapped": "the model, another patient's context",
 }
-
-
-def control_scores(rows: pd.DataFrame, run: Run, phase: int) -> dict[str, np.ndarray]:
-    """By name, the scores of each control and baseline that covers all of `rows`."""
-    scores = {"model": rows["target"].to_numpy()}
-
-    def add(name: str, predictions: pd.DataFrame) -> None:
-        if len(predictions) and rows["image_name"].isin(predictions["image_name"]).all():
-            scores[name] = predictions.set_index("image_name")["target"][rows["image_name"]].to_numpy()
-
-    if phase > 1:
-        add("no_context", control_predictions(run, phase))
-    if "no_context" in scores and (combined := with_metadata(rows, scores["no_context"])) is not None:
-        scores["no_context_plus_metadata"] = combined
-    scores["count_only"] = -rows["count"].to_numpy()
-    if phase > 1:
-        add("phase_1", run.predictions(1))
-    scores |= {name: rows[name].to_numpy() for name in ("masked", "swapped") if name in rows}
-    for name, predictions in baseline_predictions(run).items():
-        add(name, predictions)
-    return scores
 
 
 def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ciffnet.evaluation.folds import parts
 from ciffnet.evaluation.intervals import with_intervals
 from ciffnet.evaluation.metrics import confusion, threshold_for
-from ciffnet.evaluation.scored import parts
 
 _BINS = 10
 _MOST_GROUPS = 12

@@ -1,1 +1,1 @@
-"""Scoring, ensembling, submissions and SavedModels."""
+"""Submissions and SavedModels."""

@@ -10,17 +10,17 @@ from scipy.special import expit
 
 from ciffnet.data.context import EMPTY, ring
 from ciffnet.data.sources import Images
-from ciffnet.inference.scoring import Encoder, Scorer, encode_all, with_black
 from ciffnet.models.network import Network
 from ciffnet.runtime.cluster import cluster
+from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, with_black
 from tfrecords_tools.records import Records
 
 _ROWS_AT_ONCE = 8192  # whole patients, of about this many images, have their vectors in memory
 
 
-class Judged(NamedTuple):
+class Scored(NamedTuple):
     probability: np.ndarray
-    siblings: np.ndarray  # each image's context, as places among the judged rows
+    siblings: np.ndarray  # each image's context, as places among the scored rows
     attention: np.ndarray
 
 
@@ -45,9 +45,9 @@ class Ensemble:
         patient = self.records.rows["patient"].to_numpy()
         starts = np.unique(np.searchsorted(patient, patient[::_ROWS_AT_ONCE]))
         parts = pairwise([*starts, len(patient)])
-        return np.concatenate([self.judge(np.arange(*part), context).probability for part in parts])
+        return np.concatenate([self.score(np.arange(*part), context).probability for part in parts])
 
-    def judge(self, rows: np.ndarray, context: int) -> Judged:
+    def score(self, rows: np.ndarray, context: int) -> Scored:
         """Score `rows`, which are whole patients, each beside up to `context` siblings."""
         index = np.full((len(rows), 1), EMPTY, np.int32)
         with_context = [network for network in self.networks if network.uses_context]
@@ -55,13 +55,13 @@ class Ensemble:
             patient, lesion = (self.records.rows[name].to_numpy()[rows] for name in ("patient", "lesion"))
             index = ring(patient, lesion, self.images.checksums(rows), context)
         encoded = with_black(rows, with_context[0]) if with_context else rows
-        ends = np.cumsum([1 + network.has_two_extractors for network in self.networks])
+        ends = np.cumsum([len(network.extractors) for network in self.networks])
         probability, attention = np.zeros(len(rows)), np.zeros(index.shape)
-        for draw in range(self.tta):
+        for view in range(self.tta):
             label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
-            vectors = self.encoder(encoded, label + f", view {draw + 1}" * (self.tta > 1), draw)
+            vectors = self.encoder(encoded, label + f", view {view + 1}" * (self.tta > 1), view)
             for scorer, own in zip(self.scorers, np.split(vectors, ends[:-1], axis=1), strict=True):
                 scores = scorer(own, index)
                 probability += expit(scores.logit) / (self.tta * len(self.networks))
                 attention += scores.attention / (self.tta * max(len(with_context), 1))
-        return Judged(np.minimum(probability, 1), index, attention)
+        return Scored(np.minimum(probability, 1), index, attention)

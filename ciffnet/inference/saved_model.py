@@ -9,10 +9,11 @@ from jinja2 import Environment, PackageLoader
 
 from ciffnet import __version__
 from ciffnet.evaluation.metrics import shown
-from ciffnet.runs import Run, describe_choice
-from tfrecords_tools.atomic import require_unused, whole, write_json, write_text
-from tfrecords_tools.preparation import PathLike
-from tfrecords_tools.terminal import note, start_tensorflow
+from ciffnet.runs.folder import Run, describe_choice
+from ciffnet_support.atomic import atomic_write, require_unused, write_json, write_text
+from ciffnet_support.paths import PathLike
+from ciffnet_support.quiet_tensorflow import start_tensorflow
+from ciffnet_support.terminal import note
 
 FORMAT_VERSION = 1
 DESCRIPTION = "export.json"
@@ -27,7 +28,7 @@ def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int 
     description = {
         "format_version": FORMAT_VERSION,
         **known.model_dump(include={"size", "geometry", "positive"}),
-        "context": opened.config.context if opened.config.uses_context and max(chosen.values()) > 1 else 0,
+        "context": opened.config.context if opened.uses_context(chosen) else 0,
         "folds": [
             {"fold": k, "phase": last, "weights_digest": summaries[k]["weights_digest"]}
             for k, last in chosen.items()
@@ -41,10 +42,10 @@ def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int 
     import tensorflow as tf
 
     from ciffnet.inference import serving
-    from ciffnet.inference.weights import load_networks
+    from ciffnet.runs.networks import load_networks
 
     networks = load_networks(opened, chosen)
-    with whole(path) as draft:
+    with atomic_write(path) as draft:
         try:
             serving.save(networks, known.size, known.geometry, draft)
         except tf.errors.OpError as error:

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from ciffnet.data import augment
 from ciffnet.data.context import EMPTY
-from ciffnet.inference.scoring import encode_all, fills_with_black
 from ciffnet.models.network import Network
 from ciffnet.runtime.backbones import BackboneCalls
+from ciffnet.runtime.scoring import encode_all, fills_with_black
 from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
 
 _IMAGES_AT_ONCE = 32
@@ -41,9 +41,9 @@ def _probability(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
     if any(map(fills_with_black, networks)):
         images = tf.concat([images, tf.zeros_like(images[:1])], axis=0)
         index = tf.where(index == EMPTY, count, index)
-    vectors = tf.split(_vectors(networks, images), [1 + n.has_two_extractors for n in networks], axis=1)
+    vectors = tf.split(_vectors(networks, images), [len(n.extractors) for n in networks], axis=1)
     logits = [
-        network.fuse(own[:count, 0], own[:, -1], index, training=False)["logit"]
+        network.classify(own[:count, 0], own[:, -1], index, training=False)["logit"]
         for network, own in zip(networks, vectors, strict=True)
     ]
     return tf.reduce_mean(tf.sigmoid(tf.stack(logits)), axis=0)
@@ -52,7 +52,7 @@ def _probability(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
 def _vectors(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
     """A few images at a time, so that memory does not grow with the patient."""
     steps = (tf.shape(images)[0] + _IMAGES_AT_ONCE - 1) // _IMAGES_AT_ONCE
-    shape = None, sum(1 + n.has_two_extractors for n in networks), networks[0].spec.map_shape[-1]
+    shape = None, sum(len(n.extractors) for n in networks), networks[0].features
 
     calls = BackboneCalls(networks[0].config.model_copy(update={"xla": False}), on_cpu=False)
 

@@ -25,7 +25,7 @@ class BFF(Module):
         self.width = width
         self.bfus = bfus
         self.cascade = [
-            BFU(width, last=n == bfus - 1, dtype=self.dtype_policy, name=f"bfu_{n}") for n in range(bfus)
+            BFU(width, last=n == bfus - 1, dtype=self.dtype_policy, name=f"unit_{n}") for n in range(bfus)
         ]
 
     def build(self, a_shape: Shape, b_shape: Shape) -> None:

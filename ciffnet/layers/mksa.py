@@ -35,7 +35,7 @@ class MKSA(Module):
         self.require_positive(branches=len(kernel_sizes))
         self.kernel_sizes = tuple(kernel_sizes)
         self.width = width
-        self.branches = [SA(k, width, dtype=self.dtype_policy, name=f"sa_{k}") for k in kernel_sizes]
+        self.branches = [SA(k, width, dtype=self.dtype_policy, name=f"areas_{k}x{k}") for k in kernel_sizes]
 
     def build(self, input_shape: Shape) -> None:
         for branch in self.branches:

@@ -15,7 +15,7 @@ from ciffnet.models.backbone_spec import (
     normalising,
 )
 from ciffnet.models.presets import fetch_preset, hub_class, token_stride
-from tfrecords_tools.errors import InputError
+from ciffnet_support.errors import InputError
 
 
 class Application(NamedTuple):
@@ -78,6 +78,16 @@ def rebuild_backbone(spec: BackboneSpec, name: str = "backbone") -> keras.Model:
         core = _application(spec, None)
         core = _from_stem(core) if _has_own_scaling(spec) else _with_depthwise_layers(core)
     return _wrap(core, spec, name)
+
+
+def freeze_statistics(backbone: keras.Model) -> None:
+    """Stop BatchNorm's moving statistics, whatever `training` is. Its scale and shift still learn."""
+    for layer in backbone._flatten_layers():  # Only models list their layers in public.
+        if isinstance(layer, keras.layers.BatchNormalization):
+            learnt = layer.trainable_weights
+            layer.trainable = False
+            for variable in learnt:
+                variable.trainable = True
 
 
 def _wrap(core: keras.Model, spec: BackboneSpec, name: str) -> keras.Model:

@@ -20,11 +20,11 @@ def build_neck(map_shape: tuple[int, ...], config: Config, name: str = "neck") -
 def build_classifier(features: int, config: Config) -> keras.Model:
     """Phase 1's classifier: feature vector to logit."""
     vectors = keras.Input((features,), name="features")
-    x = Dropout(config.dropout)(Standardise(dtype="float32", name="standardise")(vectors))
+    x = Dropout(config.dropout, name="drop")(Standardise(dtype="float32", name="standardise")(vectors))
     return keras.Model(vectors, _logit(x, "logit", zero=config.freeze_backbone), name="classifier")
 
 
-def build_head(features: int, config: Config) -> keras.Model:
+def build_head(features: int, config: Config, uses_context: bool) -> keras.Model:
     """Fusion and both classifiers (equations 3 to 7).
 
     Inputs are `primary` (P, features), `context` (C, features) and `index` (P, slots), which lists each
@@ -37,13 +37,14 @@ def build_head(features: int, config: Config) -> keras.Model:
     standardise = Standardise(dtype="float32", name="standardise")
 
     def project(role: str) -> Tensor:
-        return Dense(width, name=f"project_{role}")(Dropout(config.dropout)(standardise(inputs[role])))
+        dropped = Dropout(config.dropout, name=f"drop_{role}")(standardise(inputs[role]))
+        return Dense(width, name=f"project_{role}")(dropped)
 
     def hidden(x: Tensor, name: str) -> Tensor:
         return Dense(width, "relu", kernel_initializer="he_normal", name=name)(x)
 
     evidence = [project("primary")]
-    if config.uses_context:
+    if uses_context:
         inputs["context"] = keras.Input((features,), name="context")
         inputs["index"] = keras.Input((None,), dtype="int32", name="index")
         pool = project("context")

@@ -4,6 +4,8 @@ from keras import ops
 
 from ciffnet.layers.base import Tensor
 
+ClassWeights = tuple[float, float]  # of negative and of positive lesions
+
 
 def lesion_loss(
     labels: Tensor, logits: Tensor, class_weights: tuple[float, float] = (1.0, 1.0), gamma: float = 0.0

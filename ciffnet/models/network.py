@@ -1,66 +1,77 @@
-"""CIFF-Net's parts at each phase, and the functional models that compose them."""
+"""What all architectures share: named parts that grow stage by stage, and the way through them."""
 
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from ciffnet.config import Config, check_backbone
+from ciffnet.config import Config
 from ciffnet.layers.base import Tensor
-from ciffnet.models.backbones import BackboneSpec, fetch_backbone, rebuild_backbone
-from ciffnet.models.heads import build_classifier, build_head, build_neck
+from ciffnet.models.backbone_spec import BackboneSpec
+from ciffnet.models.stage import Stage
+from ciffnet_support.errors import InputError
 
 
 class Network:
-    """The parts of one model, by name.
+    """One model's parts, by name. An architecture is a subclass that defines `stages_for`.
 
-    Phase 1 has `backbone`, `neck` and `classifier`, and phase 2 adds `head`. Both extractors equal phase
-    1's until phase 3, so only that phase adds `context_backbone` and `context_neck`. A frozen backbone
-    serves both roles, and may be left out (None) where its feature maps are cached.
+    An image passes through `backbone` and `neck` to a feature vector, and `classify` turns vectors into
+    logits. Context images use `context_backbone` and `context_neck`, where a stage has added those.
+    A frozen backbone may be left out (None) where its feature maps are cached.
     """
 
     def __init__(self, config: Config, spec: BackboneSpec, backbone: keras.Model | None) -> None:
-        self.config, self.spec = config, spec
+        self.config, self.spec, self.stages, self.phase = config, spec, self.stages_for(config), 0
         self.parts: dict[str, keras.Model] = {"backbone": backbone} if backbone is not None else {}
-        self.parts["neck"] = build_neck(spec.map_shape, config)
-        self.parts["classifier"] = build_classifier(spec.map_shape[-1], config)
 
-    def grow(self, phase: int) -> None:
-        """Add the parts that phase 2 or 3 brings."""
-        config, parts = self.config, self.parts
-        if phase == 2:
-            parts["head"] = build_head(self.spec.map_shape[-1], config)
-        elif config.uses_context and not config.shared_extractor:
-            parts["context_neck"] = build_neck(self.spec.map_shape, config, "context_neck")
-            parts["context_neck"].set_weights(parts["neck"].get_weights())
-            if not config.freeze_backbone:
-                parts["context_backbone"] = rebuild_backbone(self.spec, "context_backbone")
-                parts["context_backbone"].set_weights(parts["backbone"].get_weights())
-        for name, part in parts.items():
-            if name.endswith("backbone"):
-                freeze_statistics(part)
+    @staticmethod
+    def stages_for(config: Config) -> list[Stage]:
+        raise NotImplementedError
 
-    def trained_in(self, phase: int) -> dict[str, keras.Model]:
-        def trains(name: str) -> bool:
-            if phase == 2:
-                return name == "head"
-            if name == "classifier":
-                return phase == 1 or self.config.residual
-            return not (name == "backbone" and self.config.freeze_backbone)
+    @staticmethod
+    def without_context() -> dict[str, Any]:
+        """The settings that take the context out of this architecture, for its control."""
+        return {}
 
-        return {name: part for name, part in self.parts.items() if trains(name)}
+    @classmethod
+    def with_defaults(cls, config: Config) -> Config:
+        """The config with a number of epochs and a learning rate for each stage."""
+        stages = cls.stages_for(config)
+        defaults = {"epochs": [s.epochs for s in stages], "learning_rates": [s.learning_rate for s in stages]}
+        for key in defaults:
+            if (given := getattr(config, key)) and len(given) != len(stages):
+                raise InputError(
+                    f"Bad setting {key} = {given}: needs {len(stages)} values, one for each phase."
+                )
+        return config.updated({key: values for key, values in defaults.items() if not getattr(config, key)})
+
+    def grow(self) -> None:
+        """Go on to the next stage, and add its parts."""
+        self.phase += 1
+        if self.stage.build:
+            self.stage.build(self)
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[self.phase - 1]
+
+    @property
+    def trained_parts(self) -> dict[str, keras.Model]:
+        learning = set(self.stage.trains) - ({"backbone"} if self.config.freeze_backbone else set())
+        return {name: part for name, part in self.parts.items() if name in learning}
 
     @property
     def uses_context(self) -> bool:
-        return "head" in self.parts and self.config.uses_context
+        return self.stage.uses_context
 
     @property
-    def has_two_extractors(self) -> bool:
-        return "context_neck" in self.parts
+    def extractors(self) -> tuple[str, ...]:
+        """The roles that have an extractor of their own."""
+        return ("primary", "context") if "context_neck" in self.parts else ("primary",)
 
-    def part(self, name: str, role: str) -> keras.Model | None:
-        """The `backbone` or `neck` that serves the `primary` or `context` role."""
-        return self.parts.get(f"{role}_{name}", self.parts.get(name))
+    @property
+    def features(self) -> int:
+        return int(self.parts["neck"].output.shape[-1])
 
     def encode(
         self,
@@ -70,21 +81,15 @@ class Network:
         through: Callable[..., Tensor] | None = None,
     ) -> Tensor:
         """Images, or maps if there is no backbone, to vectors. `through` replaces the plain backbone call."""
-        if (backbone := self.part("backbone", role)) is not None:
+        if (backbone := self.parts.get(f"{role}_backbone", self.parts.get("backbone"))) is not None:
             inputs = through(backbone, inputs) if through else backbone(inputs, training=training)
         return self.parts.get(f"{role}_neck", self.parts["neck"])(inputs, training=training)
 
-    def fuse(
+    def classify(
         self, primary: Tensor, context: Tensor = None, index: Tensor = None, training: bool | None = None
     ) -> dict[str, Tensor]:
-        """Vectors to `logit` and, where there is context, `context_logit` and `attention`."""
-        if "head" not in self.parts:
-            return {"logit": self.parts["classifier"](primary, training=training)}
-        inputs = {"primary": primary} | ({"context": context, "index": index} if self.uses_context else {})
-        outputs = dict(self.parts["head"](inputs, training=training))
-        if self.config.residual:
-            outputs["logit"] = outputs["logit"] + self.parts["classifier"](primary, training=training)
-        return outputs
+        """Vectors to `logit`, with whatever else the loss needs and, where there is context, `attention`."""
+        return {"logit": self.parts["classifier"](primary, training=training)}
 
     def compose(self) -> keras.Model:
         """One functional model of the parts, which shares their weights."""
@@ -94,41 +99,4 @@ class Network:
             inputs["context"] = keras.Input(image, name="context")
             inputs["index"] = keras.Input((None,), dtype="int32", name="index")
         vectors = {role: self.encode(inputs[role], role) for role in ("primary", "context") if role in inputs}
-        return keras.Model(inputs, self.fuse(**vectors, index=inputs.get("index")), name="ciffnet")
-
-
-def freeze_statistics(model: keras.Model) -> None:
-    """Stop BatchNorm's moving statistics, whatever `training` is. Its scale and shift still learn."""
-    for layer in model._flatten_layers():
-        if isinstance(layer, keras.layers.BatchNormalization):
-            learnt = layer.trainable_weights
-            layer.trainable = False
-            for variable in learnt:
-                variable.trainable = True
-
-
-def new_network(phase: int, settings: dict[str, Any]) -> Network:
-    config = Config().updated({"size": 384} | settings)
-    check_backbone(config)
-    backbone, spec = fetch_backbone(config.backbone, config.weights, config.size or 384)
-    backbone.trainable = not config.freeze_backbone
-    network = Network(config, spec, backbone)
-    for later in range(2, phase + 1):
-        network.grow(later)
-    return network
-
-
-def build_single_image(**settings: Any) -> keras.Model:
-    """Phase 1's model: `{"primary": images}` in 0-255 RGB to `{"logit": (P,)}`. Takes any run settings."""
-    return new_network(1, settings).compose()
-
-
-def build_ciffnet(**settings: Any) -> keras.Model:
-    """The whole model, in the form in which each image passes once through each extractor.
-
-    Inputs are `primary` (P, size, size, 3) and `context` (C, size, size, 3) in 0-255 RGB, and `index`
-    (P, slots), which lists each primary's context images, with -1 for an empty slot. Outputs are `logit`
-    (P,), `context_logit` (C,) and `attention` (P, slots). P and C may differ, so call the model itself
-    and not its `predict`. It takes any run settings: `build_ciffnet(backbone="tiny", size=64, bfus=1)`.
-    """
-    return new_network(3, settings).compose()
+        return keras.Model(inputs, self.classify(**vectors, index=inputs.get("index")), name="ciffnet")

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ciffnet.models.backbone_spec import TORCH, BackboneSpec, import_extra, normalising
-from tfrecords_tools.errors import InputError
+from ciffnet_support.errors import InputError
 
 # For presets that say nothing of their input scaling.
 _USUAL_SCALING = {"DINOV2Backbone": TORCH, "ResNetBackbone": TORCH, "ViTBackbone": normalising(0.5, 0.5)}

@@ -25,10 +25,8 @@ class BackboneCalls:
     def train(self, backbone: keras.Model, images: tf.Tensor) -> tf.Tensor:
         return self.pass_of(backbone).train(images, self.plan)
 
-    def fit_in_memory(self, network: Network, passes: Sequence[int]) -> Choice | None:
+    def fit_in_memory(self, network: Network, passes: Sequence[int]) -> Choice:
         """Choose the plan for a step in which each device makes `passes` of so many images."""
-        if "backbone" not in network.parts:
-            return None
         load = Load(tuple(passes), sum(part.count_params() for part in network.parts.values()))
         value_bytes = 4 if self.config.precision == "float32" else 2
         backbone = self.pass_of(network.parts["backbone"])

@@ -10,8 +10,8 @@ import numpy as np
 
 from ciffnet.config import Config
 from ciffnet.runtime import devices, process
-from tfrecords_tools.errors import InputError
-from tfrecords_tools.terminal import note
+from ciffnet_support.errors import InputError
+from ciffnet_support.terminal import note
 
 if TYPE_CHECKING:
     from ciffnet.runtime.backbones import BackboneCalls

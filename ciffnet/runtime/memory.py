@@ -11,7 +11,7 @@ import tensorflow as tf
 from ciffnet.runtime.backbone_pass import BackbonePass, Plan, run_nodes
 from ciffnet.runtime.convolutions import Unit
 from ciffnet.runtime.graph import Block, Node
-from tfrecords_tools.errors import InputError
+from ciffnet_support.errors import InputError
 
 # The first three are fitted to peaks measured on a CPU, and lie a little above them.
 _PROCESS_BYTES = 1.7e9  # TensorFlow and its graphs; on a GPU, the CUDA context and cuDNN's workspace

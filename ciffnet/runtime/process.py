@@ -6,7 +6,8 @@ import platform
 import sys
 from functools import cache
 
-from tfrecords_tools.terminal import note, start_tensorflow
+from ciffnet_support.quiet_tensorflow import start_tensorflow
+from ciffnet_support.terminal import note
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 

@@ -1,1 +1,1 @@
-"""The three phases, the distributed step and checkpoints."""
+"""The loop and the distributed step, which train any stage of any architecture."""

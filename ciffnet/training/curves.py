@@ -11,8 +11,8 @@ from matplotlib.ticker import MaxNLocator
 def plot_history(
     history: Sequence[Mapping[str, Any]], title: str, chosen: int, monitor: str, path: Path
 ) -> None:
-    watched = "reported fold (optimistic)" if monitor == "fold" else "inner split"
-    panels = {"Loss": {"loss": "training", "val_loss": watched}, "AUC": {"val_auc": watched}}
+    validation = "reported fold (optimistic)" if monitor == "fold" else "inner split"
+    panels = {"Loss": {"loss": "training", "val_loss": validation}, "AUC": {"val_auc": validation}}
     if monitor == "train":
         panels = {"Loss": {"loss": "training"}}
     panels["Learning rate"] = {"learning_rate": ""}

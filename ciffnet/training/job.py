@@ -6,21 +6,20 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ciffnet import runs
 from ciffnet.config import Config, read_settings
-from ciffnet.runs import Run
+from ciffnet.data.splits import describe, make_split
+from ciffnet.runs import folder, resuming
+from ciffnet.runs.folder import Run
 from ciffnet.runtime.cluster import cluster, role
-from ciffnet.training import opening
-from ciffnet.training.split import describe, make_split
-from tfrecords_tools.atomic import sweep, write_text
+from ciffnet_support.atomic import remove_drafts, write_text
+from ciffnet_support.errors import InputError, RunError
+from ciffnet_support.paths import PathLike
+from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import to_csv
-from tfrecords_tools.errors import InputError, RunError
-from tfrecords_tools.preparation import PathLike
 from tfrecords_tools.records import Records
-from tfrecords_tools.terminal import note
 
 if TYPE_CHECKING:
-    from ciffnet.training.phases import Trainer
+    from ciffnet.training.trainer import Trainer
 
 
 def train(
@@ -40,45 +39,50 @@ def train(
     """Train up to `phase`, resuming whatever is unfinished. The arguments are the flags of `ciffnet train`.
 
     Any setting may be given as a keyword, and overrides the `config` file. `callbacks` are Keras
-    callbacks, which hear of the start and end of each phase and epoch.
+    callbacks, to which each phase is one `fit` of the whole model.
     """
     settings = read_settings(Path(config) if config else None) | settings
-    replicas = Config().updated(settings).cpu_replicas
-    last, path = max(runs.choose(phase, runs.PHASES, "--phase")), Path(run)
-    source = Run(init_from) if init_from else None
+    Config().updated(settings)  # A bad setting is named before anything is opened.
+    path, source = Path(run), Run(init_from) if init_from else None
     if source and source.path.resolve() == path.resolve():
         raise InputError("--init-from must be another run than --run.")
-    main, more = opening.open_records(path, records, extra, source)
-    folds = runs.choose(fold, range(main.manifest.folds), "--fold")
+    main, more = resuming.open_records(path, records, extra, source)
+    planned = resuming.preview(path, main, more, settings, source)
+    folds, last = (
+        folder.choose(fold, planned.folds, "--fold"),
+        max(folder.choose(phase, planned.phases, "--phase")),
+    )
     if dry_run:
-        return _dry_run(opening.preview(path, main, more, settings, source), main, more, folds, last)
+        return _dry_run(planned, main, more, folds, last)
     chief, workers = role()
     with ExitStack() as stack:
         stack.enter_context(_reporting())
         if chief:
-            stack.enter_context(opening.holding(path, folds))
-            opened = opening.open_run(path, main, more, settings, source, folds)
+            stack.enter_context(resuming.holding(path, folds))
+            opened = resuming.open_run(path, main, more, settings, source, folds)
             for number in folds if source else ():
-                opening.inherit_first_phase(opened, source or opened, number)
+                resuming.inherit_first_phase(opened, source or opened, number)
         if workers > 1:
-            cluster(replicas, True).exchange()
+            cluster(planned.config.cpu_replicas, True).exchange()
         opened = Run(path)
         _train_folds(opened, main, more, folds, last, callbacks)
-    if controls and last > 1 and opened.config.uses_context:
-        note("Training the no-context control: the same recipe, from the same phase 1, without CFF and CCFF.")
-        same: dict[str, Any] = opened.config.model_dump() | {"cff": False, "ccff": False}
-        train(
-            main.path,
-            opened.control,
-            phase=last,
-            fold=fold,
-            extra=more.path if more else None,
-            init_from=path,
-            **same,
-        )
+    if controls and _uses_context(opened.config, last):
+        note("Training the no-context control: the same recipe without the siblings.")
+        changes = resuming.architecture_of(opened.config).without_context()
+        shares_first_phase = not changes.keys() & resuming.inherited_settings(opened.config)
+        same: dict[str, Any] = opened.config.model_dump() | changes
+        inputs: dict[str, Any] = {
+            "extra": more and more.path,
+            "init_from": path if shares_first_phase else None,
+        }
+        train(main.path, opened.control, phase=last, fold=fold, **inputs, **same)
     elif controls:
         note("No control to train: this run uses no context so far.")
     return opened
+
+
+def _uses_context(config: Config, phases: int) -> bool:
+    return any(stage.uses_context for stage in resuming.architecture_of(config).stages_for(config)[:phases])
 
 
 def _dry_run(run: Run, records: Records, extra: Records | None, folds: Sequence[int], last: int) -> Run:
@@ -109,9 +113,9 @@ def _train_folds(
             one.verify()
         devices = cluster(config.cpu_replicas, True)
         devices.announce(config)
-        from ciffnet.training.phases import Trainer
+        from ciffnet.training.trainer import Trainer
 
-        if config.uses_context and last > 1 and records.manifest.patients == len(records):
+        if _uses_context(config, last) and records.manifest.patients == len(records):
             note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")
         return Trainer(run, records, extra, devices)
 
@@ -137,7 +141,7 @@ def _train_folds(
                 for remark in split.remarks:
                     note(f"Fold {fold}: {remark}")
                 if role()[0]:
-                    sweep(run.fold(fold))
+                    remove_drafts(run.fold(fold))
                     write_text(run.split(fold), to_csv(describe(split, records)))
             ready.train(fold, phase, split, callbacks)
 

@@ -8,36 +8,47 @@ import tensorflow as tf
 
 from ciffnet.config import Config
 from ciffnet.data.feed import Shard
+from ciffnet.runs import weights
 from ciffnet.runtime.cluster import Cluster
 
+_BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7  # Keras's defaults
 
-class ScaledAdam(keras.optimizers.Adam):
+
+class ScaledAdam(keras.optimizers.Optimizer):
     """Adam with a factor on each variable's rate, in the order in which it was built.
 
-    TensorFlow's fused kernel does Keras's arithmetic in one pass, and is much quicker to trace.
+    TensorFlow's fused kernel does the arithmetic of Keras's Adam in one pass, and is much quicker to trace.
     """
 
     def __init__(self, factors: Sequence[float], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.factors = tuple(factors)
 
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if not self.built:
+            super().build(variables)
+            self.momentums, self.velocities = self.add_optimizer_variables(
+                variables, ["momentum", "velocity"]
+            )
+
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        # Keras has no public way to find the slots of a variable, or of its copy on a replica.
         n, step = self._get_variable_index(variable), tf.cast(self.iterations.value + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
-            m=self._momentums[n].value.handle,
-            v=self._velocities[n].value.handle,
-            beta1_power=tf.pow(self.beta_1, step),
-            beta2_power=tf.pow(self.beta_2, step),
+            m=self.momentums[n].value.handle,
+            v=self.velocities[n].value.handle,
+            beta1_power=tf.pow(_BETA_1, step),
+            beta2_power=tf.pow(_BETA_2, step),
             lr=learning_rate * self.factors[n],
-            beta1=self.beta_1,
-            beta2=self.beta_2,
-            epsilon=self.epsilon,
+            beta1=_BETA_1,
+            beta2=_BETA_2,
+            epsilon=_EPSILON,
             grad=gradient,
         )
 
 
-def whole_pool(vectors: tf.Tensor) -> tf.Tensor:
+def gather_pool(vectors: tf.Tensor) -> tf.Tensor:
     """Every replica's vectors, on each replica. Gradients flow back to the replica that encoded them."""
     context = tf.distribute.get_replica_context()
     if context.num_replicas_in_sync == 1:
@@ -50,6 +61,7 @@ class Step:
 
     A shard's `real` holds each primary's share of the update, so the replicas' sums add up to the mean
     over all real primaries, however unevenly they are spread over replicas and accumulated batches.
+    Keras's own accumulation would weigh batches alike, and carry an epoch's last ones into the next.
     """
 
     def __init__(
@@ -62,13 +74,12 @@ class Step:
         config: Config,
     ) -> None:
         self.cluster, self.loss = cluster, loss
-        pairs = [
-            (v, factors.get(name, 1.0)) for name, part in parts.items() for v in part.variables if v.trainable
-        ]
-        self.variables = [variable for variable, _ in pairs]
+        self.named = {name: v for name, v in weights.named(parts, seeds=True).items() if v.trainable}
+        self.variables = list(self.named.values())
         self.scaled = config.precision == "mixed_float16"
         with cluster.strategy.scope():
-            self.optimizer = ScaledAdam([factor for _, factor in pairs], learning_rate=rate)
+            rates = [factors.get(weights.group_of(name), 1.0) for name in self.named]
+            self.optimizer = self.adam = ScaledAdam(rates, learning_rate=rate)
             if self.scaled:
                 self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
             self.optimizer.build(self.variables)
@@ -107,11 +118,22 @@ class Step:
         for variable, mean in zip(self._statistics, means, strict=True):
             variable.assign(mean)
 
-    def state(self) -> dict[str, list[keras.Variable]]:
-        if not self.scaled:
-            return {"optimizer": self.optimizer.variables}
-        scale = [self.optimizer.step_counter, self.optimizer.dynamic_scale]
-        return {"optimizer": self.optimizer.inner_optimizer.variables, "loss_scale": scale}
+    def state(self) -> weights.Variables:
+        """The optimiser's variables by name, in the order in which version 1 numbered them."""
+        found = {
+            "optimizer/iterations": self.adam.iterations,
+            "optimizer/learning_rate": self.adam.learning_rate,
+        }
+        for name, momentum, velocity in zip(
+            self.named, self.adam.momentums, self.adam.velocities, strict=True
+        ):
+            found |= {f"optimizer/{name}/momentum": momentum, f"optimizer/{name}/velocity": velocity}
+        if self.scaled:
+            found |= {
+                "loss_scale/steps": self.optimizer.step_counter,
+                "loss_scale/scale": self.optimizer.dynamic_scale,
+            }
+        return found
 
     def _everywhere(self, shards: list[Shard], update: bool) -> tf.Tensor:
         losses = self.cluster.run(lambda shard: self._on_replica(shard, update), shards)

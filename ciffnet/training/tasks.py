@@ -1,114 +1,112 @@
-"""What each phase trains, and on what (section III-G)."""
+"""A network's present stage as work for the loop: its batches, their loss and its memory plan."""
 
 from collections.abc import Callable
 from functools import partial
 
+import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from ciffnet.config import Config
 from ciffnet.data import batches
-from ciffnet.data.feed import Shard
+from ciffnet.data.batches import Batch, class_weights
+from ciffnet.data.feed import Shard, feed
 from ciffnet.data.sources import Source
-from ciffnet.models.loss import compound_loss, lesion_loss
+from ciffnet.data.splits import Split
 from ciffnet.models.network import Network
+from ciffnet.models.stage import Stage
 from ciffnet.runtime.cluster import Cluster
-from ciffnet.training.loop import Task
-from ciffnet.training.step import whole_pool
+from ciffnet.training.step import Step, gather_pool
+from ciffnet_support.terminal import progress
 
 
-def class_weights(target: np.ndarray, config: Config, sampled: bool = False) -> tuple[float, float]:
-    """Weights that give positives `positive_share` of the loss, unless they are `sampled` to that share."""
-    share, wanted = float(target.mean()), config.positive_share
-    instead = config.imbalance == "oversample" and not sampled and share < wanted
-    if (config.imbalance == "weights" or instead) and 0 < share < 1:
-        return (1 - wanted) / (1 - share), wanted / share
-    return 1.0, 1.0
+def training_rows(stage: Stage, split: Split) -> np.ndarray:
+    return split.single_images if stage.batches == "images" else split.train
 
 
-def focal_gamma(config: Config) -> float:
-    return config.focal_gamma if config.imbalance == "focal" else 0.0
+class Task:
+    """Trains on `rows` of `table`. For a stage on cached features, `source` holds those.
 
+    Attributes:
+        batches: Draws one epoch.
+        roles: Which of a batch's `primary` and `context` are loaded.
+        memory: The plan, where the step passes a gradient through a backbone.
+    """
 
-def _loss(network: Network, weights: tuple[float, float]) -> Callable[..., tf.Tensor]:
-    config, gamma = network.config, focal_gamma(network.config)
-
-    def loss(shard: Shard, primary: tf.Tensor, pool: tf.Tensor | None = None) -> tf.Tensor:
-        outputs = network.fuse(primary, pool, shard.get("index"), training=True)
-        if not network.uses_context:
-            return lesion_loss(shard["label"], outputs["logit"], weights, gamma)
-        scored = shard["label"], outputs["logit"], shard["context_label"], outputs["context_logit"]
-        return compound_loss(*scored, shard["index"], config.primary_weight, weights, gamma)
-
-    return loss
-
-
-def first_phase(
-    network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame, cluster: Cluster
-) -> Task:
-    """One extractor and a classifier, on single images."""
-    config, target = network.config, table["target"].to_numpy()
-    score = _loss(network, class_weights(target[rows], config, sampled=True))
-    calls = cluster.backbone_calls(config)
-
-    def loss(backbone_trains: bool) -> Callable[[Shard], tf.Tensor]:
-        call = calls.train if backbone_trains else calls.predict
-        return lambda shard: score(shard, network.encode(shard["primary"], "primary", True, call))
-
-    return Task(
-        phase=1,
-        parts=network.trained_in(1),
-        batches=partial(batches.single_images, rows, target, config),
-        source=source,
-        roles=["primary"],
-        loss=loss(True),
-        warm_loss=None if config.freeze_backbone else loss(False),
-        factors={"backbone": config.backbone_rate, "neck": config.mksa_rate},
-        memory=calls.fit_in_memory(network, [cluster.share(config.batch_size)]),
-    )
-
-
-def second_phase(network: Network, vectors: Source, rows: np.ndarray, table: pd.DataFrame) -> Task:
-    """Fusion and both classifiers, on the frozen extractor's cached vectors."""
-    config = network.config
-    score = _loss(network, class_weights(table["target"].to_numpy()[rows], config, sampled=True))
-
-    def loss(shard: Shard) -> tf.Tensor:
-        return score(shard, shard["primary"], whole_pool(shard["context"]) if network.uses_context else None)
-
-    roles = ["primary", "context"] if network.uses_context else ["primary"]
-    plan, frozen = partial(batches.with_siblings, rows, table, config), network.parts["classifier"]
-    return Task(2, network.trained_in(2), plan, vectors, roles, loss, frozen={"classifier": frozen})
-
-
-def third_phase(
-    network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame, cluster: Cluster
-) -> Task:
-    """Everything, on patient groups in which each image passes once through each extractor."""
-    config = network.config
-    score = _loss(network, class_weights(table["target"].to_numpy()[rows], config))
-    calls = cluster.backbone_calls(config)
-    encode = partial(network.encode, training=True, through=calls.train)
-    roles = ["primary"]
-    if network.uses_context:
-        roles = ["primary", "context"] if network.has_two_extractors else ["context"]
-
-    def loss(shard: Shard) -> tf.Tensor:
-        pool = whole_pool(encode(shard["context"], "context")) if "context" in roles else None
-        primary = (
-            encode(shard["primary"], "primary") if "primary" in roles else tf.gather(pool, shard["slot"])
+    def __init__(
+        self, network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame, cluster: Cluster
+    ) -> None:
+        self.network, self.source, self.cluster = network, source, cluster
+        config, kind, labels = (
+            cluster.resolve(network.config),
+            network.stage.batches,
+            table["target"].to_numpy(),
         )
-        return score(shard, primary, pool)
+        self.config, self.calls = config, cluster.backbone_calls(config)
+        self.class_weights = class_weights(labels[rows], config, sampled=kind != "patient groups")
+        self.roles = ["primary", "context"] if network.uses_context else ["primary"]
+        images = {"primary": config.batch_size, "context": config.batch_size * config.context}
+        self.batches: Callable[[np.random.Generator], list[Batch]]
+        if kind == "patient groups":
+            if network.uses_context and len(network.extractors) == 1:
+                self.roles = ["context"]  # The primaries are in the pool, so they need no pass of their own.
+            packing = config.model_copy(update={"shared_extractor": self.roles == ["context"]})
+            shape = batches.batch_shape(rows, table["patient"].to_numpy(), packing)
+            images = dict(zip(images, shape, strict=True))
+            self.batches = partial(batches.packed_groups, rows, table, shape, config)
+        elif network.uses_context:
+            self.batches = partial(batches.with_siblings, rows, table, config)
+        else:
+            self.batches = partial(batches.single_images, rows, labels, config)
+        passes = [cluster.share(images[role]) for role in self.roles]
+        self.memory = (
+            self.calls.fit_in_memory(network, passes) if "backbone" in network.trained_parts else None
+        )
 
-    packing = config.model_copy(update={"shared_extractor": roles == ["context"]})
-    shape = batches.batch_shape(rows, table["patient"].to_numpy(), packing)
-    return Task(
-        3,
-        network.trained_in(3),
-        partial(batches.packed_groups, rows, table, shape, config),
-        source,
-        roles,
-        loss,
-        memory=calls.fit_in_memory(network, [cluster.share(shape[role == "context"]) for role in roles]),
-    )
+    def is_warm_up(self, epoch: int) -> bool:
+        return "backbone" in self.network.trained_parts and epoch < self.network.stage.warmup_epochs
+
+    def step(self, warm_up: bool = False) -> Step:
+        network = self.network
+        parts = {name: p for name, p in network.trained_parts.items() if not (warm_up and name == "backbone")}
+        loss = partial(self._loss, self.calls.train if "backbone" in parts else self.calls.predict)
+        rate = self.config.learning_rates[network.phase - 1]
+        return Step(self.cluster, parts, loss, rate, network.stage.rate_factors, self.config)
+
+    def _loss(self, backbone_call: Callable[..., tf.Tensor], shard: Shard) -> tf.Tensor:
+        network = self.network
+
+        def vectors(role: str) -> tf.Tensor:
+            if network.stage.batches == "cached features":
+                return shard[role]
+            return network.encode(shard[role], role, True, backbone_call)
+
+        pool = gather_pool(vectors("context")) if "context" in self.roles else None
+        primary = vectors("primary") if "primary" in self.roles else tf.gather(pool, shard["slot"])
+        outputs = network.classify(primary, pool, shard.get("index"), training=True)
+        return network.stage.loss(self.config, shard, outputs, self.class_weights)
+
+    def run_epoch(
+        self, step: Step, planned: list[Batch], label: str, hooks: keras.callbacks.CallbackList | None = None
+    ) -> float:
+        """Train on each batch once, and return the mean loss of the real primaries."""
+        accumulate, counts = self.config.accumulate, np.array([batch["real"].sum() for batch in planned])
+        update = np.arange(len(planned)) // min(accumulate, len(planned))
+        together = np.bincount(update, counts).astype(np.float32)[update]  # the primaries in a batch's update
+        shares = ({**batch, "real": batch["real"] / n} for batch, n in zip(planned, together, strict=True))
+        loaded = feed(shares, self.source, self.roles, self.cluster.local, self.cluster.replicas)
+        total, pending = 0.0, 0.0
+        with progress(label, len(planned)) as advance:
+            for n, shards in enumerate(loaded):
+                if hooks:
+                    hooks.on_train_batch_begin(n)
+                loss = step(shards, update=(n + 1) % accumulate == 0 or n + 1 == len(planned)) * together[n]
+                total += float(pending)  # Reading one step behind means that a GPU never waits for Python.
+                pending = loss
+                if hooks:
+                    hooks.on_train_batch_end(n, {"loss": (total + float(loss)) / counts[: n + 1].sum()})
+                if not np.isfinite(total):
+                    break
+                advance(1)
+        step.average_statistics()
+        return float((total + float(pending)) / counts.sum())

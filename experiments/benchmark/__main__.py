@@ -10,11 +10,12 @@ from typing import Annotated
 from joblib import cpu_count
 from typer import Option
 
+from ciffnet_support.errors import InputError, listing
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import note, show_table
 from experiments.benchmark import rows
 from experiments.benchmark.pytorch import find_interpreter
 from experiments.benchmark.timing import Setup
-from tfrecords_tools.errors import InputError, listing
-from tfrecords_tools.terminal import note, run_command, show_table
 
 
 def benchmark(

@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from ciffnet.data.sources import Arrays
+from ciffnet.models.builders import new_network
 from ciffnet.models.loss import compound_loss
-from ciffnet.models.network import Network, new_network
+from ciffnet.models.network import Network
 from ciffnet.runtime.cluster import cluster
-from ciffnet.training import tasks
-from ciffnet.training.loop import run_epoch
-from experiments.benchmark import rivals
+from ciffnet.training.tasks import Task
+from experiments.benchmark import keras_baselines
 from experiments.benchmark.ours import PHASE_2_EPOCHS, Ours
 from experiments.benchmark.timing import Work
 
@@ -44,7 +44,7 @@ def plain_epoch(network: Network, patient: np.ndarray, target: np.ndarray) -> Ca
             kept = (siblings[n] >= 0) & (tf.random.uniform(slots.shape) >= config.context_dropout)
             index = tf.where(kept, slots, -1)
             with tf.GradientTape() as tape:
-                out = network.fuse(look_up(rows), look_up(pool), index, training=True)
+                out = network.classify(look_up(rows), look_up(pool), index, training=True)
                 scored = tf.gather(labels, rows), out["logit"], tf.gather(labels, pool), out["context_logit"]
                 loss = tf.reduce_mean(compound_loss(*scored, index))
             optimizer.apply(tape.gradient(loss, [v.value for v in variables]), variables)
@@ -65,7 +65,7 @@ def plain_phase(ours: Ours, network: Network) -> Work:
     epoch = plain_epoch(network, table["patient"].to_numpy(), table["target"].to_numpy())
     encode = tf.function(lambda images: network.encode(images, "primary", training=False), autograph=False)
     plain, augmented = (
-        rivals.images(ours.records, config, config.batch_size, views * len(table), warped)
+        keras_baselines.images(ours.records, config, config.batch_size, views * len(table), warped)
         for views, warped in ((1, False), (config.views - 1, True))
     )
     data = plain.concatenate(augmented).prefetch(tf.data.AUTOTUNE)
@@ -86,11 +86,11 @@ def loops(ours: Ours, lesions: int) -> dict[str, Callable[[], Work]]:
     features = ours.rng.random((ours.config.views, len(rows), network.spec.map_shape[-1]), np.float32)
 
     def our_loop() -> Work:
-        task = tasks.second_phase(network, Arrays([(rows, features)]), rows, table)
-        step = task.step(cluster(), ours.config)
+        task = Task(network, Arrays([(rows, features)]), rows, table, cluster())
+        step = task.step()
 
         def work() -> float:
-            run_epoch(task, step, task.batches(ours.rng), 1, "Timing")
+            task.run_epoch(step, task.batches(ours.rng), "Timing")
             return len(rows)
 
         return work

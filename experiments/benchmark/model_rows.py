@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from ciffnet.models.network import new_network
-from experiments.benchmark import cached, rivals
+from ciffnet.models.builders import new_network
+from ciffnet_support.terminal import note
+from experiments.benchmark import cached, keras_baselines
 from experiments.benchmark.ours import Ours
 from experiments.benchmark.pytorch import against_pytorch, race_with_pytorch
 from experiments.benchmark.timing import Row, Setup, race, ratio
-from tfrecords_tools.terminal import note
 
 
 def _on_one_device(setup: Setup) -> Setup:
@@ -23,7 +23,7 @@ def phase1(setup: Setup) -> Row:
     ours, steps = Ours(setup), 2
     makers = {
         "ours": lambda: ours.training(1, steps),
-        "keras": lambda: rivals.keras_fit(new_network(1, ours.settings), ours.records, steps),
+        "keras": lambda: keras_baselines.keras_fit(new_network(1, ours.settings), ours.records, steps),
         "bare": lambda: ours.training(1, steps, bare=True),
     }
     batch = ours.config.batch_size
@@ -36,7 +36,7 @@ def phase2(setup: Setup) -> Row:
     ours = Ours(setup)
     makers = {
         "ours": ours.second_phase,
-        "literal": lambda: rivals.literal(new_network(2, ours.settings), ours.records, 2, 3),
+        "literal": lambda: keras_baselines.literal(new_network(2, ours.settings), ours.records, 2, 3),
         "cached": lambda: cached.plain_phase(ours, new_network(2, ours.settings)),
     }
     row = race(makers, setup.repeats)
@@ -54,7 +54,7 @@ def phase3(setup: Setup) -> Row:
     ours, steps = Ours(setup), 1 if setup.quick else 3
     makers = {
         "ours": lambda: ours.training(3, steps),
-        "literal": lambda: rivals.literal(new_network(3, ours.settings), ours.records, 3, 2 * steps),
+        "literal": lambda: keras_baselines.literal(new_network(3, ours.settings), ours.records, 3, 2 * steps),
         "single": lambda: ours.training(3, steps + 1, cff=False, ccff=False),
         "shared": lambda: ours.training(3, steps + 1, shared_extractor=True),
     }
@@ -65,7 +65,7 @@ def predict(setup: Setup) -> Row:
     ours = Ours(setup)
     makers = {
         "ours": lambda: ours.prediction(3),
-        "literal": lambda: rivals.literal(new_network(3, ours.settings), ours.records, 0, 3),
+        "literal": lambda: keras_baselines.literal(new_network(3, ours.settings), ours.records, 0, 3),
         "single": lambda: ours.prediction(1),
         "shared": lambda: ours.prediction(3, shared_extractor=True),
     }
@@ -86,8 +86,8 @@ def input(setup: Setup) -> Row:
     ours, steps = Ours(setup), 20 if setup.quick else 60
     makers = {
         "ours": lambda: ours.input(steps),
-        "keras": lambda: rivals.input_only(ours.records, ours.config, steps, True),
-        "decoding": lambda: rivals.input_only(ours.records, ours.config, steps, False),
+        "keras": lambda: keras_baselines.input_only(ours.records, ours.config, steps, True),
+        "decoding": lambda: keras_baselines.input_only(ours.records, ours.config, steps, False),
     }
     row = race(makers, setup.repeats)
     return row | {

@@ -17,7 +17,7 @@ from joblib import cpu_count
 from PIL import Image
 
 from ciffnet.baselines import DCSMIL, MILRL, BagScaler, CollapseWarning, colour_features
-from ciffnet.synthetic import draw_lesion
+from ciffnet.data.synthetic import draw_lesion
 from experiments.benchmark.timing import Row, Setup, Work, peak_gb, race, ratio
 from tfrecords_tools import pixels, preparation
 from tfrecords_tools.records import Records

@@ -10,17 +10,17 @@ import tensorflow as tf
 
 from ciffnet.config import Config
 from ciffnet.data import batches
+from ciffnet.data.cache import FeatureCache
 from ciffnet.data.feed import feed
 from ciffnet.data.sources import Arrays, Images
+from ciffnet.data.synthetic import draw_lesion
 from ciffnet.inference.ensemble import Ensemble
-from ciffnet.inference.scoring import Encoder, encode_all
-from ciffnet.inference.weights import precision
-from ciffnet.models.network import Network, new_network
+from ciffnet.models.builders import new_network
+from ciffnet.models.network import Network
+from ciffnet.runs.networks import precision
 from ciffnet.runtime.cluster import cluster
-from ciffnet.synthetic import draw_lesion
-from ciffnet.training import tasks
-from ciffnet.training.caches import cached_views
-from ciffnet.training.loop import run_epoch
+from ciffnet.runtime.scoring import Encoder, encode_all
+from ciffnet.training.tasks import Task
 from experiments.benchmark.timing import Setup, Work
 from tfrecords_tools.preparation import prepare
 from tfrecords_tools.records import Records
@@ -31,8 +31,8 @@ PHASE_2_EPOCHS = 20
 class Repeating(Images):
     """A few hundred stored images, standing in for any number of rows."""
 
-    def take(self, rows: np.ndarray, draws: np.ndarray) -> tf.Tensor:
-        return super().take(rows % len(self.sets[0]), draws)
+    def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
+        return super().take(rows % len(self.sets[0]), views)
 
 
 class Ours:
@@ -72,10 +72,8 @@ class Ours:
     def training(self, phase: int, steps: int, bare: bool = False, **changes: Any) -> Work:
         """Some steps of a whole epoch's plan. All have one shape, so each counts as the epoch's mean step."""
         network = self.network(phase, **changes)
-        task = (tasks.first_phase if phase == 1 else tasks.third_phase)(
-            network, self.source, self.rows, self.table, cluster()
-        )
-        step, plan = task.step(cluster(), network.config), task.batches(self.rng)
+        task = Task(network, self.source, self.rows, self.table, cluster())
+        step, plan = task.step(), task.batches(self.rng)
         upcoming, loaded = cycle(plan), next(feed(plan[:1], task.source, task.roles, [0], 1))
 
         def work() -> float:
@@ -83,7 +81,7 @@ class Ours:
                 for _ in range(steps):
                     step(loaded).numpy()
             else:
-                run_epoch(task, step, list(islice(upcoming, steps)), 1, "Timing")
+                task.run_epoch(step, list(islice(upcoming, steps)), "Timing")
             return steps * len(self.rows) / len(plan)
 
         return work
@@ -96,21 +94,16 @@ class Ours:
         encoder = Encoder(
             cluster(), lambda x: encode_all([network], x, calls)[0], self.source, self.config.batch_size
         )
-        step = tasks.second_phase(network, self.source, rows, self.table).step(cluster(), self.config)
+        step = Task(network, self.source, rows, self.table, cluster()).step()
+        cache = FeatureCache(self.setup.scratch, self.config, True, cluster().exchange)
 
         def work() -> float:
-            cache = (
-                self.setup.scratch,
-                next(turn),
-                rows,
-                lambda: encoder,
-                (1, network.spec.map_shape[-1]),
-                np.float32,
+            vectors = cache.views(
+                next(turn), rows, encoder.stream, (1, network.features), np.float32, "Caching"
             )
-            vectors = cached_views(*cache, cluster(), self.config, "Caching")[:, :, 0]
-            task = tasks.second_phase(network, Arrays([(rows, vectors)]), rows, self.table)
+            task = Task(network, Arrays([(rows, vectors[:, :, 0])]), rows, self.table, cluster())
             for _ in range(PHASE_2_EPOCHS):
-                run_epoch(task, step, task.batches(self.rng), 1, "Timing")
+                task.run_epoch(step, task.batches(self.rng), "Timing")
             return PHASE_2_EPOCHS * len(rows)
 
         return work

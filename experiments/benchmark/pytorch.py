@@ -13,9 +13,9 @@ from pathlib import Path
 
 from joblib import cpu_count
 
+from ciffnet_support.errors import InputError, RunError
+from ciffnet_support.terminal import note
 from experiments.benchmark.timing import Row, Setup, Work, race, ratio
-from tfrecords_tools.errors import InputError, RunError
-from tfrecords_tools.terminal import note
 
 # With these, glibc keeps large buffers for the next step and does not hand them back to the kernel.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}

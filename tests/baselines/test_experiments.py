@@ -8,7 +8,7 @@ from ciffnet import api
 from ciffnet.baselines import colour_features, ph2_tables, selection
 from ciffnet.baselines.features import describer
 from ciffnet.baselines.ph2 import read_ph2
-from ciffnet.synthetic import draw_lesion
+from ciffnet.data.synthetic import draw_lesion
 from tests.making import make_records
 
 

@@ -18,11 +18,11 @@ def images(cohort):
     return Images([Records(cohort / "records")], 32, Config())
 
 
-def take(images, row, draws):
-    return images.take(np.full(len(draws), row), np.array(draws)).numpy()
+def take(images, row, views):
+    return images.take(np.full(len(views), row), np.array(views)).numpy()
 
 
-def test_the_first_eight_draws_are_the_flips_and_quarter_turns(images):
+def test_the_first_eight_views_are_the_flips_and_quarter_turns(images):
     plain = take(images, 3, [0])[0]
     assert np.abs(plain - np.asarray(Image.open(io.BytesIO(images.sets[0].jpeg(3))))).mean() < 2
     expected = {np.rot90(side, turns).tobytes() for side in (plain, plain[::-1]) for turns in range(4)}
@@ -30,13 +30,13 @@ def test_the_first_eight_draws_are_the_flips_and_quarter_turns(images):
     assert not take(images, BLACK, [0, 99]).any()
 
 
-def test_a_random_draw_is_one_bilinear_warp_within_the_settings(images):
-    draws = np.arange(100, 400)
-    matrices = augment.transforms(draws, 32, Config()).reshape(-1, 2, 3)
+def test_a_random_view_is_one_bilinear_warp_within_the_settings(images):
+    views = np.arange(100, 400)
+    matrices = augment.transforms(views, 32, Config()).reshape(-1, 2, 3)
     scale = np.linalg.det(matrices[:, :, :2])
     assert 0.4 < (scale < 0).mean() < 0.6 and 0.13 < np.abs(np.sqrt(np.abs(scale)) - 1).max() <= 0.15
     assert 3 < np.abs(matrices @ [15.5, 15.5, 1] - 15.5).max() <= 3.2
-    plain, warped = take(images, 3, [0])[0], take(images, 3, draws[:1])[0]
+    plain, warped = take(images, 3, [0])[0], take(images, 3, views[:1])[0]
     expected = affine_transform(plain[..., 0].T, matrices[0], order=1).T
     np.testing.assert_allclose(warped[9:-9, 9:-9, 0], expected[9:-9, 9:-9], atol=1e-2)
 

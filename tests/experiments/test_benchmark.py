@@ -6,14 +6,16 @@ import tensorflow as tf
 
 from ciffnet.api import InputError
 from ciffnet.config import Config
-from experiments.benchmark import cached, rivals
+from experiments.benchmark import cached, keras_baselines
 from experiments.benchmark.pytorch import find_interpreter
 
 
 def test_the_baselines_warp_flips_about_the_centre():
     image = np.random.default_rng(0).random((8, 8, 3), np.float32)
     flips = np.stack([image, image[::-1], image[:, ::-1], image[::-1, ::-1]])
-    warped = rivals.random_warp(tf.constant([image] * 200), Config(rotation=0, shift=0, zoom=0)).numpy()
+    warped = keras_baselines.random_warp(
+        tf.constant([image] * 200), Config(rotation=0, shift=0, zoom=0)
+    ).numpy()
     matches = np.abs(warped[:, None] - flips).max((2, 3, 4)) < 1e-5
     assert matches.any(1).all() and matches.any(0).all()
 

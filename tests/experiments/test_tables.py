@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ciffnet.config import Config, read_settings
-from ciffnet.runs import Run
+from ciffnet.runs.folder import Run
 from experiments import published, tables
 
 CONFIGS = sorted((Path(tables.__file__).parent / "configs").glob("*.toml"))

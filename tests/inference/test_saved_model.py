@@ -7,7 +7,7 @@ import tensorflow as tf
 from PIL import Image
 
 from ciffnet import api
-from ciffnet.synthetic import draw_lesion
+from ciffnet.data.synthetic import draw_lesion
 from tests.making import SMALL, make_records, python
 from tfrecords_tools.records import Records
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 from keras.src.applications.efficientnet import block
 
-from ciffnet.models.network import freeze_statistics
+from ciffnet.models.backbones import freeze_statistics
 from ciffnet.runtime.backbone_pass import BackbonePass, Plan
 from tests.making import scramble
 

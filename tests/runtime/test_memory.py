@@ -7,11 +7,11 @@ import tensorflow as tf
 from ciffnet import api
 from ciffnet.config import Config
 from ciffnet.models.backbones import fetch_backbone
-from ciffnet.runs import Run
+from ciffnet.runs.folder import Run
 from ciffnet.runtime import devices, memory
 from ciffnet.runtime.backbone_pass import BackbonePass, Plan
 from ciffnet.runtime.devices import Gpu
-from ciffnet.training import caches, loop
+from ciffnet.training.tasks import Task
 from tests.making import SMALL
 
 
@@ -80,7 +80,7 @@ def test_after_running_out_of_memory_a_run_resumes_in_chunks_with_the_same_resul
         raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
 
     with monkeypatch.context() as patch, pytest.raises(api.RunError, match="--set memory_gb=N"):
-        patch.setattr(loop, "run_epoch", exhausted)
+        patch.setattr(Task, "run_epoch", exhausted)
         api.train(run=short, fold=1)
     monkeypatch.setattr(memory, "_SLACK", 3000)  # so that tiny images need gigabytes
     resumed = api.train(run=short, fold=1, memory_gb=7)
@@ -103,7 +103,7 @@ def test_a_cache_is_checked_against_the_disk_and_keeps_only_what_is_read(cohort,
     options = SMALL | {"freeze_backbone": True, "mksa": False, "fold": 0, "phase": 1, "epochs": (1, 0, 0)}
     options |= {"flip": False, "rotation": 0, "shift": 0, "zoom": 0}
     with monkeypatch.context() as patch, pytest.raises(api.InputError, match="GB are free.*cache_dir"):
-        patch.setattr(caches, "free_bytes", lambda place: 100)
+        patch.setattr("ciffnet.data.cache.free_bytes", lambda place: 100)
         api.train(cohort / "records", tmp_path / "run", **options)
     run = api.train(cohort / "records", tmp_path / "run", **options)
     [cache] = run.cache.glob("*.npy")

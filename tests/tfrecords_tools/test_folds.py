@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tfrecords_tools.errors import InputError
+from ciffnet_support.errors import InputError
 from tfrecords_tools.folds import assign_folds
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from ciffnet.api import InputError, prepare
-from ciffnet.synthetic import generate
+from ciffnet.data.synthetic import generate
 from tfrecords_tools import staging
 from tfrecords_tools.records import Records
 

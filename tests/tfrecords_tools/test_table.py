@@ -5,9 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ciffnet_support.errors import InputError
 from tfrecords_tools import limits
 from tfrecords_tools.delimited import from_csv, to_csv
-from tfrecords_tools.errors import InputError
 from tfrecords_tools.table import read_table
 
 

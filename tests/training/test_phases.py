@@ -7,8 +7,8 @@ from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.inference.weights import load_network, starting_backbone
-from ciffnet.training.split import make_split
+from ciffnet.data.splits import make_split
+from ciffnet.runs.networks import load_network, starting_backbone
 from tests.making import SMALL, make_records
 from tfrecords_tools.records import Records
 
@@ -31,11 +31,10 @@ def test_each_phase_leaves_its_files_and_traces_once(trained):
 
 
 def test_frozen_weights_stay_frozen_and_the_extractors_part_in_phase_3(trained):
-    first, second, third = (load_network(trained, 0, phase) for phase in (1, 2, 3))
+    first, third = (load_network(trained, 0, phase) for phase in (1, 3))
     before = first.parts["backbone"]
-    second.grow(3)
+    assert {key.partition("/")[0] for key in np.load(trained.phase(0, 2) / "weights.npz")} == {"head"}
     for name in ("backbone", "context_backbone"):
-        np.testing.assert_array_equal(values(second.parts[name], False), values(before, False))
         np.testing.assert_array_equal(values(third.parts[name], True), values(before, True))
         assert (values(third.parts[name], False) != values(before, False)).mean() > 0.5
     assert (
@@ -87,7 +86,7 @@ def test_extra_records_train_phase_1_alone_less_the_folds_patients_and_twins(coh
     shutil.copy(cohort / "images" / f"{held['image_name'].iloc[-1]}.jpg", tmp_path / "images" / f"{twin}.jpg")
     extra = api.prepare(tmp_path / "images", tmp_path / "table.csv", tmp_path / "extra", size=48, folds=1)
     split = make_split(records, extra, 0, Config(withhold=1))
-    assert set(extra.rows["patient_id"][split.first_phase - len(records)]) == {"EXTRA_P0002", "EXTRA_P0003"}
+    assert set(extra.rows["patient_id"][split.single_images - len(records)]) == {"EXTRA_P0002", "EXTRA_P0003"}
     assert set(split.train) == set(records.rows.index[records.rows["fold"] == 1])
     run = api.train(
         records.path, tmp_path / "run", extra=extra.path, fold=0, phase=1, epochs=(1, 0, 0), **SMALL
@@ -99,6 +98,10 @@ def test_the_inner_split_is_a_seventh_of_whole_training_patients_if_it_has_20_po
     assert make_split(Records(cohort / "records"), None, 0, Config()).monitor == "train"
     records = make_records(tmp_path, 150, folds=5, size=16)
     split = make_split(records, None, 0, Config())
-    parts = [set(records.rows["patient_id"][rows]) for rows in (split.train, split.watch, split.held_out)]
+    parts = [
+        set(records.rows["patient_id"][rows]) for rows in (split.train, split.validation, split.held_out)
+    ]
     assert sum(map(len, parts)) == len(set.union(*parts)) == 150
-    assert split.monitor == "inner" and len(split.watch) / len(split.train) == pytest.approx(1 / 6, abs=0.02)
+    assert split.monitor == "inner" and len(split.validation) / len(split.train) == pytest.approx(
+        1 / 6, abs=0.02
+    )

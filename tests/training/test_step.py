@@ -4,13 +4,12 @@ import pytest
 import tensorflow as tf
 
 from ciffnet.data.sources import Images
-from ciffnet.inference.scoring import Encoder
-from ciffnet.inference.weights import precision
-from ciffnet.models.network import new_network
+from ciffnet.models.builders import new_network
+from ciffnet.runs.networks import precision
 from ciffnet.runtime.cluster import cluster
-from ciffnet.training import tasks
-from ciffnet.training.loop import run_epoch
+from ciffnet.runtime.scoring import Encoder
 from ciffnet.training.step import ScaledAdam
+from ciffnet.training.tasks import Task
 from tests.making import SMALL, scramble
 from tfrecords_tools.records import Records
 
@@ -37,16 +36,14 @@ def one_epoch(cohort, phase, rows, replicas=1, **settings):
     for part in network.parts.values():
         scramble(part)
     source = Images([records], 32, network.config)
-    task = (tasks.first_phase if phase == 1 else tasks.third_phase)(
-        network, source, np.arange(rows), records.rows, devices
-    )
-    step = task.step(devices, network.config)
-    loss = run_epoch(task, step, task.batches(np.random.default_rng(0)), network.config.accumulate, "")
+    task = Task(network, source, np.arange(rows), records.rows, devices)
+    step = task.step()
+    loss = task.run_epoch(step, task.batches(np.random.default_rng(0)), "")
     weights = [v for part in network.parts.values() for v in part.weights]
     for variable in weights:
         first, *others = devices.strategy.experimental_local_results(variable.value)
         assert all(np.array_equal(first, other) for other in others), f"Replicas differ in {variable.path}"
-    moments = getattr(step.optimizer, "inner_optimizer", step.optimizer)._momentums
+    moments = step.adam.momentums
     return loss, *(np.concatenate([np.ravel(v.numpy()) for v in some]) for some in (weights, moments))
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from ciffnet import api
-from ciffnet.runs import Run
-from ciffnet.training import loop
+from ciffnet.runs.folder import Run
+from ciffnet.training.tasks import Task
+from ciffnet_support.program import run_command
 from experiments import faults
 from tests.making import SMALL
-from tfrecords_tools.terminal import run_command
 
 LIGHT = SMALL | {"mksa": False, "phase": 1, "fold": 0}
 
@@ -48,7 +48,7 @@ def test_a_nan_and_a_full_disk_keep_the_last_good_state(cohort, tmp_path, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     for target, fault, message in [
-        ((loop, "run_epoch"), lambda *args: float("nan"), "NaN or infinite. The state after epoch 1 is kept"),
+        ((Task, "run_epoch"), lambda *args: float("nan"), "NaN or infinite. The state after epoch 1 is kept"),
         ((np, "savez"), full, "the disk is full"),
     ]:
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from ciffnet import api
-from ciffnet.runs import Run
+from ciffnet.runs.folder import Run
 
 
 @contextmanager

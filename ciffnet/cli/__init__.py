@@ -1,0 +1,21 @@
+"""The `ciffnet` program. Commands import their work only when they run, so that `--help` is quick."""
+
+from ciffnet.cli import baselines, demo, evaluate, export, predict, train
+from ciffnet_support.program import run_command
+from tfrecords_tools.command import prepare
+
+COMMANDS = (
+    demo.demo, prepare, train.train, predict.predict, export.export, evaluate.evaluate, baselines.baselines,
+)  # fmt: skip
+
+
+def main() -> None:
+    run_command(
+        *COMMANDS, about="Melanoma detection with patient context. Research software, not a medical device."
+    )
+
+
+def run_alone(command: str, module: str) -> None:
+    """Serve `python -m ciffnet.COMMAND`. `module` is the caller's `__name__`."""
+    if module == "__main__":
+        run_command(*(one for one in COMMANDS if one.__name__ == command))

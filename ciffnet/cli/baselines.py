@@ -1,0 +1,45 @@
+"""The `baselines` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ciffnet_support.errors import InputError
+from ciffnet_support.terminal import say, show_table
+
+
+def baselines(
+    run: Annotated[Path | None, Option(help="Use this run's folds and data, and join its table.")] = None,
+    records: Annotated[Path | None, Option(help="Or use these records' folds.")] = None,
+    ph2: Annotated[
+        Path | None, Option(help="Or rebuild the MIL paper's tables from this PH2 folder.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="The folder to write, for --records or --ph2.")] = None,
+    extra: Annotated[Path | None, Option(help="More records to train on.  [default: the run's]")] = None,
+    backbone: Annotated[str | None, Option(help="Use this frozen backbone's map, and not colours.")] = None,
+    repeats: Annotated[int, Option(help="Repeats of PH2's 10-fold split.")] = 3,
+    seed: Annotated[int, Option(help="Seed of the splits.")] = 0,
+) -> None:
+    """Fit DC-SMIL, MIL-RL and the SVM baselines."""
+    from ciffnet.baselines import on_folds, ph2_tables
+    from ciffnet.evaluation.folds import fold_aucs
+    from ciffnet.reporting.tables import auc_table, show_run
+    from ciffnet.runs.folder import Run
+
+    if ph2:
+        if run or records or extra or not out:
+            raise InputError("--ph2 needs --out, and goes with none of --run, --records and --extra.")
+        frame = ph2_tables.ph2_baselines(ph2, out, backbone=backbone, repeats=repeats, seed=seed)
+        for table in ph2_tables.as_tables(frame):
+            show_table(*table)
+        if collapsed := int(frame["collapsed_fits"].sum()):
+            say(f"MIL-RL collapsed to w = 0 in {collapsed} fits, and used the best hyperplane it met.")
+        say(f"The tables, what their protocols mean, and a picture of the regions are in {out}.")
+        return
+    found = on_folds.baselines(run, records=records, out=out, extra=extra, backbone=backbone, seed=seed)
+    if run:
+        show_run(Run(run))
+    else:
+        aucs = {name: fold_aucs(frame) for name, frame in found.items()}
+        show_table(*auc_table(aucs), "Out-of-fold AUC")

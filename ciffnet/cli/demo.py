@@ -1,0 +1,56 @@
+"""The `demo` command."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ciffnet.cli.baselines import baselines
+from ciffnet.cli.evaluate import evaluate
+from ciffnet.cli.export import export
+from ciffnet.cli.predict import predict
+from ciffnet.cli.train import train as train_command
+from ciffnet_support.program import make_app
+from ciffnet_support.terminal import brief, say
+from tfrecords_tools.command import prepare
+
+_SYNTHETIC = "The data is synthetic: these figures show that the code works, and say nothing about skin."
+
+
+def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo")) -> None:
+    """Run the whole job on generated patients, with no download."""
+    from ciffnet.data import synthetic
+    from ciffnet_support.atomic import require_unused, write_text
+
+    notice = out / "SYNTHETIC.txt"
+    if not notice.exists():
+        require_unused(out)
+        write_text(notice, _SYNTHETIC + "\n")
+    say(_SYNTHETIC)
+    say("Some of its melanomas look atypical. The rest are odd only for their patient, so they need context.")
+    say("This takes a few minutes. Run by themselves, these commands also print each epoch and more tables.")
+    for name, patients, seed in ("train", 300, 0), ("test", 10, 1):
+        if not (out / name / "table.csv").exists():
+            synthetic.generate(out / name, patients, seed=seed, prefix=f"SYNTHETIC_{name.upper()}")
+    train, test = (
+        ["--images", out / n / "images", "--table", out / n / "table.csv"] for n in ("train", "test")
+    )
+    run = ["--run", out / "run"]
+    recipe = ["--backbone", "tiny", "--epochs", "6,14,1", "--set", "width=64"]
+    steps = [
+        ["prepare", *train, "--out", out / "records", "--size", 32, "--folds", 2],
+        ["train", "--records", out / "records", *run, *recipe, "--controls"],
+        ["baselines", *run],
+        ["predict", *run, *test, "--out", out / "submission.csv", "--report", out / "patient.html"],
+        ["export", *run, "--fold", "all", "--out", out / "saved_model"],
+        ["evaluate", *run, "--report", out / "report.html"],
+    ]
+    for step in steps:
+        arguments = list(map(str, step))
+        say(f"\n$ ciffnet {shlex.join(arguments)}")
+        with brief():
+            make_app(prepare, train_command, baselines, predict, export, evaluate)(
+                arguments, standalone_mode=False
+            )
+    say(f"\n{_SYNTHETIC}\nOpen {out / 'report.html'} in a browser.")

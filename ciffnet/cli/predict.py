@@ -1,0 +1,48 @@
+"""The `predict` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ciffnet_support.terminal import say
+from tfrecords_tools.command import ColumnFlags
+
+
+def predict(
+    run: Annotated[Path, Option(help="A trained run.")] = Path("runs/default"),
+    records: Annotated[Path | None, Option(help="Records to score.")] = None,
+    images: Annotated[Path | None, Option(help="Or images: a folder, a zip file or TFRecords.")] = None,
+    table: Annotated[
+        list[Path] | None, Option(help="The table of --images. Without one, they are all one patient's.")
+    ] = None,
+    out: Annotated[Path, Option(help="The submission to write.")] = Path("submission.csv"),
+    phase: Annotated[int | None, Option(help="The phase to use.  [default: each fold's last]")] = None,
+    fold: Annotated[str, Option(metavar="K|all", help="One fold, or the mean of all trained ones.")] = "all",
+    tta: Annotated[int, Option(help="Average this many flips and quarter turns, up to 8.")] = 1,
+    context: Annotated[int | None, Option(help="Most siblings per lesion.  [default: as trained]")] = None,
+    column: ColumnFlags = None,
+    report: Annotated[Path | None, Option(metavar="HTML", help="Write a page about one patient.")] = None,
+    patient: Annotated[str | None, Option(help="Whom --report shows.  [default: the top score's]")] = None,
+) -> None:
+    """Score images beside their patients' other lesions, and write a Kaggle submission."""
+    from ciffnet import api
+    from tfrecords_tools.table import parse_columns
+
+    scores = api.predict(
+        run,
+        records=records,
+        images=images,
+        table=table or [],
+        out=out,
+        phase=phase,
+        fold=fold,
+        tta=tta,
+        context=context,
+        columns=parse_columns(column or []),
+        report=report,
+        patient=patient,
+    )
+    say(
+        f"Wrote {len(scores)} scores to {out}" + (f", and one patient's page to {report}." if report else ".")
+    )

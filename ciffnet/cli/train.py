@@ -1,0 +1,75 @@
+"""The `train` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ciffnet_support.terminal import say
+
+
+def train(
+    records: Annotated[
+        Path | None, Option(help="Labelled records.  [default: the run's, or records/train]")
+    ] = None,
+    run: Annotated[Path, Option(help="The run folder, new or to be continued.")] = Path("runs/default"),
+    phase: Annotated[str, Option(metavar="1|2|3|all", help="Train up to this phase.")] = "all",
+    fold: Annotated[str, Option(metavar="K|all", help="The fold to hold out, from 0.")] = "all",
+    config: Annotated[Path | None, Option(help="A TOML file of settings. Flags override it.")] = None,
+    backbone: Annotated[
+        str | None,
+        Option(
+            help="efficientnet-b0 to -b7, efficientnetv2-b0 to -b3|s|m|l, "
+            "convnext-tiny|small|base|large|xlarge, densenet121, resnet50, vgg16, tiny, "
+            "hf://OWNER/NAME or a folder."
+        ),
+    ] = None,
+    weights: Annotated[str | None, Option(metavar="imagenet|noisy-student|none|PATH")] = None,
+    size: Annotated[int | None, Option(help="The model's image size.  [default: the records']")] = None,
+    epochs: Annotated[
+        str | None, Option(metavar="A,B,C", help="Epochs per phase.  [default: 15,20,5]")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(help="Primaries per step, over all replicas.  [default: 32]")
+    ] = None,
+    extra: Annotated[Path | None, Option(help="More labelled records, for phase 1 only.")] = None,
+    seed: Annotated[int | None, Option(help="Seed of weights, order and augmentation.")] = None,
+    init_from: Annotated[Path | None, Option(help="Start from this run's phase 1.")] = None,
+    controls: Annotated[
+        bool, Option("--controls", help="Also train the same recipe with no context.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Estimate memory, disk space and time, and write nothing.")
+    ] = False,
+    shared_extractor: Annotated[
+        bool, Option("--shared-extractor", help="One extractor for both roles.")
+    ] = False,
+    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+) -> None:
+    """Train CIFF-Net's three phases. The same command again resumes."""
+    from ciffnet.config import Config, parse_settings
+    from ciffnet.reporting.tables import show_run
+    from ciffnet.training import job
+
+    flags = {"backbone": backbone, "weights": weights, "size": size, "batch_size": batch_size, "seed": seed}
+    chosen = parse_settings([*(settings or []), *([f"epochs={epochs}"] if epochs is not None else [])])
+    chosen |= {
+        k: v for k, v in (flags | {"shared_extractor": shared_extractor or None}).items() if v is not None
+    }
+    Config().updated(chosen)  # a bad key is named here, before it can be taken for an argument
+    trained = job.train(
+        records,
+        run,
+        phase=phase,
+        fold=fold,
+        config=config,
+        extra=extra,
+        init_from=init_from,
+        controls=controls,
+        dry_run=dry_run,
+        **chosen,
+    )
+    if dry_run:
+        return
+    show_run(trained)
+    say(f"Next: ciffnet evaluate --run {run} --report report.html, or predict, or export.")

@@ -1,0 +1,82 @@
+"""Which rows a fold trains on, validates on and reports. It does not depend on a run's seed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ciffnet.config import Config
+from ciffnet_support.errors import InputError
+from tfrecords_tools.folds import SAME_LESION, balanced_split, linked
+from tfrecords_tools.records import Records
+
+INNER_PARTS = 7
+FEWEST_INNER_POSITIVES = 20
+
+
+@dataclass(frozen=True)
+class Split:
+    """Row numbers. Those of `--extra` follow the records', and appear in `single_images` alone.
+
+    Stages on single images train on `single_images`, and those that need whole patients on `train`.
+    """
+
+    single_images: np.ndarray
+    train: np.ndarray
+    validation: np.ndarray  # empty where the training loss is monitored
+    held_out: np.ndarray
+    monitor: str
+    remarks: tuple[str, ...]
+
+
+def all_rows(records: Records, extra: Records | None) -> pd.DataFrame:
+    return pd.concat([records.rows, extra.rows], ignore_index=True) if extra else records.rows
+
+
+def make_split(records: Records, extra: Records | None, fold: int, config: Config) -> Split:
+    folds, target, group = (records.rows[name].to_numpy() for name in ("fold", "target", "group"))
+    held_out, train = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+    if not len(train):
+        raise InputError(f"{records.path} has one fold only. Prepare it with --folds 2 or more.")
+    seed, monitor, remarks = records.manifest.seed + fold, config.monitor, []
+    validation = held_out if monitor == "fold" else train[:0]
+    if monitor == "inner":
+        # The last part, since the first is dealt the patient with the most melanomas.
+        inner = balanced_split(group[train], target[train], INNER_PARTS, seed) == INNER_PARTS - 1
+        positives = target[train[inner]].sum()
+        if positives >= FEWEST_INNER_POSITIVES:
+            validation, train = train[inner], train[~inner]
+        else:
+            monitor = "train"
+            remarks.append(
+                f"An inner split would have {positives} positives, fewer than {FEWEST_INNER_POSITIVES}: "
+                "training on all training patients for the set epochs, scheduled by the training loss."
+            )
+    elif monitor == "fold":
+        remarks.append("The schedule and the choice of epoch watch the reported fold: its AUC is optimistic.")
+    single_images = train
+    if config.withhold:
+        single_images = train[
+            balanced_split(group[train], target[train], 20, seed) >= round(20 * config.withhold)
+        ]
+    if extra:
+        linked_rows = linked(all_rows(records, extra), ["patient_id", *SAME_LESION])
+        usable = ~np.isin(linked_rows[len(records) :], linked_rows[np.concatenate([held_out, validation])])
+        single_images = np.concatenate([single_images, len(records) + np.flatnonzero(usable)])
+        remarks.append(
+            f"--extra adds {usable.sum()} images to phase 1; {(~usable).sum()} are left out for sharing a "
+            "patient or a duplicate with the fold or the inner split."
+        )
+    if len(np.unique(all_rows(records, extra)["target"].to_numpy()[single_images])) < 2:
+        hint = " With withhold = 1, it trains on --extra alone." if config.withhold == 1 else ""
+        raise InputError(f"Fold {fold} leaves phase 1 without both positive and negative images.{hint}")
+    return Split(single_images, train, validation, held_out, monitor, tuple(remarks))
+
+
+def describe(split: Split, records: Records) -> pd.DataFrame:
+    """Each patient's part in this fold, for a person to read."""
+    use = np.full(len(records), "train, after phase 1", dtype=object)
+    use[split.single_images[split.single_images < len(records)]] = "train"
+    use[split.validation] = "inner"
+    use[split.held_out] = "held out"
+    return pd.DataFrame({"patient_id": records.rows["patient_id"], "use": use}).drop_duplicates()

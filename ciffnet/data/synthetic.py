@@ -1,0 +1,74 @@
+"""Generated patients whose lesions resemble each other. They test the code, and say nothing of skin."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from ciffnet_support.atomic import write_text
+
+Scenario = Literal["context", "noise", "count"]
+_SITES = ("torso", "upper extremity", "lower extremity", "head/neck")
+
+
+def draw_lesion(
+    hue: float, atypical: bool, skin: np.ndarray, size: int, rng: np.random.Generator
+) -> Image.Image:
+    """A spot whose colour goes round a circle with `hue`. An atypical one is ragged, with dark blotches."""
+    y, x = (np.mgrid[:size, :size] + 0.5) / size - 0.5 - rng.normal(0, 0.02, (2, 1, 1))
+    angle = np.arctan2(y, x)
+    outline = 1 + 0.08 * np.cos(2 * angle + rng.uniform(0, 7))
+    outline += (0.22 if atypical else 0.02) * np.cos(5 * angle + rng.uniform(0, 7))
+    inside = np.clip((rng.uniform(0.27, 0.33) * outline - np.hypot(x, y)) * 25 + 0.5, 0, 1)[..., None]
+    colour = np.array([135, 90, 80]) + 40 * np.cos(hue) * np.array([1, 0.8, 0.5])
+    colour = colour + 35 * np.sin(hue) * np.array([0.8, -0.1, -1])
+    lesion = np.broadcast_to(colour, (size, size, 3))
+    for across, down in rng.uniform(-0.15, 0.15, (3 * atypical, 2)):
+        blotch = np.exp(-((x - across) ** 2 + (y - down) ** 2) / 0.005)[..., None]
+        lesion = lesion * (1 - blotch) + np.array([25, 25, 45]) * blotch
+    pixels = skin * (1 - inside) + lesion * inside + rng.normal(0, 4, (size, size, 3))
+    return Image.fromarray(np.clip(pixels, 0, 255).astype(np.uint8))
+
+
+def generate(
+    out: Path,
+    patients: int,
+    *,
+    scenario: Scenario = "context",
+    size: int = 32,
+    seed: int = 0,
+    prefix: str = "SYNTHETIC",
+) -> Path:
+    """Write `images/` and `table.csv`, in ISIC 2020's layout, and return the table's path.
+
+    Four in ten melanomas look atypical in themselves. The rest depend on the scenario:
+
+    - `context`: their colour is the opposite of their patient's, and as common as any other in the cohort.
+    - `noise`: they look like their siblings, so nothing can find them.
+    - `count`: they look like their siblings, but patients with few lesions have far more of them.
+    """
+    rng = np.random.default_rng(seed)
+    (out / "images").mkdir(parents=True, exist_ok=True)
+    rows: list[dict[str, object]] = []
+    for patient in range(patients):
+        count = int(rng.choice([2, 3, 4, 16, 20]) if scenario == "count" else rng.integers(5, 15))
+        hue, skin = rng.uniform(0, 2 * np.pi), np.array([226, 188, 168]) + rng.normal(0, 4)
+        person = {"patient_id": f"{prefix}_P{patient:04}", "sex": rng.choice(["female", "male"])}
+        age = 5 * int(rng.integers(5, 17))
+        for _ in range(count):
+            melanoma = bool(rng.random() < (1.2 / count if scenario == "count" else 0.15))
+            atypical = melanoma and bool(rng.random() < 0.4)
+            odd = melanoma and not atypical and scenario == "context"
+            name = f"{prefix}_{len(rows):06}"
+            image = draw_lesion(hue + rng.normal(0, 0.2) + np.pi * odd, atypical, skin, size, rng)
+            image.save(out / "images" / f"{name}.jpg", quality=95, subsampling=0)
+            about = {
+                "age_approx": age,
+                "anatom_site_general_challenge": rng.choice(_SITES),
+                "target": int(melanoma),
+            }
+            rows.append({"image_name": name, **person, **about})
+    write_text(out / "table.csv", pd.DataFrame(rows).to_csv(index=False))
+    return out / "table.csv"

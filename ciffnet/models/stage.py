@@ -1,0 +1,54 @@
+"""One stage of an architecture's training. Commands call the stages phases, and number them from 1."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from ciffnet.config import Config, Scope
+from ciffnet.layers.base import Tensor
+from ciffnet.models.loss import ClassWeights, lesion_loss
+
+
+def primary_loss(
+    config: Config, batch: Mapping[str, Tensor], outputs: Mapping[str, Tensor], weights: ClassWeights
+) -> Tensor:
+    return lesion_loss(batch["label"], outputs["logit"], weights, config.focal_exponent)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a stage trains, on what, and with which defaults.
+
+    Attributes:
+        batches: "images" are shuffled across patients, and include `--extra`. "cached features" are those
+            of the extractor as the earlier stages left it. "patient groups" are images of whole patients.
+        trains: The names of the parts that learn. Those that the network lacks are passed over.
+        epochs, learning_rate: The defaults.
+        build: Adds this stage's parts to the network.
+        start: Sets weights from the training data, before the first epoch. It gets the network, a function
+            that gives the training features, and the positives' share of the loss.
+        loss: Each primary's loss, from the config, the batch, the network's outputs and the class weights.
+        uses_context: Whether `classify` takes the primary's siblings from this stage on.
+        rate_factors: Factors on the learning rate, by part.
+        warmup_epochs: For so many epochs the backbone is held still.
+        reads: The scopes of the settings that affect it, besides those that affect every stage.
+    """
+
+    batches: Literal["images", "cached features", "patient groups"]
+    trains: tuple[str, ...]
+    epochs: int
+    learning_rate: float
+    build: Callable[[Any], None] | None = None
+    start: Callable[[Any, Callable[[], np.ndarray], float], None] | None = None
+    loss: Callable[..., Tensor] = primary_loss
+    uses_context: bool = False
+    rate_factors: Mapping[str, float] = field(default_factory=dict)
+    warmup_epochs: int = 0
+    reads: tuple[Scope, ...] = ()
+
+    def settings(self, config: Config) -> list[str]:
+        """The settings that decide this stage's result, and that no resumed run may change."""
+        cached = ("cache",) * (config.freeze_backbone or self.batches == "cached features")
+        return Config.names(resumable=False, scopes=("every stage", *self.reads, *cached))

@@ -1,0 +1,1 @@
+"""Evaluations of runs and score files, as terminal tables, plots and HTML."""

@@ -1,0 +1,106 @@
+"""The report's plots, each as a picture that a page can hold."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ciffnet.evaluation.controls import NAMES
+from ciffnet.evaluation.metrics import Ranking
+from ciffnet.runs.folder import Run
+
+_CURVES = {"model": "C0", "no_context": "C1", "phase_1": "C2", "count_only": "grey"}
+
+
+class Plot(NamedTuple):
+    title: str
+    svg: str  # in base 64
+
+
+def _axes(across: str, up: str) -> Axes:
+    axes = Figure(figsize=(4.4, 3.4), layout="constrained").subplots()
+    axes.set(xlabel=across, ylabel=up)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _finish(axes: Axes, title: str) -> Plot:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(frameon=False, fontsize="small")
+    buffer = io.BytesIO()
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return Plot(title, base64.b64encode(buffer.getvalue()).decode())
+
+
+def ranking_curves(labels: np.ndarray, scores: Mapping[str, np.ndarray]) -> list[Plot]:
+    roc, precision = _axes("1 − specificity", "sensitivity"), _axes("sensitivity", "precision")
+    for name in (name for name in _CURVES if name in scores):
+        curve = Ranking(labels, scores[name]).curve()
+        if curve is None:
+            return []
+        false, true = curve
+        style: dict[str, Any] = {
+            "color": _CURVES[name],
+            "label": NAMES[name],
+            "zorder": 2 + (name == "model"),
+        }
+        roc.plot(false / false[-1], true / true[-1], **style)
+        found = np.flatnonzero(np.diff(true)) + 1
+        share = true[found] / (true + false)[found]
+        precision.step([0, *true[found] / true[-1]], [share[0], *share], where="pre", **style)
+    roc.plot([0, 1], [0, 1], ":", color="lightgrey")
+    precision.set_ylim(0, 1.05)
+    return [_finish(roc, "ROC"), _finish(precision, "Precision and recall")]
+
+
+def calibration(bins: Sequence[Mapping[str, float]]) -> Plot:
+    axes = _axes("mean score, by tenth of the images", "share positive")
+    predicted, observed = ([one[key] for one in bins] for key in ("predicted", "observed"))
+    axes.plot(*[[0, max(*predicted, *observed)]] * 2, ":", color="grey", label="calibrated")
+    axes.plot(predicted, observed, "o-")
+    return _finish(axes, "Calibration")
+
+
+def gains(controls: Mapping[str, Any]) -> Plot:
+    axes = _axes("the model's gain in AUC", "")
+    shown = {
+        name: one for name, one in controls.items() if name != "model" and name in NAMES and one["gain_ci"]
+    }
+    for place, (name, one) in enumerate(shown.items()):
+        colour = "C0" if name.startswith("no_context") else "grey"
+        axes.plot(one["gain_ci"], [place] * 2, color=colour)
+        axes.plot(one["gain"], place, "o", color=colour)
+        axes.text(0.02, place - 0.2, NAMES[name], transform=axes.get_yaxis_transform(), fontsize="small")
+    axes.axvline(0, color="lightgrey", zorder=0)
+    axes.set(yticks=[], ylim=(len(shown) - 0.5, -0.7))
+    axes.spines["left"].set_visible(False)
+    return _finish(axes, "Gain over each control. The verdict rests on the blue ones.")
+
+
+def context_sizes(sizes: Sequence[Mapping[str, Any]]) -> Plot:
+    axes = _axes("most context images", "AUC")
+    counts = [one["images"] for one in sizes]
+    axes.fill_between(counts, *np.transpose([one["auc_ci"] for one in sizes]), alpha=0.15)
+    axes.plot(counts, [one["auc"] for one in sizes], "o-")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _finish(axes, "AUC by the amount of context, with its 95% interval")
+
+
+def training(run: Run, phase: int) -> Plot:
+    axes, watched = _axes("epoch", "loss"), False
+    for fold in (fold for fold in run.folds if run.summary(fold, phase)):
+        history = run.history(fold, phase)
+        if "loss" in history:
+            axes.plot(history["epoch"], history["loss"], ".-", color=f"C{fold}", label=f"fold {fold}")
+        if "val_loss" in history:
+            watched = True
+            axes.plot(history["epoch"], history["val_loss"], "x--", color=f"C{fold}")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _finish(axes, f"Phase {phase}: training loss" + " (solid) and watched loss (dashed)" * watched)

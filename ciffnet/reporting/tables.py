@@ -1,0 +1,141 @@
+"""An evaluation as tables of text, which the terminal and the report both show."""
+
+from typing import Any, NamedTuple
+
+from ciffnet.evaluation.controls import NAMES, signed
+from ciffnet.evaluation.folds import fold_aucs
+from ciffnet.evaluation.metrics import MEASURES, shown
+from ciffnet.runs.folder import Run
+from ciffnet.runs.results import models_of
+from ciffnet_support.terminal import is_brief, say, show_table
+
+Result = dict[str, Any]
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+    title: str
+
+
+def bounded(figures: Result, name: str = "auc") -> str:
+    bounds = figures[f"{name}_ci"]
+    return shown(figures[name]) + (f" ({bounds[0]:.3f} to {bounds[1]:.3f})" if bounds else "")
+
+
+def tables_of(result: Result) -> dict[str, Table]:
+    """Those that the result has the figures for, by name."""
+    parts = {f"fold {fold}": part for fold, part in result["folds"].items()} | {"pooled": result}
+    found = {
+        "measures": Table(
+            ["", "images", "positives", "AUC", "average precision", "partial AUC"],
+            [
+                [name, p["images"], p["positives"], *(bounded(p, m) for m in MEASURES)]
+                for name, p in parts.items()
+            ],
+            "Ranking, with 95% intervals. Partial AUC is the area above 80% sensitivity, at most 0.2.",
+        ),
+        "thresholds": _thresholds(result),
+        "ranks": _ranks(result["within_patient"]),
+        "breakdown": Table(
+            ["group", "images", "positives", "AUC"],
+            [
+                [f"{name.replace('_', ' ')}: {value}", part["images"], part["positives"], bounded(part)]
+                for name, groups in result["breakdown"].items()
+                for value, part in groups.items()
+                if len(groups) > 1
+            ],
+            "Subgroups",
+        ),
+    }
+    if figures := result["calibration"]:
+        row = [shown(figures[name], 4) for name in ("mean_score", "prevalence", "brier", "ece")]
+        found["calibration"] = Table(
+            ["mean score", "share positive", "Brier", "calibration error"], [row], "Calibration"
+        )
+    if "models" in result:
+        found["models"] = Table(*auc_table(result["models"]), "Out-of-fold AUC")
+        fit = [shown(value) for value in result["phase_1_fit"].values()]
+        title = (
+            "Phase 1's AUC, mean over folds. The wider the gap, the fewer errors phase 2 sees to learn from."
+        )
+        found["fit"] = Table(["on its training images", "held out"], [fit], title)
+    found["controls"] = Table(
+        ["", "AUC", "the model's gain over it"],
+        [
+            [
+                NAMES.get(name, name),
+                bounded(one),
+                "" if name == "model" else signed(one["gain"], one["gain_ci"]),
+            ]
+            for name, one in result["controls"].items()
+        ],
+        "Controls, pooled, with paired 95% intervals",
+    )
+    sizes = [[one["images"], bounded(one)] for one in result.get("context_sizes", [])]
+    found["context_sizes"] = Table(["most context images", "AUC"], sizes, "AUC by the amount of context")
+    return {name: table for name, table in found.items() if table.rows}
+
+
+def _thresholds(result: Result) -> Table:
+    points = {"0.5": result["at_half"]}
+    if chosen := result["at_sensitivity"]:
+        low, high = min(chosen["thresholds"]), max(chosen["thresholds"])
+        points[f"{low:.3g} to {high:.3g}, for {chosen['wanted']:.0%} sensitivity on other patients"] = chosen
+    measures = ["accuracy", "sensitivity", "specificity"]
+    rows = [[name, *(shown(point[m]) for m in measures)] for name, point in points.items() if point]
+    return Table(["threshold", *measures], rows, "Yes-or-no calls")
+
+
+def _ranks(ranks: Result) -> Table:
+    places = {"first": "first", "top_three": "in the top three"} if ranks["compared"] else {}
+    return Table(
+        ["ranked", "share", "by chance"],
+        [[words, shown(ranks[key]), shown(ranks[f"{key}_by_chance"])] for key, words in places.items()],
+        f"Where the {ranks['compared']} positives that have siblings rank within their patient",
+    )
+
+
+def headline(result: Result) -> str:
+    phase = f", phase {result['phase']}" if "phase" in result else ""
+    return (
+        f"{result['name']}{phase}: {result['images']:,} images of {result['patients']:,} patients, "
+        f"{result['positives']:,} positive. AUC {bounded(result)}."
+    )
+
+
+def show(result: Result) -> None:
+    for name, table in tables_of(result).items():
+        if name == "controls" or not is_brief():
+            show_table(*table)
+    say(headline(result))
+    for remark in result["notes"]:
+        say(remark)
+    if "verdict" in result:
+        say(result["verdict"]["sentence"])
+
+
+def auc_table(aucs: dict[str, dict]) -> tuple[list[str], list[list[str]]]:
+    """The header and rows for models' `fold_aucs`."""
+    folds = sorted({fold for model in aucs.values() for fold in model["folds"]})
+    rows = [
+        [
+            name,
+            *(shown(model["folds"][fold]) if fold in model["folds"] else "-" for fold in folds),
+            shown(model["mean"]),
+            "-" if model["sd"] is None else shown(model["sd"]),
+            shown(model["pooled"]),
+        ]
+        for name, model in aucs.items()
+    ]
+    return ["model", *(f"fold {fold}" for fold in folds), "mean", "sd", "pooled"], rows
+
+
+OPTIMISTIC = "These figures are optimistic: the epoch was chosen on the reported fold (monitor = fold)."
+
+
+def show_run(run: Run) -> None:
+    aucs = {name: fold_aucs(frame) for name, frame in models_of(run).items()}
+    show_table(*auc_table(aucs), f"Out-of-fold AUC of {run.path}")
+    if run.config.monitor == "fold":
+        say(OPTIMISTIC)

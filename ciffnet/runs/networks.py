@@ -1,0 +1,88 @@
+"""A run's networks, from its files."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import keras
+from filelock import FileLock
+from pydantic import ValidationError
+
+from ciffnet.models import architectures
+from ciffnet.models.backbone_spec import BackboneSpec
+from ciffnet.models.backbones import fetch_backbone, rebuild_backbone
+from ciffnet.models.network import Network
+from ciffnet.runs import weights
+from ciffnet.runs.folder import WEIGHTS, Run, lock_path
+from ciffnet_support.atomic import write_json
+from ciffnet_support.errors import InputError
+
+
+@contextmanager
+def precision(policy: str) -> Iterator[None]:
+    """Build layers under a precision policy, and leave the process's own as it was."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(policy)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def _first_stage_stores_backbone(run: Run) -> bool:
+    first = architectures.find(run.config.architecture).stages_for(run.config)[0]
+    return "backbone" in first.trains and not run.config.freeze_backbone
+
+
+def _keeps_starting_weights(run: Run) -> bool:
+    return run.config.weights != "none" or not _first_stage_stores_backbone(run)
+
+
+def store_backbone(run: Run) -> None:
+    """Fetch the starting weights once, so that every fold and every later command has the same."""
+    config = run.config
+    with FileLock(lock_path(run.path, "run")):
+        if not run.backbone_spec.exists():
+            keras.utils.set_random_seed(config.seed)
+            backbone, spec = fetch_backbone(config.backbone, config.weights, config.size or 0)
+            if _keeps_starting_weights(run):
+                weights.save(run.backbone_weights, weights.snapshot(weights.named({"backbone": backbone})))
+            write_json(run.backbone_spec, spec.model_dump())
+
+
+def read_spec(run: Run) -> BackboneSpec:
+    try:
+        return BackboneSpec.model_validate_json(run.backbone_spec.read_bytes())
+    except (FileNotFoundError, ValidationError):
+        raise InputError(f"{run.backbone_spec} is missing or damaged.") from None
+
+
+def starting_backbone(run: Run) -> keras.Model:
+    """The backbone before any training: pretrained, or random where the run has no weights for it."""
+    backbone, path = rebuild_backbone(read_spec(run)), run.backbone_weights
+    if _keeps_starting_weights(run):
+        weights.restore(weights.named({"backbone": backbone}), weights.load(path), path)
+    return backbone
+
+
+def load_network(run: Run, fold: int, phases: int, frozen: keras.Model | None = None) -> Network:
+    """The network after so many `phases`, each of which stored only the parts that it trained.
+
+    A run with a frozen backbone gets the `frozen` one, which folds share, or None to work on cached maps.
+    """
+    spec, backbone = read_spec(run), frozen
+    if not run.config.freeze_backbone:
+        backbone = (
+            rebuild_backbone(spec) if phases and _first_stage_stores_backbone(run) else starting_backbone(run)
+        )
+    network = architectures.find(run.config.architecture)(run.config, spec, backbone)
+    for _ in range(phases):
+        network.grow()
+        path = run.phase(fold, network.phase) / WEIGHTS
+        weights.restore(weights.named(network.trained_parts), weights.load(path), path)
+    return network
+
+
+def load_networks(run: Run, chosen: Mapping[int, int]) -> list[Network]:
+    """Networks that take images, for the chosen phase of each fold."""
+    frozen = starting_backbone(run) if run.config.freeze_backbone else None
+    return [load_network(run, fold, phase, frozen) for fold, phase in chosen.items()]

@@ -1,0 +1,34 @@
+"""The out-of-fold predictions that a run holds: its own, its control's and its baselines'."""
+
+import pandas as pd
+
+from ciffnet.runs import folder
+from ciffnet.runs.folder import Run
+from tfrecords_tools.delimited import from_csv
+
+
+def control_predictions(run: Run, phase: int) -> pd.DataFrame:
+    """The no-context control's predictions, for the folds that it trained just as the run did."""
+    if not (run.control / folder.DESCRIPTION).exists():
+        return pd.DataFrame()
+    control = Run(run.control)
+
+    def recipe(one: Run, fold: int) -> list[object]:
+        summaries = [one.summary(fold, n) or {} for n in range(1, phase + 1)]
+        shared = summaries[0].get("weights_digest") if control.description.init_from else None
+        return [shared, *(summary.get("epochs") for summary in summaries)]
+
+    predictions = control.predictions(phase)
+    alike = [fold for fold in run.folds if recipe(run, fold) == recipe(control, fold)]
+    return predictions[predictions["fold"].isin(alike)] if len(predictions) else predictions
+
+
+def baseline_predictions(run: Run) -> dict[str, pd.DataFrame]:
+    return {path.stem: from_csv(path) for path in sorted(run.baselines.glob("[!.]*.csv"))}
+
+
+def models_of(run: Run) -> dict[str, pd.DataFrame]:
+    """Out-of-fold predictions by the model's name."""
+    models = {f"phase {phase}": run.predictions(phase) for phase in run.phases}
+    models |= {f"no context, phase {phase}": control_predictions(run, phase) for phase in run.phases[1:]}
+    return {name: frame for name, frame in (models | baseline_predictions(run)).items() if len(frame)}

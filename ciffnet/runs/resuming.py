@@ -1,0 +1,205 @@
+"""Creating a run, or checking that a command fits the one that exists."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from ciffnet.config import Config, check_backbone
+from ciffnet.runs import folder
+from ciffnet.runs.folder import Description, RecordsNote, Run
+from ciffnet_support.atomic import atomic_write, remove_drafts
+from ciffnet_support.errors import InputError, listing
+from ciffnet_support.paths import PathLike
+from ciffnet_support.quiet_tensorflow import start_tensorflow
+from tfrecords_tools.records import Records
+
+if TYPE_CHECKING:
+    from ciffnet.models.network import Network
+
+DEFAULT_RECORDS = Path("records/train")
+
+
+def architecture_of(config: Config) -> "type[Network]":
+    start_tensorflow()
+    from ciffnet.models import architectures
+
+    return architectures.find(config.architecture)
+
+
+def inherited_settings(config: Config) -> list[str]:
+    """Those that a run shares with the one whose first phase it starts from."""
+    return architecture_of(config).stages_for(config)[0].settings(config)
+
+
+def existing(path: Path) -> Run | None:
+    return Run(path) if (path / folder.DESCRIPTION).exists() else None
+
+
+def open_records(
+    path: Path, records: PathLike | None, extra: PathLike | None, source: Run | None
+) -> tuple[Records, Records | None]:
+    """The records to train on. A run that has results, or starts from another's, keeps to its own."""
+    run = existing(path)
+    bound = run if run and folder.has_results(path) else source
+    if bound:
+        return own_records(bound, records, extra)
+    main = run.find(run.description.records) if run and not records else Records(records or DEFAULT_RECORDS)
+    return labelled_records(main, extra)
+
+
+def own_records(run: Run, records: PathLike | None, extra: PathLike | None) -> tuple[Records, Records | None]:
+    """A run's records, at the given places or where they were last seen."""
+    known = run.description
+    if extra and not known.extra:
+        raise InputError(f"{run.path} was trained without --extra. Leave it out, or start a new --run.")
+    return run.find(known.records, records), run.find(known.extra, extra, "--extra") if known.extra else None
+
+
+def labelled_records(main: Records, extra: PathLike | None) -> tuple[Records, Records | None]:
+    more = Records(extra) if extra else None
+    for one in filter(None, (main, more)):
+        if not one.labelled:
+            raise InputError(f"{one.path} has no labels to train on. Its table needs a target column.")
+    if more:
+        RecordsNote.of(main, main.path).check_compatible(more)
+    return main, more
+
+
+@contextmanager
+def holding(path: Path, folds: Sequence[int]) -> Iterator[None]:
+    """Claim folds for this process. The system releases them if it dies."""
+    ours = existing(path) or folder.lock_path(path, "run").parent.exists()
+    if path.exists() and not ours and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists and is not a run. Choose another --run.")
+    with ExitStack() as stack:
+        for fold in folds:
+            try:
+                stack.enter_context(FileLock(folder.lock_path(path, f"fold{fold}"), timeout=0))
+            except Timeout:
+                raise InputError(f"Another process is training fold {fold} of {path}.") from None
+        yield
+
+
+def _others_at_work(run: Run, own: Sequence[int]) -> bool:
+    try:
+        with holding(run.path, [fold for fold in run.folds if fold not in own]):
+            return False
+    except InputError:
+        return True
+
+
+def open_run(
+    path: Path,
+    records: Records,
+    extra: Records | None,
+    settings: Mapping[str, Any],
+    source: Run | None,
+    folds: Sequence[int],
+) -> Run:
+    """Resolve the config and store it. The caller holds `folds`."""
+    with FileLock(folder.lock_path(path, "run")):
+        old = existing(path)
+        bound = old is not None and (folder.has_results(path) or _others_at_work(old, folds))
+        run = _resolve(path, records, extra, settings, source, bound)
+        if not bound:
+            run.backbone_spec.unlink(missing_ok=True)
+        if not old or old.description != run.description:
+            run.save(records)
+        if source and not run.backbone_spec.exists() and source.backbone_spec.exists():
+            for theirs, ours in (
+                (source.backbone_weights, run.backbone_weights),
+                (source.backbone_spec, run.backbone_spec),
+            ):
+                if theirs.exists():
+                    with atomic_write(ours) as draft:
+                        shutil.copyfile(theirs, draft)
+        return run
+
+
+def preview(
+    path: Path, records: Records, extra: Records | None, settings: Mapping[str, Any], source: Run | None
+) -> Run:
+    """The run that `open_run` would give, with nothing written."""
+    return _resolve(path, records, extra, settings, source, folder.has_results(path))
+
+
+def _resolve(
+    path: Path,
+    records: Records,
+    extra: Records | None,
+    settings: Mapping[str, Any],
+    source: Run | None,
+    bound: bool,
+) -> Run:
+    old = existing(path)
+    only_hardware = set(settings) <= set(Config.names(resumable=True))
+    base = old.config if old and (bound or only_hardware) else source.config if source else Config()
+    config = base.updated(settings)
+    config = config.updated({"size": config.size or records.manifest.size})
+    config = architecture_of(config).with_defaults(config)
+    if source:
+        _refuse_differences(
+            source, config, inherited_settings(config), "A run shares these with its --init-from."
+        )
+        per_phase = ("epochs", "learning_rates")
+        config = config.updated(
+            {k: (getattr(source.config, k)[0], *getattr(config, k)[1:]) for k in per_phase}
+        )
+    described = Description(
+        config=config,
+        records=RecordsNote.of(records, path),
+        extra=RecordsNote.of(extra, path) if extra else None,
+        init_from=str(source.path) if source else None,
+    )
+    if old and bound:
+        described = _continuing(old, described)
+    elif not source:
+        check_backbone(config)
+    return Run(path, described)
+
+
+def _continuing(old: Run, asked: Description) -> Description:
+    advice = "Start a new --run; with --init-from it can keep this one's phase 1."
+    _refuse_differences(old, asked.config, Config.names(resumable=False), advice)
+    notes = [(d.records.fingerprint, d.extra and d.extra.fingerprint) for d in (old.description, asked)]
+    if notes[0] != notes[1]:
+        raise InputError(f"{old.path} is being trained on other --records or --extra.")
+    for phase, epochs in zip(old.phases, asked.config.epochs, strict=True):
+        done = max((old.summary(fold, phase) or {"epochs": 0})["epochs"] for fold in old.folds)
+        if epochs < done:
+            raise InputError(f"{old.path} has trained {done} epochs of phase {phase}, not {epochs}. {advice}")
+    before, after = old.config.model_dump(), asked.config.model_dump()
+    when = datetime.now(UTC).isoformat(timespec="seconds")
+    changes = [
+        {"setting": key, "from": before[key], "to": after[key], "at": when}
+        for key in after
+        if before[key] != after[key]
+    ]
+    kept = {"init_from": old.description.init_from, "changes": old.description.changes + changes}
+    return asked.model_copy(update=kept | {"ciffnet_version": old.description.ciffnet_version})
+
+
+def _refuse_differences(run: Run, config: Config, keys: Sequence[str], advice: str) -> None:
+    pairs = {key: (getattr(run.config, key), getattr(config, key)) for key in keys}
+    differences = [
+        f"{key} = {ours!r}, not {asked!r}" for key, (ours, asked) in pairs.items() if ours != asked
+    ]
+    if differences:
+        raise InputError(f"{run.path} has {listing(differences, 20, '; ')}. {advice}")
+
+
+def inherit_first_phase(run: Run, source: Run, fold: int) -> None:
+    """Copy a fold's phase 1 from `source`, unless this run already has that very one."""
+    theirs, ours = source.summary(fold, 1), run.summary(fold, 1)
+    if theirs is None:
+        raise InputError(f"--init-from: {source.path} has not finished phase 1 of fold {fold}.")
+    if ours is None or ours["weights_digest"] != theirs["weights_digest"]:
+        run.set_aside(fold, 1)
+        remove_drafts(run.fold(fold))
+        with atomic_write(run.phase(fold, 1)) as draft:
+            shutil.copytree(source.phase(fold, 1), draft)

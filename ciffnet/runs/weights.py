@@ -1,0 +1,96 @@
+"""Variables by name, and the files of arrays that hold them."""
+
+import hashlib
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ciffnet_support.atomic import atomic_write
+from ciffnet_support.errors import InputError
+
+Arrays = dict[str, np.ndarray]
+Variables = dict[str, Any]  # Keras variables. A name starts with its group, which is a part or the optimiser.
+
+
+def named(parts: Mapping[str, Any], seeds: bool = False) -> Variables:
+    """The parts' weights, and with `seeds` their dropout's state too, each part's in Keras's own order."""
+    found = {}
+    for group, part in parts.items():
+        names = dict(reversed(list(_walk(part, group))))
+        found |= {names[id(variable)]: variable for variable in (part.variables if seeds else part.weights)}
+    return found
+
+
+def _walk(layer: Any, path: str) -> Iterator[tuple[int, str]]:
+    """Each variable's id and name. One that several layers hold comes first under the innermost."""
+    children = layer._flatten_layers(
+        include_self=False, recursive=False
+    )  # Only models list theirs in public.
+    for child, role in zip(children, _roles(children), strict=True):
+        yield from _walk(child, f"{path}/{role}")
+    inherited = {id(variable) for child in children for variable in child.variables}
+    own = [variable for variable in layer.variables if id(variable) not in inherited]
+    yield from ((id(variable), f"{path}/{role}") for variable, role in zip(own, _roles(own), strict=True))
+
+
+def _roles(siblings: Sequence[Any]) -> Iterator[str]:
+    """Their names. Where Keras made one up from a counter of the process, the count starts anew here."""
+    seen: Counter[str] = Counter()
+    for one in siblings:
+        stem = re.sub(r"_\d+$", "", one.name)
+        role = stem if stem.replace("_", "") == type(one).__name__.lower() else one.name
+        seen[role] += 1
+        yield role if seen[role] == 1 else f"{role}#{seen[role]}"
+
+
+def snapshot(variables: Variables) -> Arrays:
+    return {name: variable.numpy() for name, variable in variables.items()}
+
+
+def group_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def matched(variables: Variables, arrays: Arrays, origin: Path) -> Arrays:
+    """The array of each variable. Version 1 numbered a group's arrays, in the order that `named` keeps."""
+    found = {}
+    for group in dict.fromkeys(map(group_of, variables)):
+        names = [name for name in variables if group_of(name) == group]
+        keys = [f"{group}/{n}" for n in range(len(names))] if f"{group}/0" in arrays else names
+        stored = {key: array.shape for key, array in arrays.items() if group_of(key) == group}
+        if stored != {key: tuple(variables[name].shape) for key, name in zip(keys, names, strict=True)}:
+            raise InputError(
+                f"The weights in {origin} do not fit the {group} that the run's config describes."
+            )
+        found |= {name: arrays[key] for key, name in zip(keys, names, strict=True)}
+    return found
+
+
+def restore(variables: Variables, arrays: Arrays, origin: Path) -> None:
+    for name, array in matched(variables, arrays, origin).items():
+        variables[name].assign(array)
+
+
+def digest(arrays: Arrays) -> str:
+    total = hashlib.sha256()
+    for name in sorted(arrays):
+        total.update(name.encode() + np.asarray(arrays[name]).tobytes())
+    return total.hexdigest()[:32]
+
+
+def save(path: Path, arrays: Arrays) -> None:
+    with atomic_write(path) as draft:
+        np.savez(draft, allow_pickle=False, **arrays)
+
+
+def load(path: Path) -> Arrays:
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            return dict(stored)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from None

@@ -1,0 +1,168 @@
+"""One stage of one fold, from the files that earlier stages left to the files that it leaves."""
+
+import copy
+import gc
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from ciffnet.data.cache import FeatureCache, cached_map_shape
+from ciffnet.data.context import BLACK
+from ciffnet.data.sources import Arrays, Images, Source
+from ciffnet.data.splits import Split, all_rows
+from ciffnet.evaluation.metrics import auc, shown
+from ciffnet.models.network import Network
+from ciffnet.runs import folder, networks, weights
+from ciffnet.runs.folder import Run
+from ciffnet.runtime import process
+from ciffnet.runtime.cluster import Cluster
+from ciffnet.runtime.scoring import Encoder
+from ciffnet.training.curves import plot_history
+from ciffnet.training.loop import Loop
+from ciffnet.training.tasks import Task, training_rows
+from ciffnet.training.validation import Validator
+from ciffnet_support.atomic import atomic_write, write_json, write_text
+from ciffnet_support.errors import RunError
+from ciffnet_support.terminal import note
+from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.records import Records
+from tfrecords_tools.schema import file_sha256
+
+
+class Trainer:
+    """Trains the stages of a run's folds. Each starts from files, so a restart changes nothing."""
+
+    def __init__(self, run: Run, records: Records, extra: Records | None, cluster: Cluster) -> None:
+        self.run, self.config, self.cluster = run, cluster.resolve(run.config), cluster
+        self.sets, self.table = [records, extra] if extra else [records], all_rows(records, extra)
+        if cluster.chief:
+            networks.store_backbone(run)
+        cluster.exchange()
+        self.spec = networks.read_spec(run)
+        self.images = Images(self.sets, self.spec.size, self.config)
+        self.cache = FeatureCache(run.cache, self.config, cluster.chief, cluster.exchange)
+        frozen = self.config.freeze_backbone
+        self._backbone_identity = self.spec.scaling, frozen and file_sha256(run.backbone_weights)
+
+    @cached_property
+    def _frozen_backbone(self) -> keras.Model:
+        with self.cluster.strategy.scope(), networks.precision(self.config.precision):
+            return networks.starting_backbone(self.run)
+
+    @cached_property
+    def source(self) -> Source:
+        """What extractors are given: images, or a frozen backbone's maps, which all folds share."""
+        if not self.config.freeze_backbone:
+            return self.images
+        calls, parts, start = self.cluster.backbone_calls(self.config), [], 0
+        shape = cached_map_shape(self.spec.map_shape, self.config)
+
+        def encode(images: tf.Tensor) -> tf.Tensor:
+            maps = tf.cast(calls.predict(self._frozen_backbone, images), tf.float32)
+            return tf.reduce_mean(maps, (1, 2), keepdims=True) if self.config.only_averages else maps
+
+        for records in self.sets:
+            images, rows = (
+                Images([records], self.spec.size, self.config),
+                np.append(np.arange(len(records)), BLACK),
+            )
+
+            def stream(*arguments: Any, images: Images = images) -> Any:
+                _ = self._frozen_backbone  # Variables cannot be made later, while the encoder is traced.
+                return Encoder(self.cluster, encode, images, self.config.batch_size).stream(*arguments)
+
+            identity = "maps", records.fingerprint, self._backbone_identity
+            label = f"Caching the frozen backbone's maps of {records.path.name}"
+            maps = self.cache.views(identity, rows, stream, shape, np.float16, label)
+            parts.append((np.where(rows == BLACK, BLACK, rows + start), maps))
+            start += len(records)
+        return Arrays(parts)
+
+    def train(self, fold: int, phase: int, split: Split, callbacks: Sequence[Any] = ()) -> None:
+        self._train(fold, phase, split, callbacks)
+        keras.backend.clear_session(free_memory=False)
+        gc.collect()
+        process.release_memory()
+
+    def _train(self, fold: int, phase: int, split: Split, callbacks: Sequence[Any]) -> None:
+        source = self.source
+        with self.cluster.strategy.scope(), networks.precision(self.config.precision):
+            keras.utils.set_random_seed(
+                int(np.random.default_rng([self.config.seed, fold, phase]).integers(2**31))
+            )
+            network = networks.load_network(self.run, fold, phase - 1)
+            network.grow()
+        validator = Validator(network, self.cluster, source, self.images, self.table)
+        rows = training_rows(network.stage, split)
+        task = self._start(network, fold, rows, validator)
+        validate = (lambda: validator.losses(split.validation)) if len(split.validation) else None
+        loop = Loop(task, validate, fold, self.run.checkpoint(fold, phase))
+        if task.memory and loop.epochs:
+            note(f"{loop.label}: {task.memory.words}; about {task.memory.gb:.1f} GB at the peak.")
+        history = loop.run(self._whole_model(network) if callbacks else keras.Model(), callbacks)
+        arrays = weights.snapshot(loop.trained)
+        digest = weights.digest(arrays)
+        if len(set(self.cluster.exchange(int(digest[:15], 16)))) > 1:
+            raise RunError(
+                f"{loop.label}: the workers' weights differ. Do they have the same flags and records?"
+            )
+        predictions, attention = validator.out_of_fold(split.held_out, fold)
+        summary = {
+            "epochs": loop.epochs,
+            "epochs_trained": len(history),
+            "chosen_epoch": loop.chosen_epoch,
+            "monitor": split.monitor,
+            "auc": auc(predictions["label"], predictions["target"]),
+            "training_auc": validator.training_auc(rows) if network.stage.batches == "images" else None,
+            "replicas": self.cluster.replicas,
+            **self.config.model_dump(include={"precision", "xla", "memory_gb"}),
+            "memory_plan": task.memory.words if task.memory else None,
+            "weights_digest": digest,
+        }
+        if self.cluster.chief:
+            with atomic_write(self.run.phase(fold, phase)) as draft:
+                weights.save(draft / folder.WEIGHTS, arrays)
+                if attention:
+                    weights.save(draft / folder.ATTENTION, attention)
+                write_text(draft / folder.PREDICTIONS, to_csv(predictions))
+                write_text(draft / folder.HISTORY, to_csv(pd.DataFrame(history or {"epoch": []})))
+                plot_history(history, loop.label, loop.chosen_epoch, split.monitor, draft / folder.CURVES)
+                write_json(draft / folder.SUMMARY, summary)
+                self.run.set_aside(fold, phase)
+        self.cluster.exchange()
+        note(
+            f"{loop.label} is done: epoch {loop.chosen_epoch} kept, held-out AUC {shown(summary['auc'], 4)}, "
+            f"weights {digest[:12]}."
+        )
+
+    def _start(self, network: Network, fold: int, rows: np.ndarray, validator: Validator) -> Task:
+        """Build the stage's cache if it has one, and let it set its first weights from the data."""
+        source, vectors = self.source, None
+        if network.stage.batches == "cached features":
+            earlier = [(self.run.summary(fold, n) or {})["weights_digest"] for n in range(1, network.phase)]
+            identity = "vectors", self.sets[0].fingerprint, fold, earlier, self._backbone_identity
+            shape, cached = (len(network.extractors), network.features), np.append(rows, BLACK)
+            label = f"Fold {fold}: caching features"
+            vectors = self.cache.views(identity, cached, validator.encoder.stream, shape, np.float32, label)
+            source = Arrays([(cached, vectors[:, :, 0])])
+
+        def features() -> np.ndarray:
+            return validator.encoder(rows, "Standardising")[:, 0] if vectors is None else vectors[-1, :-1, 0]
+
+        if network.stage.start:
+            balanced = self.config.imbalance in ("weights", "oversample")
+            share = self.config.positive_share if balanced else validator.labels[rows].mean()
+            network.stage.start(network, features, share)
+        return Task(network, source, rows, self.table, self.cluster)
+
+    def _whole_model(self, network: Network) -> keras.Model:
+        """The model from images to scores, with the backbone that a run on cached maps leaves out."""
+        if "backbone" not in network.parts:
+            network = copy.copy(network)
+            network.parts = {"backbone": self._frozen_backbone, **network.parts}
+        return network.compose()

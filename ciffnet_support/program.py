@@ -1,0 +1,54 @@
+"""Commands as a program, whose expected failures become a message and an exit status."""
+
+import errno
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import typer
+
+from ciffnet_support.errors import InputError, RunError
+from ciffnet_support.stopping import stoppable
+from ciffnet_support.terminal import note
+
+
+def make_app(*commands: Callable[..., None], about: str | None = None) -> typer.Typer:
+    app = typer.Typer(
+        help=about,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        no_args_is_help=len(commands) > 1,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for command in commands:
+        app.command()(command)
+    return app
+
+
+@cache
+def _note_once(message: str) -> None:
+    note(message)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    _note_once(f"Warning: {message}")
+
+
+def run_command(*commands: Callable[..., None], about: str | None = None) -> None:
+    """Run a program of one or more commands, turning expected failures into a message and a status."""
+    warnings.showwarning = _show_warning
+    try:
+        with stoppable():
+            make_app(*commands, about=about)()
+    except (InputError, RunError) as error:
+        note(f"Error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            note(f"Error: the disk is full ({error}). The last good state is kept: free space and rerun.")
+            sys.exit(1)
+        note(f"Error: {error}")
+        sys.exit(2)

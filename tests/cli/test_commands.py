@@ -1,0 +1,48 @@
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from ciffnet import cli
+from ciffnet.config import Config
+from ciffnet_support.program import make_app
+from tests.making import python
+
+
+def test_help_imports_nothing_heavy():
+    done = python("-X", "importtime", "-m", "ciffnet", "--help")
+    assert not re.search(r" (tensorflow|keras|numpy|pandas|sklearn)\n", done.stderr)
+    assert all(command.__name__ in done.stdout for command in cli.COMMANDS)
+
+
+@pytest.mark.parametrize("module", ["tfrecords_tools", *(f"ciffnet.{one.__name__}" for one in cli.COMMANDS)])
+def test_each_command_is_a_module(module):
+    assert python("-m", module, "--help").stdout.startswith("Usage:")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("prepare --images . --table absent.csv --out records", "absent.csv does not exist"),
+        ("train", "Found no records in records/train"),
+        ("train --set run=x", "no setting 'run'"),
+        ("predict --records x", "Found no run in runs/default"),
+        ("export --out x --run y", "Found no run in y"),
+        ("evaluate", "Give either --run"),
+        ("baselines --ph2 . --out x", "found no PH2_dataset.txt"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_and_leaves_nothing(tmp_path, arguments, message):
+    done = python("-m", "ciffnet", *arguments.split(), cwd=tmp_path)
+    assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_reference_names_every_flag_and_setting():
+    reference = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    commands = typer.main.get_command(make_app(*cli.COMMANDS)).commands.values()
+    names = {parameter.opts[0] for command in commands for parameter in command.params}
+    assert [
+        name for name in [*names, *Config.model_fields] if not re.search(rf"[`\[( ]{name}\b", reference)
+    ] == []

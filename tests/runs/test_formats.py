@@ -1,0 +1,34 @@
+"""What a release stored opens in every later one. Never regenerate `fixtures/v1`: add a folder beside it."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ciffnet import api
+from tfrecords_tools.records import Records
+
+
+@pytest.fixture(
+    params=sorted((Path(__file__).parents[1] / "fixtures").glob("v*")), ids=lambda path: path.name
+)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def test_a_stored_run_scores_as_it_did(stored):
+    Records(stored / "records").verify()
+    found = api.predict(stored / "run", records=stored / "records")
+    expected = pd.read_csv(stored / "submission.csv")
+    assert found["image_name"].equals(expected["image_name"])
+    np.testing.assert_allclose(found["target"], expected["target"], atol=1e-4)
+    assert api.evaluate(stored / "run", resamples=100, report=stored / "report.html")["phase"] == 3
+    assert "data:image/jpeg" in (stored / "report.html").read_text()
+
+
+def test_a_stored_checkpoint_and_config_go_on_training(stored):
+    before = pd.read_csv(stored / "run/fold0/phase2/history.csv")["loss"].tolist()
+    run = api.train(run=stored / "run", config=stored / "config.toml", fold=0, phase=2, epochs=(2, 3, 1))
+    assert run.history(0, 2)["loss"].tolist()[:-1] == before
