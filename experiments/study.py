@@ -10,9 +10,9 @@ import pandas as pd
 
 from ciffnet import api
 from ciffnet.config import Config
+from ciffnet.evaluation.comparison import Comparison, why_no_interval
 from ciffnet.evaluation.controls import signed
 from ciffnet.evaluation.folds import fold_aucs
-from ciffnet.evaluation.intervals import interval, resampled
 from ciffnet.evaluation.metrics import confusion, shown
 from ciffnet.reporting.tables import bounded
 from ciffnet.runs.folder import Run
@@ -68,13 +68,15 @@ class Study:
             theirs, row = quoted.get(name, {}), ours.get(name)
             lines.append([name, *_cells(row), *(shown(theirs[c]) if theirs else "" for c in brief)])
             flat = {key: value for key, value in (row or {}).items() if not key.endswith("_ci")}
-            for key in ("auc", "gain"):
+            for key in ("auc", "auc_within_folds", "gain"):
                 flat |= dict(
                     zip((f"{key}_low", f"{key}_high"), (row or {}).get(f"{key}_ci") or (), strict=False)
                 )
             paper = {_slug(f"published {c}").replace("-", "_"): value for c, value in theirs.items()}
             rows.append({"row": name, "rebuilt": bool(row), **flat, **paper})
-        header = ["", "pooled AUC", "gain", "mean ± sd of folds", "sensitivity", "specificity"]
+        header = ["", "pooled AUC", "gain within folds", "mean ± sd of folds", "sensitivity", "specificity"]
+        if not all(row["auc_ci"] and row.get("gain_ci", True) for row in ours.values()):
+            title += f" Some figures have no interval: {why_no_interval('gain')}."
         page = (
             f"{title} Intervals are 95%, over patients; our threshold is 0.5. Ours are on "
             f"{self.records.name}, and the paper's on all of ISIC 2020.\n\n"
@@ -92,20 +94,19 @@ def _measure(
     predictions: Mapping[str, pd.DataFrame], against: Mapping[str, str]
 ) -> dict[str, dict[str, Any]]:
     folds = set.intersection(*(set(frame["fold"]) for frame in predictions.values()))
-    frames = {name: frame[frame["fold"].isin(folds)] for name, frame in predictions.items()}
-    first = next(iter(frames.values()))
-    samples = resampled(
-        first["label"], {n: f["target"] for n, f in frames.items()}, first["patient_id"], 1000, 0
-    )
+    frames = {
+        name: frame[frame["fold"].isin(folds)].sort_values("image_name")
+        for name, frame in predictions.items()
+    }
+    scores = {name: frame["target"] for name, frame in frames.items()}
+    compared = Comparison(next(iter(frames.values())), scores)
     rows: dict[str, dict[str, Any]] = {}
     for name, frame in frames.items():
         aucs = fold_aucs(frame)
-        rows[name] = {"auc": aucs["pooled"], "auc_ci": interval(samples[name]["auc"]), "mean": aucs["mean"]}
-        rows[name] |= {"sd": aucs["sd"], **confusion(frame["label"], frame["target"] >= 0.5)}
-    for name, other in against.items():
-        if rows[name]["auc"] is not None:
-            rows[name]["gain"] = rows[name]["auc"] - rows[other]["auc"]
-            rows[name]["gain_ci"] = interval(samples[name]["auc"] - samples[other]["auc"])
+        rows[name] = compared.figures(name) | {"mean": aucs["mean"], "sd": aucs["sd"]}
+        rows[name] |= confusion(frame["label"], scores[name] >= 0.5)
+        if name in against:
+            rows[name] |= compared.gain(name, against[name])
     return rows
 
 

@@ -30,7 +30,7 @@ def table_1(study: Study) -> None:
 
 
 def table_2(study: Study, resnet: str, densenet: str, efficientnet: str) -> None:
-    rivals = {
+    baselines = {
         "ResNet": {"backbone": resnet},
         "SE-Net": {"backbone": resnet, "comparator": "se"},
         "CBAM": {"backbone": resnet, "comparator": "cbam"},
@@ -38,7 +38,7 @@ def table_2(study: Study, resnet: str, densenet: str, efficientnet: str) -> None
         "EfficientNet": {"backbone": efficientnet},
     }
     runs = {"CIFF-Net": study.run(FULL, modules(FULL))}
-    runs |= {name: study.run(name, modules("Baseline") | settings) for name, settings in rivals.items()}
+    runs |= {name: study.run(name, modules("Baseline") | settings) for name, settings in baselines.items()}
     quoted = {
         row: dict(zip(published.TABLE_2_MEASURES, f, strict=True)) for row, f in published.TABLE_2.items()
     }

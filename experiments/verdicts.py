@@ -14,7 +14,7 @@ from experiments.cohort import cohort
 RIGHT: dict[Scenario, set[str]] = {
     "context": {"helps"},
     "noise": {"no evidence", "hurts"},
-    "count": {"count"},
+    "count": {"count", "no evidence"},  # It is the second if the model has not learnt to count.
 }
 
 

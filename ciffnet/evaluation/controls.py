@@ -4,34 +4,42 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
+from scipy.special import ndtri
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from ciffnet.evaluation.comparison import Comparison, why_no_interval
 from ciffnet.evaluation.folds import parts
-from ciffnet.evaluation.intervals import Interval, interval, resampled
-from ciffnet.evaluation.metrics import auc
+from ciffnet.evaluation.intervals import Interval
 
 NAMES = {
     "model": "the model",
     "no_context": "retrained with no context",
-    "no_context_plus_metadata": "that, plus count and metadata",
+    "model_plus_metadata": "the model, plus count and metadata",
+    "no_context_plus_metadata": "no context, plus count and metadata",
     "count_only": "lesion count alone",
     "phase_1": "phase 1",
     "masked": "the model, context masked",
     "swapped": "the model, another patient's context",
 }
+_WITH_METADATA = ("model_plus_metadata", "no_context_plus_metadata")
+
+
+def normal_scores(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray:
+    """Each score's rank within its fold, as a normal quantile. No fold's calibration can change it."""
+    by_fold = pd.Series(scores).groupby(np.asarray(rows.get("fold", np.zeros(len(rows)))))
+    return np.asarray(ndtri((by_fold.rank() - 0.5) / by_fold.transform("size")))
 
 
 def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
-    """A logistic regression on the score, lesion count, age, sex and site, fitted on the other folds."""
+    """A logistic regression on the rank, lesion count, age, sex and site, fitted on the other folds."""
     common = {
         name: rows[name].where(rows[name].map(rows[name].value_counts()) >= 10) for name in ("sex", "site")
     }
     features = np.column_stack(
         [
-            logit(np.clip(scores, 1e-15, 1 - 1e-15)),
+            normal_scores(rows, scores),
             np.log(rows["count"]),
             rows["age"].fillna(rows["age"].median()).fillna(0),
             pd.get_dummies(pd.DataFrame(common), dummy_na=True),
@@ -47,64 +55,71 @@ def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
     return combined
 
 
+def plus_metadata(rows: pd.DataFrame, model: np.ndarray, no_context: np.ndarray) -> dict[str, np.ndarray]:
+    """Both sides of the second comparison, or neither if the regression lacks a class to fit."""
+    sides = {"model_plus_metadata": model, "no_context_plus_metadata": no_context}
+    fitted = {name: with_metadata(rows, scores) for name, scores in sides.items()}
+    return {name: scores for name, scores in fitted.items() if scores is not None}
+
+
 def compare(rows: pd.DataFrame, scores: dict[str, np.ndarray], resamples: int, seed: int) -> dict[str, Any]:
-    """Each one's AUC, and the model's gain over it, with intervals from the same resamples."""
-    samples = resampled(rows["label"], scores, rows["patient_id"], resamples, seed)
-    aucs = {name: auc(rows["label"], values) for name, values in scores.items()}
-    ours = aucs["model"]
-    return {
-        name: {
-            "auc": theirs,
-            "auc_ci": interval(samples[name]["auc"]),
-            "gain": None if ours is None or theirs is None else ours - theirs,
-            "gain_ci": interval(samples["model"]["auc"] - samples[name]["auc"]),
-        }
-        for name, theirs in aucs.items()
-    }
+    """Each one's AUC and the model's gain over it. Where it has count and metadata, so has the model."""
+    compared, found = Comparison(rows, scores, resamples, seed), {}
+    for name in scores:
+        ours = "model_plus_metadata" if name in _WITH_METADATA else "model"
+        found[name] = compared.figures(name) | compared.gain(ours, name) | {"gain_of": ours}
+    return found
 
 
 def by_context_size(rows: pd.DataFrame, context: int, resamples: int, seed: int) -> list[dict[str, Any]]:
     """AUC when at most so many context images are given (the paper's section IV-D4)."""
     sizes = {name: int(name.removeprefix("context_")) for name in rows if name.startswith("context_")}
-    sizes = {"masked": 0, **sizes, "target": context}
-    samples = resampled(
-        rows["label"], {name: rows[name] for name in sizes}, rows["patient_id"], resamples, seed
-    )
-    return [
-        {"images": size, "auc": auc(rows["label"], rows[name]), "auc_ci": interval(samples[name]["auc"])}
-        for name, size in sizes.items()
-    ]
+    sizes = {"masked": 0, **sizes, "score": context}
+    compared = Comparison(rows, {name: rows[name] for name in sizes}, resamples, seed)
+    return [{"images": size, **compared.figures(name)} for name, size in sizes.items()]
 
 
 def signed(gain: float | None, bounds: Interval) -> str:
-    if gain is None or bounds is None:
+    if gain is None:
         return "undefined"
-    return f"{gain:+.3f} ({bounds[0]:+.3f} to {bounds[1]:+.3f})"
+    return f"{gain:+.3f}" + (f" ({bounds[0]:+.3f} to {bounds[1]:+.3f})" if bounds else "")
 
 
-def verdict(controls: dict[str, Any], uses_context: bool) -> dict[str, str]:
-    """Context helps only if the gain's interval lies above 0 against both retrained controls."""
+def verdict(controls: dict[str, Any], uses_context: bool) -> dict[str, Any]:
+    """Context helps only if the gain's interval lies above 0 both without and with count and metadata."""
     plain, informed = controls.get("no_context"), controls.get("no_context_plus_metadata")
     if not uses_context:
-        return {"answer": "untested", "sentence": "No verdict on context: this model does not use any."}
+        return _untested("this model does not use any")
     if plain is None:
-        sentence = (
-            "No verdict on context: add the no-context control for these folds with `train --controls`."
+        return _untested("add the no-context control for these folds with `train --controls`")
+    if not plain["gain_ci"]:
+        return _untested(f"too few patients, since {why_no_interval('gain')}")
+    if informed is None:
+        return _untested(
+            "one fold holds all of a class, so count and metadata cannot be fitted on the others"
         )
-        return {"answer": "untested", "sentence": sentence}
-    if not (informed and plain["gain_ci"] and informed["gain_ci"]):
-        return {"answer": "untested", "sentence": "No verdict on context: too few patients of each class."}
     if plain["gain_ci"][0] > 0 and informed["gain_ci"][0] > 0:
         answer, claim = "helps", "Patient context helps"
+    elif plain["gain_ci"][0] > 0:
+        answer, claim = "count", "Patient context shows no gain beyond what lesion count and metadata give"
     elif plain["gain_ci"][1] < 0:
         answer, claim = "hurts", "Patient context does not help here, and the model is worse for it"
-    elif plain["gain_ci"][0] > 0 or informed["gain_ci"][1] < 0:
-        answer, claim = "count", "Patient context shows no gain beyond what lesion count and metadata give"
     else:
         answer, claim = "no evidence", "These data do not show that patient context helps"
     first, second = (signed(one["gain"], one["gain_ci"]) for one in (plain, informed))
-    return {
-        "answer": answer,
-        "sentence": f"{claim}: AUC changes by {first} against the same recipe with no context, and by "
-        f"{second} against that plus count and metadata (paired 95% intervals).",
-    }
+    sentence = (
+        f"{claim}: AUC within folds changes by {first} against the same recipe with no context, and by "
+        f"{second} when both also have count and metadata (paired 95% intervals)."
+    )
+    smallest = max(one["gain"] - one["gain_ci"][0] for one in (plain, informed))
+    if answer == "no evidence" and smallest:
+        sentence += (
+            f" The smallest gain that these data could have shown between these models is {smallest:.2g}."
+        )
+    elif answer == "no evidence":
+        sentence += " The two rank alike in every fold, so not even the smallest gain could have shown."
+    return {"answer": answer, "sentence": sentence, "smallest_gain": smallest}
+
+
+def _untested(reason: str) -> dict[str, Any]:
+    return {"answer": "untested", "sentence": f"No verdict on context: {reason}.", "smallest_gain": None}

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ciffnet.evaluation.comparison import with_intervals
 from ciffnet.evaluation.folds import parts
-from ciffnet.evaluation.intervals import with_intervals
 from ciffnet.evaluation.metrics import confusion, threshold_for
 
 _BINS = 10
@@ -18,16 +18,16 @@ _BANDS = {
 
 
 def are_probabilities(rows: pd.DataFrame) -> bool:
-    return bool(rows["target"].between(0, 1).all())
+    return bool(rows["score"].between(0, 1).all())
 
 
 def at_half(rows: pd.DataFrame) -> dict[str, float | None] | None:
-    return confusion(rows["label"], rows["target"] >= 0.5) if are_probabilities(rows) else None
+    return confusion(rows["label"], rows["score"] >= 0.5) if are_probabilities(rows) else None
 
 
 def at_sensitivity(rows: pd.DataFrame, wanted: float) -> dict[str, Any] | None:
     """Call each part of the patients at the threshold that reaches `wanted` on all the others."""
-    part, labels, scores = parts(rows), rows["label"].to_numpy(), rows["target"].to_numpy()
+    part, labels, scores = parts(rows), rows["label"].to_numpy(), rows["score"].to_numpy()
     names, place = np.unique(part, return_inverse=True)
     thresholds = [threshold_for(labels[part != name], scores[part != name], wanted) for name in names]
     if None in thresholds:
@@ -43,23 +43,24 @@ def calibration(rows: pd.DataFrame) -> dict[str, Any] | None:
     """Bins hold equal numbers of images: at 2% positives, bins of equal width would be nearly empty."""
     if not are_probabilities(rows):
         return None
-    tenth = (rows["target"].rank(method="min") - 1) * _BINS // len(rows)
+    tenth = (rows["score"].rank(method="min") - 1) * _BINS // len(rows)
     bins = rows.groupby(tenth).agg(
-        images=("label", "size"), predicted=("target", "mean"), observed=("label", "mean")
+        images=("label", "size"), predicted=("score", "mean"), observed=("label", "mean")
     )
     return {
-        "brier": float(((rows["target"] - rows["label"]) ** 2).mean()),
+        "brier": float(((rows["score"] - rows["label"]) ** 2).mean()),
         "ece": float(np.average((bins["predicted"] - bins["observed"]).abs(), weights=bins["images"])),
-        "mean_score": float(rows["target"].mean()),
+        "mean_score": float(rows["score"].mean()),
         "prevalence": float(rows["label"].mean()),
         "bins": bins.to_dict("records"),
     }
 
 
 def within_patient(rows: pd.DataFrame) -> dict[str, Any]:
-    """Each positive's place among its patient's lesions, from 1. A tie counts against it."""
-    rank = rows.groupby("patient_id")["target"].rank(method="max", ascending=False).astype(int)
-    positives = rows.assign(rank=rank)[rows["label"] == 1]
+    """Each positive's place among its patient's scored lesions, from 1. A tie counts against it."""
+    scores = rows.groupby("patient_id")["score"]
+    rank = scores.rank(method="max", ascending=False).astype(int)
+    positives = rows.assign(rank=rank, count=scores.transform("size"))[rows["label"] == 1]
     compared = positives[positives["count"] > 1]
 
     def mean(values: pd.Series) -> float | None:

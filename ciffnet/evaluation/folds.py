@@ -10,13 +10,15 @@ _PARTS = 5
 
 
 def fold_aucs(predictions: pd.DataFrame) -> dict[str, object]:
-    folds = {int(k): auc(part["label"], part["target"]) for k, part in predictions.groupby("fold")}
+    """The AUCs of predictions as a run stores them, with the score under `target`."""
+    rows = predictions.rename(columns={"target": "score"})
+    folds = {int(k): auc(part["label"], part["score"]) for k, part in rows.groupby("fold")}
     defined = [value for value in folds.values() if value is not None]
     return {
         "folds": folds,
         "mean": float(np.mean(defined)) if defined else None,
         "sd": float(np.std(defined, ddof=1)) if len(defined) > 1 else None,
-        "pooled": auc(predictions["label"], predictions["target"]),
+        "pooled": auc(rows["label"], rows["score"]),
     }
 
 

@@ -1,50 +1,58 @@
-"""95% intervals from resampling patients, since one patient's lesions are not independent."""
+"""95% intervals from resampling patients, since one patient's lesions are not independent.
 
-from collections.abc import Iterator, Mapping
+`python -m experiments.coverage` simulates how often they hold the truth, and docs/method.md has its figures.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
-from numpy.typing import ArrayLike
-
-from ciffnet.evaluation.metrics import MEASURES, Ranking
+from scipy.special import betaincinv, ndtri, stdtrit
 
 Interval = list[float] | None
 
-
-def patient_weights(patient: ArrayLike, resamples: int, seed: int) -> Iterator[np.ndarray]:
-    """How often each row appears in each resample. The order of the rows changes nothing."""
-    codes, names = pd.factorize(np.asarray(patient), sort=True)
-    rng = np.random.default_rng(seed)
-    for _ in range(resamples):
-        yield np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))[codes]
-
-
-def resampled(
-    labels: ArrayLike, scores: Mapping[str, ArrayLike], patient: ArrayLike, resamples: int, seed: int
-) -> dict[str, pd.DataFrame]:
-    """Each model's measures, one row per resample. All meet the same ones, so differences are paired."""
-    rankings = {name: Ranking(labels, values) for name, values in scores.items()}
-    drawn: dict[str, list[object]] = {name: [] for name in scores}
-    for weights in patient_weights(patient, resamples, seed):
-        for name, ranking in rankings.items():
-            drawn[name].append(ranking.measure(weights))
-    return {name: pd.DataFrame(rows, columns=MEASURES, dtype=float) for name, rows in drawn.items()}
+# With fewer patients of either class, the simulated coverage is under 90% and no interval is given.
+FEWEST_PATIENTS = {"auc": 10, "auc_within_folds": 10, "gain": 10, "average_precision": 10, "pauc": 10}
+_SMALLEST_STRATUM = 10
+# Partial AUC rests on the lowest fifth of the positives, so an image tells less about it.
+_MOST_TRIALS_PER_IMAGE = {"pauc": 1}
+_USUAL_TRIALS_PER_IMAGE = 4
 
 
-def interval(samples: pd.Series) -> Interval:
-    """The percentile interval of the resamples that have both classes."""
-    defined = samples.dropna()
-    return np.quantile(defined, [0.025, 0.975]).tolist() if len(defined) else None
+def strata(patient: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """Each patient's fold, or 0 for all where the folds split a patient or are too small to resample."""
+    own = np.zeros(patient.max() + 1, dtype=int)
+    own[patient] = fold
+    return own * ((own[patient] == fold).all() and np.bincount(own).min() >= _SMALLEST_STRATUM)
 
 
-def with_intervals(rows: pd.DataFrame, resamples: int, seed: int) -> dict[str, object]:
-    """The counts and ranking measures of `rows`, each measure with its interval."""
-    samples = resampled(rows["label"], {"": rows["target"]}, rows["patient_id"], resamples, seed)[""]
-    lone = rows["patient_id"].nunique() < 2  # resampling one patient would claim certainty
-    return {
-        "images": len(rows),
-        "patients": rows["patient_id"].nunique(),
-        "positives": int(rows["label"].sum()),
-        **Ranking(rows["label"], rows["target"]).measure(),
-        **{f"{name}_ci": None if lone else interval(samples[name]) for name in MEASURES},
-    }
+def patient_weights(stratum: np.ndarray, resamples: int, seed: int, block: int) -> Iterator[np.ndarray]:
+    """How often each patient (a row) is drawn into each resample (a column), `block` resamples at a time."""
+    rng, sizes, order = np.random.default_rng(seed), np.bincount(stratum), np.argsort(stratum, kind="stable")
+    size, first = np.repeat(sizes, sizes), np.repeat(sizes.cumsum() - sizes, sizes)
+    for start in range(0, resamples, block):
+        width = min(block, resamples - start)
+        drawn = order[first + (rng.random((width, len(order))) * size).astype(int)]
+        cells = drawn * width + np.arange(width)[:, None]
+        yield np.bincount(cells.ravel(), minlength=cells.size).reshape(-1, width).astype(float)
+
+
+def margin(samples: np.ndarray, patients: int) -> float:
+    """Half of Student's interval. `patients` counts those of the rarer class, who limit the precision."""
+    return float(stdtrit(max(patients - 1, 1), 0.975) * samples[~np.isnan(samples)].std(ddof=1))
+
+
+def share_interval(share: float, half_width: float, images: int, figure: str = "auc") -> list[float]:
+    """Korn and Graubard's interval: Clopper and Pearson's, on as many trials as give that `half_width`.
+
+    A small sample that happens to hold no hard case has resamples that hardly vary. So the trials are
+    limited by the `images` of the rarer class, and even a perfect score gets an interval of some width.
+    """
+    trials = float(_MOST_TRIALS_PER_IMAGE.get(figure, _USUAL_TRIALS_PER_IMAGE) * images)
+    share = min(round(share, 12), 1)
+    if half_width and 0 < share < 1:
+        trials = min(trials, share * (1 - share) * (ndtri(0.975) / half_width) ** 2)
+    hits, misses = trials * share, trials * (1 - share)
+    return [
+        float(betaincinv(hits, misses + 1, 0.025)) if hits else 0.0,
+        float(betaincinv(hits + 1, misses, 0.975)) if misses else 1.0,
+    ]

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ciffnet.runs import folder
+from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
-from ciffnet_support.errors import InputError
 from tfrecords_tools import pixels
 from tfrecords_tools.records import Records
 
@@ -33,6 +32,11 @@ class Case(NamedTuple):
     siblings: list[Lesion]
 
 
+def patient_name(patient_id: str) -> str:
+    """The id, or "" for one that was made up because the table gave none."""
+    return "" if patient_id == "patient" or patient_id.startswith("image:") else patient_id
+
+
 class Gallery:
     """Makes cases, and keeps one thumbnail of each image that they show."""
 
@@ -45,7 +49,8 @@ class Gallery:
         shown = [
             self._lesion(siblings[n], attention[n]) for n in order[siblings[order] >= 0][:_MOST_SIBLINGS]
         ]
-        return Case(self._lesion(row), self.records.rows["patient_id"][row], score, alone, shown)
+        patient = patient_name(self.records.rows["patient_id"][row])
+        return Case(self._lesion(row), patient, score, alone, shown)
 
     def _lesion(self, row: int, attention: float = 0.0) -> Lesion:
         if row not in self.thumbnails:
@@ -58,24 +63,20 @@ class Gallery:
     def most_moved(
         self, run: Run, phase: int, rows: pd.DataFrame, alone: np.ndarray
     ) -> dict[str, list[Case]]:
-        """The lesions whose score context moved furthest, by whether that was right or wrong."""
+        """The lesions whose score context moved furthest, by their label and the direction."""
         context: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         for fold in rows["fold"].unique():
-            path = run.phase(fold, phase) / folder.ATTENTION
-            if not path.is_file():
-                raise InputError(f"{path} is missing.")
-            with np.load(path, allow_pickle=False) as stored:
-                context |= dict(
-                    zip(stored["rows"], zip(stored["siblings"], stored["weights"], strict=True), strict=True)
-                )
+            stored = weights.load(run.phase(fold, phase) / folder.ATTENTION)
+            attended = zip(stored["siblings"], stored["weights"], strict=True)
+            context |= dict(zip(stored["rows"], attended, strict=True))
         place = pd.Index(self.records.rows["image_name"]).get_indexer(rows["image_name"])
-        scores, positive = rows["target"].to_numpy(), rows["label"].to_numpy() == 1
+        scores, positive = rows["score"].to_numpy(), rows["label"].to_numpy() == 1
         rise = np.where(rows["count"] > 1, scores - alone, 0)
         kinds = {
-            "Right: positives that context raised": rise * positive,
-            "Right: negatives that context lowered": -rise * ~positive,
-            "Wrong: positives that context lowered": -rise * positive,
-            "Wrong: negatives that context raised": rise * ~positive,
+            "Context helped: positives whose score it raised": rise * positive,
+            "Context helped: negatives whose score it lowered": -rise * ~positive,
+            "Context misled: positives whose score it lowered": -rise * positive,
+            "Context misled: negatives whose score it raised": rise * ~positive,
         }
         return {
             title: [

@@ -1,17 +1,18 @@
-"""`evaluate`: every figure about a run or a prediction file, as plain data."""
+"""`evaluate`: every figure about a run or a file of scores, as plain data."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
 from ciffnet.evaluation import controls, diagnostics
+from ciffnet.evaluation.comparison import why_no_interval, with_intervals
 from ciffnet.evaluation.folds import fold_aucs
-from ciffnet.evaluation.intervals import with_intervals
+from ciffnet.evaluation.intervals import FEWEST_PATIENTS
 from ciffnet.evaluation.metrics import auc
-from ciffnet.reporting.tables import OPTIMISTIC
+from ciffnet.reporting.tables import OPTIMISTIC, counted
 from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import baseline_predictions, control_predictions, models_of
@@ -35,8 +36,9 @@ def evaluate(
     resamples: int = 1000,
     seed: int = 0,
     records: PathLike | None = None,
-    positive: Positive = "melanoma",
+    positive: Positive | None = None,
     columns: Mapping[str, str] | None = None,
+    allow_missing: bool = False,
 ) -> dict[str, Any]:
     """Return what `ciffnet evaluate --json` prints. The arguments are its flags."""
     tables = as_paths(table)
@@ -47,25 +49,39 @@ def evaluate(
             f"--sensitivity must be above 0 and at most 1, --resamples from 100 to {_MOST_RESAMPLES}, and "
             "--seed 0 or more."
         )
+    if positive not in (None, *get_args(Positive)):
+        raise InputError(f"--positive must be {' or '.join(get_args(Positive))}, not {positive!r}.")
+    needs = {
+        "--phase": (phase is not None, "--run", run),
+        "--records": (records is not None, "--run and --report", run and report),
+        "--column": (bool(columns), "--predictions", predictions),
+        "--allow-missing": (allow_missing, "--predictions", predictions),
+    }
+    for flag, (given, partner, present) in needs.items():
+        if given and not present:
+            raise InputError(f"{flag} has a use only with {partner}. Leave it out.")
     if report:
         require_file_place(Path(report), [*tables, *as_paths(predictions or [])])
     opened = None if run is None else Run(run)
     if opened:
+        _check_run(opened, positive, records)
         phase = max(opened.trained("all", phase).values())
         rows = score_files.from_run(opened, phase)
+        result: dict[str, Any] = {"name": opened.path.resolve().name}
     else:
-        rows = score_files.from_file(Path(predictions or ""), tables, positive, columns)
-    result = {
-        "name": (opened.path.resolve() if opened else Path(predictions or "")).name,
-        **_measure(rows, sensitivity, resamples, seed),
-    }
-    scores = {"model": rows["target"].to_numpy(), "count_only": -rows["count"].to_numpy()}
+        path = Path(predictions or "")
+        read = score_files.from_file(path, tables, positive or "melanoma", columns, allow_missing)
+        rows = read.rows
+        result = {"name": path.name, "score_column": read.column, "left_out": read.left_out}
+        result["positives_left_out"] = read.positives_left_out
+    result |= _measure(rows, sensitivity, resamples, seed)
+    scores = {"model": rows["score"].to_numpy(), "count_only": -rows["count"].to_numpy()}
     if opened and phase:
         scores = _control_scores(rows, opened, phase)
     result["controls"] = controls.compare(rows, scores, resamples, seed)
     if opened and phase:
         result |= _about_run(opened, phase, rows, result["controls"], resamples, seed)
-    result["notes"] = _notes(rows, opened)
+    result["notes"] = _notes(result, rows, opened)
     if report:
         from ciffnet.reporting.report import write_report
 
@@ -73,9 +89,20 @@ def evaluate(
     return result
 
 
+def _check_run(run: Run, positive: Positive | None, records: PathLike | None) -> None:
+    stored = run.description.records
+    if positive not in (None, stored.positive):
+        raise InputError(
+            f"--positive {positive}: {run.path} holds labels of --positive {stored.positive}. Leave the flag "
+            "out, or give the run's scores as --predictions, with a --table."
+        )
+    if records is not None:
+        run.find(stored, records)
+
+
 def _control_scores(rows: pd.DataFrame, run: Run, phase: int) -> dict[str, np.ndarray]:
     """By name, the scores of each control and baseline that covers all of `rows`."""
-    scores = {"model": rows["target"].to_numpy()}
+    scores = {"model": rows["score"].to_numpy()}
 
     def add(name: str, predictions: pd.DataFrame) -> None:
         if len(predictions) and rows["image_name"].isin(predictions["image_name"]).all():
@@ -83,11 +110,8 @@ def _control_scores(rows: pd.DataFrame, run: Run, phase: int) -> dict[str, np.nd
 
     if "masked" in rows:  # only a model that uses context has such scores
         add("no_context", control_predictions(run, phase))
-    if (
-        "no_context" in scores
-        and (combined := controls.with_metadata(rows, scores["no_context"])) is not None
-    ):
-        scores["no_context_plus_metadata"] = combined
+    if "no_context" in scores:
+        scores |= controls.plus_metadata(rows, scores["model"], scores["no_context"])
     scores["count_only"] = -rows["count"].to_numpy()
     if phase != run.phases[0]:
         add("phase_1", run.predictions(run.phases[0]))
@@ -129,8 +153,8 @@ def _about_run(
     }
 
 
-def _notes(rows: pd.DataFrame, run: Run | None) -> list[str]:
-    notes, positives = [], int(rows["label"].sum())
+def _notes(result: dict[str, Any], rows: pd.DataFrame, run: Run | None) -> list[str]:
+    notes = [] if run else _file_notes(result, rows)
     if run and rows["fold"].nunique() < len(run.folds):
         notes.append(
             f"Only fold {listing(rows['fold'].unique())} of {len(run.folds)} has reached this phase."
@@ -139,16 +163,54 @@ def _notes(rows: pd.DataFrame, run: Run | None) -> list[str]:
         notes.append(OPTIMISTIC)
     if rows["label"].nunique() < 2:
         notes.append("The labels are all of one class, so AUC is undefined.")
-    elif positives < _FEW_POSITIVES:
-        notes.append(f"With {positives} positives, only large differences can show: read the intervals.")
+    else:
+        notes += _interval_notes(result)
     if (rows["count"] == 1).all():
         notes.append(
             "No patient has two images. If the table lacks patient ids, the intervals are too narrow."
         )
     if not diagnostics.are_probabilities(rows):
         notes.append("The scores are not between 0 and 1, so calibration and the 0.5 threshold are left out.")
-    if run:
+    if run and result["auc_ci"]:
         notes.append(
             "Intervals cover the choice of patients. They do not cover training again with another seed."
+        )
+    return notes
+
+
+def _file_notes(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
+    notes = [f"The scores are from column {result['score_column']}."]
+    if result["left_out"]:
+        notes.append(
+            f"Left out for want of a score: {counted(result['left_out'], 'row')} of the table, "
+            f"{result['positives_left_out']:,} positive. Lesion counts are from the whole table."
+        )
+    if rows["score"].isin([0, 1]).all():
+        notes.append(
+            "The scores are only 0 and 1, so they are taken as the model's yes-or-no calls, and AUC is the "
+            "mean of sensitivity and specificity."
+        )
+    if result["auc"] is not None and result["auc"] < 0.5:
+        notes.append("AUC is under 0.5. Check that a higher score in that column means positive.")
+    return notes
+
+
+def _interval_notes(result: dict[str, Any]) -> list[str]:
+    if not result["auc_ci"]:
+        have = counted(result["positive_patients"], "patient")
+        return [
+            f"No intervals: {why_no_interval()}. The positives here are from {have} of {result['patients']:,}."
+        ]
+    notes = []
+    if result["positives"] < _FEW_POSITIVES:
+        notes.append(
+            f"With {result['positives']} positives, only large differences can show: read the intervals."
+        )
+    groups = [one for kind in (result["folds"], *result["breakdown"].values()) for one in kind.values()]
+    figures = [(one, key) for one in (result, *groups) for key in FEWEST_PATIENTS if key in one]
+    figures.append((result["controls"]["model"], "gain"))
+    if lacking := {key for one, key in figures if one[key] is not None and not one[f"{key}_ci"]}:
+        notes.append(
+            f"Some figures have no interval: {why_no_interval(max(lacking, key=FEWEST_PATIENTS.__getitem__))}."
         )
     return notes

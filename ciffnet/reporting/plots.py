@@ -69,9 +69,11 @@ def calibration(bins: Sequence[Mapping[str, float]]) -> Plot:
 
 
 def gains(controls: Mapping[str, Any]) -> Plot:
-    axes = _axes("the model's gain in AUC", "")
+    axes = _axes("the model's gain in AUC within folds", "")
     shown = {
-        name: one for name, one in controls.items() if name != "model" and name in NAMES and one["gain_ci"]
+        name: one
+        for name, one in controls.items()
+        if name != one["gain_of"] and name in NAMES and one["gain_ci"]
     }
     for place, (name, one) in enumerate(shown.items()):
         colour = "C0" if name.startswith("no_context") else "grey"
@@ -81,26 +83,31 @@ def gains(controls: Mapping[str, Any]) -> Plot:
     axes.axvline(0, color="lightgrey", zorder=0)
     axes.set(yticks=[], ylim=(len(shown) - 0.5, -0.7))
     axes.spines["left"].set_visible(False)
-    return _finish(axes, "Gain over each control. The verdict rests on the blue ones.")
+    return _finish(
+        axes, "Gain over each control." + " The verdict rests on the blue ones." * ("no_context" in shown)
+    )
 
 
 def context_sizes(sizes: Sequence[Mapping[str, Any]]) -> Plot:
     axes = _axes("most context images", "AUC")
     counts = [one["images"] for one in sizes]
-    axes.fill_between(counts, *np.transpose([one["auc_ci"] for one in sizes]), alpha=0.15)
+    if bounded := bool(sizes[0]["auc_ci"]):
+        axes.fill_between(counts, *np.transpose([one["auc_ci"] for one in sizes]), alpha=0.15)
     axes.plot(counts, [one["auc"] for one in sizes], "o-")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _finish(axes, "AUC by the amount of context, with its 95% interval")
+    return _finish(axes, "AUC by the amount of context" + ", with its 95% interval" * bounded)
 
 
 def training(run: Run, phase: int) -> Plot:
-    axes, watched = _axes("epoch", "loss"), False
+    axes, validated = _axes("epoch", "loss"), False
     for fold in (fold for fold in run.folds if run.summary(fold, phase)):
         history = run.history(fold, phase)
         if "loss" in history:
             axes.plot(history["epoch"], history["loss"], ".-", color=f"C{fold}", label=f"fold {fold}")
         if "val_loss" in history:
-            watched = True
+            validated = True
             axes.plot(history["epoch"], history["val_loss"], "x--", color=f"C{fold}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _finish(axes, f"Phase {phase}: training loss" + " (solid) and watched loss (dashed)" * watched)
+    return _finish(
+        axes, f"Phase {phase}: training loss" + " (solid) and validation loss (dashed)" * validated
+    )

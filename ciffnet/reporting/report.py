@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ciffnet import __version__
 from ciffnet.reporting import plots, tables
-from ciffnet.reporting.gallery import Gallery
+from ciffnet.reporting.gallery import Gallery, patient_name
 from ciffnet.runs.folder import Run
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError
@@ -38,7 +38,9 @@ def write_report(
     figures = {
         "ranking": plots.ranking_curves(rows["label"].to_numpy(), scores)
         + ([plots.calibration(result["calibration"]["bins"])] if result["calibration"] else []),
-        "controls": ([plots.gains(result["controls"])] if defined and run else [])
+        "controls": (
+            [plots.gains(result["controls"])] if run and result["controls"]["model"]["gain_ci"] else []
+        )
         + ([plots.context_sizes(result["context_sizes"])] if defined and result.get("context_sizes") else []),
         "training": [plots.training(run, phase) for phase in range(1, result["phase"] + 1)] if run else [],
     }
@@ -49,9 +51,7 @@ def write_report(
             cases = gallery.most_moved(run, result["phase"], rows, scores.get("no_context", scores["masked"]))
             thumbnails = gallery.thumbnails
         except InputError as error:
-            if records:
-                raise
-            absent = "The run's images were not found, so there is no gallery."
+            absent = "There is no gallery: the run's images or its attention weights could not be read."
             note(f"Warning: the report has no gallery. {error}")
     _write(
         "report.html.j2",
@@ -89,6 +89,6 @@ def write_patient_report(
         )
         for n in np.argsort(-scores, kind="stable")[:_MOST_LESIONS]
     ]
-    facts = {"patient": patient, "lesions": len(rows), "models": models}
+    facts = {"patient": patient_name(patient), "lesions": len(rows), "models": models}
     synthetic = patient.startswith("SYNTHETIC")
     _write("patient.html.j2", path, cases=cases, thumbnails=gallery.thumbnails, synthetic=synthetic, **facts)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ciffnet.evaluation.comparison import WITHIN
 from ciffnet.evaluation.controls import NAMES, signed
 from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import MEASURES, shown
@@ -16,6 +17,10 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[Any]]
     title: str
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def bounded(figures: Result, name: str = "auc") -> str:
@@ -60,21 +65,27 @@ def tables_of(result: Result) -> dict[str, Table]:
             "Phase 1's AUC, mean over folds. The wider the gap, the fewer errors phase 2 sees to learn from."
         )
         found["fit"] = Table(["on its training images", "held out"], [fit], title)
-    found["controls"] = Table(
-        ["", "AUC", "the model's gain over it"],
-        [
-            [
-                NAMES.get(name, name),
-                bounded(one),
-                "" if name == "model" else signed(one["gain"], one["gain_ci"]),
-            ]
-            for name, one in result["controls"].items()
-        ],
-        "Controls, pooled, with paired 95% intervals",
-    )
+    found["controls"] = _controls(result)
     sizes = [[one["images"], bounded(one)] for one in result.get("context_sizes", [])]
     found["context_sizes"] = Table(["most context images", "AUC"], sizes, "AUC by the amount of context")
     return {name: table for name, table in found.items() if table.rows}
+
+
+def _controls(result: Result) -> Table:
+    several = len(result["folds"]) > 1
+    aucs = {"auc": "pooled AUC", WITHIN: "within folds"} if several else {"auc": "AUC"}
+    rows = [
+        [
+            NAMES.get(name, name),
+            *(bounded(one, key) for key in aucs),
+            "" if name == one["gain_of"] else signed(one["gain"], one["gain_ci"]),
+        ]
+        for name, one in result["controls"].items()
+    ]
+    title = "Controls, with paired 95% intervals." + " Gains are within folds." * several
+    if "model_plus_metadata" in result["controls"]:
+        title += " Against count and metadata, the model has them too."
+    return Table(["", *aucs.values(), "the model's gain over it"], rows, title)
 
 
 def _thresholds(result: Result) -> Table:
@@ -92,15 +103,17 @@ def _ranks(ranks: Result) -> Table:
     return Table(
         ["ranked", "share", "by chance"],
         [[words, shown(ranks[key]), shown(ranks[f"{key}_by_chance"])] for key, words in places.items()],
-        f"Where the {ranks['compared']} positives that have siblings rank within their patient",
+        f"Rank within the patient, of {counted(ranks['compared'], 'positive')} with siblings",
     )
 
 
 def headline(result: Result) -> str:
     phase = f", phase {result['phase']}" if "phase" in result else ""
+    within = f" pooled, and {bounded(result, WITHIN)} within folds" if len(result["folds"]) > 1 else ""
     return (
-        f"{result['name']}{phase}: {result['images']:,} images of {result['patients']:,} patients, "
-        f"{result['positives']:,} positive. AUC {bounded(result)}."
+        f"{result['name']}{phase}: {counted(result['images'], 'image')} of "
+        f"{counted(result['patients'], 'patient')}, {result['positives']:,} positive. "
+        f"AUC {bounded(result)}{within}."
     )
 
 

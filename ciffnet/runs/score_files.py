@@ -1,75 +1,134 @@
-"""Scores joined to their labels, from a run or from anyone's prediction file.
+"""Scores joined to their labels, from a run or from anyone's file of scores.
 
-The frame has `image_name`, `target` (the score), `label`, `patient_id`, `count` (the patient's images),
-`sex`, `age`, `site` and, where it is known, `fold`.
+The frame has `image_name`, `score`, `label`, `patient_id`, `count` (the patient's images), `sex`, `age`,
+`site` and, where it is known, `fold`.
 """
 
-from collections.abc import Mapping, Sequence
+import csv
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ciffnet.runs import score_columns
 from ciffnet.runs.folder import Run
 from ciffnet_support.errors import InputError, listing
-from tfrecords_tools.delimited import numbers
+from tfrecords_tools import limits
+from tfrecords_tools.delimited import column_key, numbers, spreadsheet_plain
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.table import ALIASES, image_key, read_named, read_table
 
-_SCORES = ("prediction", "probability", "score", "pred", "target")
+
+class ScoreFile(NamedTuple):
+    rows: pd.DataFrame
+    column: str  # the column that held the scores
+    left_out: int  # the table's rows that have no score
+    positives_left_out: int
 
 
 def from_run(run: Run, phase: int) -> pd.DataFrame:
+    scores = run.predictions(phase).rename(columns={"target": "score"})
     metadata = run.images[["image_name", "sex", "age", "site"]]
-    return _counted(run.predictions(phase).merge(metadata, on="image_name", validate="1:1"))
+    return _counted(scores.merge(metadata, on="image_name", validate="1:1"))
 
 
 def from_file(
-    path: Path, tables: Sequence[Path], positive: Positive, columns: Mapping[str, str] | None
-) -> pd.DataFrame:
-    table = read_table(tables, positive, columns)
+    path: Path,
+    tables: Sequence[Path],
+    positive: Positive,
+    columns: Mapping[str, str] | None = None,
+    allow_missing: bool = False,
+) -> ScoreFile:
+    """Read a file of scores. `columns` may name its `score`, besides the table's columns."""
+    named = {column_key(role): name for role, name in (columns or {}).items()}
+    asked = named.pop("score", None)
+    table = read_table(tables, positive, named)
     if not table.label_source:
         raise InputError(f"{tables[0]} has no labels. Name their column with --column target=NAME.")
-    rows = table.rows.rename(columns={"target": "label"})
-    cells, keys = read_named(path, (columns or {}).get("image_name")), rows["image_name"].map(image_key)
-    faults = {
-        "has no row for": rows["image_name"][~keys.isin(cells.index)],
-        "has extra rows, which the table lacks, for": cells["image_name"][~cells.index.isin(keys)],
-    }
-    found = [
-        f"{fault} {len(names)} images: {listing(names)}" for fault, names in faults.items() if len(names)
-    ]
-    if found:
-        raise InputError(f"{path} {'; and '.join(found)}.")
-    cells = cells.loc[keys]
-    rows["target"] = _finite(cells, _score_column(cells, path), path)
-    if "fold" in cells and "fold" not in rows:
-        rows["fold"] = _finite(cells, "fold", path).astype(int)
-    return _counted(rows.sort_values(["patient_id", "image_name"], ignore_index=True))
-
-
-def _score_column(cells: pd.DataFrame, path: Path) -> str:
-    others = [name for name in cells if name not in ALIASES["image_name"]]
-    named = [name for name in _SCORES if name in cells] or others
-    # Out-of-fold files often keep the label as `target`, beside the score.
-    if len(named) == 2 and named[1] == "target" and numbers(cells["target"]).isin([0, 1]).all():
-        named.pop()
-    if len(named) != 1:
+    whole = _counted(table.rows.rename(columns={"target": "label"}))
+    keys = whole["image_name"].map(image_key)
+    cells = _without_header(path, set(keys))
+    if cells is None:
+        cells = read_named(path, column_key(named["image_name"]) if "image_name" in named else None)
+    if len(extra := cells["image_name"][~cells.index.isin(keys)]):
         raise InputError(
-            f"{path} needs one column of scores, called target. It has {listing(cells.columns)}."
+            f"{path} has extra rows, which the table lacks: {listing(extra)}. Remove them, or give the "
+            "--table that has their labels."
         )
-    return named[0]
+    scored = keys.isin(cells.index)
+    missing, rows = whole[~scored], whole[scored].copy()
+    if len(missing) and not allow_missing:
+        raise InputError(
+            f"{path} has no row for {len(missing):,} of the table's {len(whole):,} images: "
+            f"{listing(missing['image_name'])}. To leave them out, add --allow-missing."
+        )
+    cells = cells.loc[keys[scored]].set_axis(rows["image_name"].to_numpy())
+    labels = rows["label"].to_numpy()
+
+    described = {alias for aliases in ALIASES.values() for alias in aliases}
+    described |= {column_key(name) for role, name in named.items() if role != "target"}
+    # A file that describes its images is a table, and its `target` of 0 and 1 is then a label.
+    is_table = "target" in cells and bool({"sex", "diagnosis", *ALIASES["age"]}.intersection(cells))
+    if (
+        is_table
+        and numbers(cells["target"]).isin([0, 1]).all()
+        and (numbers(cells["target"]) != labels).any()
+    ):
+        described.add("target")
+    candidates = cells if asked else cells.drop(columns=list(described), errors="ignore")
+    used = score_columns.choose(path, candidates, labels, positive, asked)
+    rows["score"] = np.sum([_finite(cells[name], path) for name in used], axis=0)
+    score_columns.require_same_labels(path, cells.drop(columns=used), labels, rows["score"].to_numpy())
+    # The file's own folds come before the table's, since they tell which model gave each score.
+    if "fold" in cells and ("fold" not in rows or numbers(cells["fold"]).notna().all()):
+        rows["fold"] = _finite(cells["fold"], path).astype(int)
+    rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
+    return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()))
 
 
-def _finite(cells: pd.DataFrame, column: str, path: Path) -> np.ndarray:
-    values = numbers(cells[column])
-    bad = cells[~np.isfinite(values)]
-    if len(bad):
-        found = listing(
-            f"{name} has {cell!r}" for name, cell in zip(bad["image_name"], bad[column], strict=True)
+def _without_header(path: Path, keys: Collection[str]) -> pd.DataFrame | None:
+    """The cells of a file whose first line names one of the table's images, as `read_named` gives them."""
+    if not path.is_file() or path.stat().st_size > limits.TABLE_BYTES:
+        return None  # `read_named` refuses both.
+    try:
+        with path.open(encoding="utf-8-sig") as text:
+            first = next((line for line in islice(text, 50) if line.strip(",;| \t\n")), "")
+    except UnicodeDecodeError:
+        return None
+    for separator in ",;\t| ":
+        starts = [image_key(cell.strip(' \n"')) in keys for cell in first.split(separator)]
+        if any(starts):
+            return _numbered_columns(path, separator, starts.index(True))
+    return None
+
+
+def _numbered_columns(path: Path, separator: str, name_place: int) -> pd.DataFrame:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as text:
+            reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
+            lines = [[cell.strip() for cell in line] for line in reader]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a readable table: {error}. Save it as 'CSV UTF-8'.") from None
+    cells = pd.DataFrame([line for line in lines if any(line)]).fillna("")
+    names = spreadsheet_plain(cells.pop(name_place))
+    cells = cells.loc[:, (cells != "").any()].rename(columns=lambda place: f"column_{place + 1}")
+    keys = names.map(image_key)
+    if keys.duplicated().any():
+        raise InputError(f"{path} has repeated images: {listing(names[keys.duplicated()].unique())}.")
+    return cells.assign(image_name=names).set_axis(keys.to_numpy())
+
+
+def _finite(cells: pd.Series, path: Path) -> np.ndarray:
+    values = numbers(cells).to_numpy()
+    if len(bad := cells[~np.isfinite(values)]):
+        found = listing(f"{name} has {cell!r}" for name, cell in bad.items())
+        raise InputError(
+            f"Column {cells.name} of {path} needs finite numbers, not blanks or NaN, but {found}."
         )
-        raise InputError(f"Column {column} of {path} needs finite numbers, not blanks or NaN, but {found}.")
-    return values.to_numpy()
+    return values
 
 
 def _counted(rows: pd.DataFrame) -> pd.DataFrame:

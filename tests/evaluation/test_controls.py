@@ -17,6 +17,13 @@ def simulated(seed, count_matters):
     return rows, rng, rng.normal(rows["label"])
 
 
+def judged(rows, model, alone):
+    scores = {"model": model, "no_context": alone}
+    scores = {name: np.asarray(values) for name, values in scores.items()}
+    compared = controls.compare(rows, scores | controls.plus_metadata(rows, *scores.values()), 200, 0)
+    return compared, controls.verdict(compared, True)
+
+
 @pytest.mark.parametrize("answer", ["helps", "no evidence", "count", "hurts"])
 def test_verdict(answer):
     rows, rng, alone = simulated(0, answer == "count")
@@ -27,9 +34,51 @@ def test_verdict(answer):
         "count": -np.log(rows["count"]),
         "hurts": 2 * noise,
     }
-    scores = {"model": alone + added[answer], "no_context": alone}
-    scores["no_context_plus_metadata"] = controls.with_metadata(rows, expit(alone))
-    assert controls.verdict(controls.compare(rows, scores, 300, 0), True)["answer"] == answer
+    assert judged(rows, alone + added[answer], alone)[1]["answer"] == answer
+
+
+def test_context_is_not_denied_because_count_helps_more():
+    rows, rng, alone = simulated(0, True)
+    compared, verdict = judged(rows, alone + 0.25 * rng.normal(rows["label"]), alone)
+    assert compared["model"]["auc"] < compared["no_context_plus_metadata"]["auc"]
+    assert verdict["answer"] == "helps"
+
+
+def recalibrated(rows, scores, rng):
+    """The scores under another increasing function in each fold."""
+    functions = [np.exp, expit, np.cbrt, np.sinh, lambda x: x**3]
+    changed = scores.copy()
+    for fold, choice in enumerate(rng.permutation(5)):
+        own = rows["fold"] == fold
+        changed[own] = rng.uniform(0.1, 5) * functions[choice](scores[own]) + rng.normal(0, 3)
+    return changed
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_folds_calibration_changes_the_verdict(seed):
+    rows, rng, alone = simulated(seed, seed % 2)
+    alone = alone.round(1 + seed)
+    model = (alone + 0.2 * rng.normal(seed * rows["label"])).round(1 + seed)
+    before = judged(rows, model, alone)
+    after = judged(rows, recalibrated(rows, model, rng), recalibrated(rows, alone, rng))
+    assert after[1] == before[1] and after[0]["model"]["auc"] != before[0]["model"]["auc"]
+    compared, verdict = judged(rows, recalibrated(rows, alone, rng), alone)
+    assert compared["no_context"]["gain_ci"] == compared["no_context_plus_metadata"]["gain_ci"] == [0, 0]
+    assert verdict["answer"] == "no evidence" and "rank alike" in verdict["sentence"]
+
+
+def test_no_evidence_comes_with_the_smallest_gain_that_could_have_shown():
+    plain, informed = {"gain": 0.01, "gain_ci": [-0.01, 0.03]}, {"gain": 0.0, "gain_ci": [-0.035, 0.035]}
+    verdict = controls.verdict({"no_context": plain, "no_context_plus_metadata": informed}, True)
+    assert (verdict["answer"], verdict["smallest_gain"]) == ("no evidence", 0.035)
+    assert verdict["sentence"].endswith("could have shown between these models is 0.035.")
+
+
+def test_three_positive_patients_get_no_verdict():
+    rows, rng, alone = simulated(0, False)
+    rows["label"] = (rows["patient_id"] < 3).astype(int)
+    verdict = judged(rows, rows["label"].to_numpy() + alone / 100, alone)[1]
+    assert verdict["answer"] == "untested" and "less than 90% of the time" in verdict["sentence"]
 
 
 def test_the_metadata_control_never_sees_its_own_folds_labels():

@@ -1,11 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import norm
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from ciffnet.evaluation import diagnostics
-from ciffnet.evaluation.intervals import interval, resampled
 from ciffnet.evaluation.metrics import Ranking, auc
 
 
@@ -16,7 +14,7 @@ def test_ranking_measures_equal_scikit_learns(seed):
     scores, weights = (rng.normal(labels) * 2).round(seed % 3), rng.integers(0, 4, 200)
     # ISIC 2024's score: the area under 20% false positives with the classes swapped, less McClish's scaling.
     scaled = roc_auc_score(~labels, -scores, sample_weight=weights, max_fpr=0.2)
-    assert Ranking(labels, scores).measure(weights) == pytest.approx(
+    assert Ranking(labels.repeat(weights), scores.repeat(weights)).measure() == pytest.approx(
         {
             "auc": roc_auc_score(labels, scores, sample_weight=weights),
             "average_precision": average_precision_score(labels, scores, sample_weight=weights),
@@ -35,24 +33,13 @@ def test_worked_cases():
     assert auc([0, 0], [0.1, 0.2]) is None
 
 
-def test_intervals_cover_the_truth_when_lesions_are_correlated():
-    """A patient's lesions share most of their noise, and their risk."""
-    rng, patient, covered = np.random.default_rng(0), np.repeat(np.arange(150), 6), []
-    for seed in range(400):
-        labels = rng.random(900) < rng.beta(0.5, 1.5, 150)[patient]
-        scores = labels + 0.8 * rng.normal(size=150)[patient] + 0.6 * rng.normal(size=900)
-        low, high = interval(resampled(labels, {"": scores}, patient, 300, seed)[""]["auc"])
-        covered.append(low <= norm.cdf(1 / np.sqrt(2)) <= high)
-    assert 0.92 <= np.mean(covered) <= 0.98
-
-
 ROWS = pd.DataFrame(
     {
         "image_name": list("abcdefgh"),
         "patient_id": list("ppppqqqq"),
         "fold": [0, 0, 0, 0, 1, 1, 1, 1],
         "label": [1, 1, 0, 0, 1, 1, 0, 0],
-        "target": [0.9, 0.6, 0.6, 0.1, 0.7, 0.3, 0.4, 0.2],
+        "score": [0.9, 0.6, 0.6, 0.1, 0.7, 0.3, 0.4, 0.2],
         "count": 4,
     }
 )
@@ -70,5 +57,5 @@ def test_ranks_within_a_patient_and_calibration():
     assert [one["rank"] for one in found["ranks"]] == [1, 3, 1, 3]
     assert (found["first"], found["first_by_chance"]) == (0.5, 0.25)
     calibration = diagnostics.calibration(ROWS)
-    assert calibration["brier"] == pytest.approx(brier_score_loss(ROWS["label"], ROWS["target"]))
+    assert calibration["brier"] == pytest.approx(brier_score_loss(ROWS["label"], ROWS["score"]))
     assert calibration["ece"] == pytest.approx((0.1 + 0.2 + 0.7 + 0.4 + 2 * 0.1 + 0.3 + 0.1) / 8)

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -7,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 from ciffnet.config import Config, read_settings
 from ciffnet.runs.folder import Run
 from experiments import published, tables
+from experiments.study import Study
 
 CONFIGS = sorted((Path(tables.__file__).parent / "configs").glob("*.toml"))
 
@@ -20,6 +22,18 @@ def test_configs_are_valid(path):
 def test_table_1_has_nine_different_rows():
     assert len({Config().updated(tables.modules(row)) for row in published.TABLE_1}) == 9
     assert tables.modules("CCFF with 1 BFU") == {"mksa": False, "cff": False, "ccff": True, "bfus": 1}
+
+
+def test_a_tables_gains_ignore_each_folds_calibration_and_the_order_of_rows(tmp_path):
+    rows = pd.DataFrame({"image_name": np.arange(400), "patient_id": np.arange(400) // 2})
+    rows = rows.assign(fold=rows["patient_id"] % 2, label=(rows.index % 5 == 0).astype(int))
+    first = rows.assign(target=np.random.default_rng(0).normal(rows["label"]))
+    shifted = first.assign(target=first["target"] + 9 * first["fold"])[::-1]
+    study = Study(tmp_path, None, tmp_path, "all", {})
+    study.write("t", "", {"a": first, "b": shifted}, {"b": "a"}, {"a": {"auc": 0.9}})
+    found = pd.read_csv(tmp_path / "t.csv", index_col="row").loc["b"]
+    assert found["auc"] == pytest.approx(roc_auc_score(shifted["label"], shifted["target"]))
+    assert found[["gain", "gain_low", "gain_high"]].tolist() == [0, 0, 0]
 
 
 def test_rows_share_phase_1_and_its_cache_and_resume(cohort, tmp_path, capsys):

@@ -38,11 +38,11 @@ def test_json_alone_without_tensorflow_and_in_any_row_order(cohort, scores, tmp_
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda s: s[1:], "no row for 1 images: SYNTHETIC_000000"),
+        (lambda s: s[1:], "no row for 1 of the table's .* images: SYNTHETIC_000000"),
         (lambda s: pd.concat([s, s[:1].assign(image_name="stray")]), "extra rows.*stray"),
         (lambda s: pd.concat([s, s[:1]]), "repeated images: SYNTHETIC_000000"),
         (lambda s: s.assign(target=s["target"].mask(s.index == 2)), "NaN, but SYNTHETIC_000002"),
-        (lambda s: s.assign(score=0.5), "one column of scores"),
+        (lambda s: s.assign(score=-s["target"]), "one column of scores"),
     ],
 )
 def test_bad_rows_are_refused_by_name(cohort, scores, tmp_path, damage, message):

@@ -1,0 +1,149 @@
+"""Which column of a file holds the scores, and which hold labels. docs/scores.md gives the rules."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ciffnet_support.errors import InputError, listing
+from tfrecords_tools.delimited import MISSING, column_key, numbers
+from tfrecords_tools.labels import Positive
+
+_SCORE_NAMES = ("prediction", "probability", "score", "pred", "target")
+_SCORE_WORD = r"(p|y|class|oof|logits?|scores?|prob[a-z]*|pred[a-z]*)"
+_CLASS_WORDS = {
+    "melanoma": ("mel|melanoma", "malignant|pos|positive"),
+    "malignant": ("malignant|pos|positive",),
+}
+_OTHER_CLASS = re.compile(
+    r"(^|_)(no[nt]|non?mel[a-z]*|benign|neg|negative|nv|nevus|(class|prob[a-z]*|p)_?0)(_|$)"
+)
+_LABEL_NAME = re.compile(r"(^|_)(targets?|labels?|true|truth|gt|actual)(_|$)|^(y|benign_malignant)$")
+_CALL_NAME = re.compile(r"(^|_)pred[a-z]*(_|$)")
+_YES = ("true", "yes", "malignant", "melanoma", "mel")
+_NO = ("false", "no", "benign")
+_LEAST_AGREEMENT = 0.9
+
+
+def choose(
+    path: Path, cells: pd.DataFrame, labels: np.ndarray, positive: Positive, asked: str | None
+) -> list[str]:
+    """The columns whose sum is the score. `cells` lacks those that name the image, patient, fold or so."""
+    values = {name: numbers(cells[name]).to_numpy() for name in cells}
+    copies = [name for name in cells if _repeats_labels(name, values[name], labels)]
+    if asked is None:
+        return [_recognise(path, cells, values, copies, positive)]
+    whole = column_key(asked)
+    names = [whole] if whole in cells else [column_key(name) for name in asked.split("+")]
+    if not set(names) <= set(cells):
+        raise InputError(f"--column score={asked}: {path} has no such column among {listing(cells, 30)}.")
+    if _repeats_labels(whole, np.sum([values[name] for name in names], axis=0), labels):
+        raise InputError(f"--column score={asked}: {path} has the labels there. Name a column of scores.")
+    return names
+
+
+def _recognise(
+    path: Path,
+    cells: pd.DataFrame,
+    values: dict[str, np.ndarray],
+    copies: Collection[str],
+    positive: Positive,
+) -> str:
+    others = [name for name in cells if name not in copies]
+    numeric = [name for name in others if np.isfinite(values[name]).any()]
+    graded = [name for name in numeric if not _holds_classes(name, values[name])]
+    of_class: list[str] = []
+    for words in _CLASS_WORDS[positive]:
+        pattern = rf"({_SCORE_WORD}_)*({words})(_{_SCORE_WORD})*"
+        of_class = of_class or [name for name in graded if re.fullmatch(pattern, "_".join(_words(name)))]
+    found = of_class + [name for name in graded if name in _SCORE_NAMES]
+    if len(found) > 1 and all(np.array_equal(values[name], values[found[0]]) for name in found):
+        found = found[:1]
+    # A column of whole numbers under an unknown name may as well be a row number or a code.
+    if not found and len(graded) == 1 and (len(others) == 1 or not _is_whole(values[graded[0]])):
+        found = graded
+    if not graded:  # Yes-or-no calls serve as scores where the file has nothing finer.
+        found = [name for name in others if name in _SCORE_NAMES and name != "target"]
+        found = found or [n for n in others if len(others) == 1 and (n == "target" or not _is_label_name(n))]
+    if len(found) == 1 and not _OTHER_CLASS.search(found[0]):
+        if not of_class:
+            _require_rising_with_calls(path, cells[others], found[0])
+        return found[0]
+    if copies and not numeric:
+        raise InputError(
+            f"{path} has no column of scores: {listing(copies)} holds the table's labels. Give a file that "
+            "has the model's scores."
+        )
+    raise InputError(
+        f"{path} needs one column of scores for the class {positive}, and has "
+        f"{listing(graded or others, 30) or 'none'}. Name it with --column score=NAME, or add up classes "
+        "with --column score=NAME+NAME."
+    )
+
+
+def require_same_labels(path: Path, cells: pd.DataFrame, labels: np.ndarray, scores: np.ndarray) -> None:
+    """Refuse a column of labels that contradicts the table. `cells` is indexed by the images' names."""
+    for name in filter(_is_label_name, cells):
+        stated = _yes_or_no(cells[name])
+        if not (stated.isin([0, 1]) | cells[name].str.lower().isin(MISSING)).all():
+            continue
+        clash = (stated.notna() & (stated != labels)).to_numpy()
+        # A column that only cuts the scores at a threshold holds the model's calls, whatever its name.
+        if clash.any() and _agreement((stated == 1).to_numpy(), scores) != 1:
+            raise InputError(
+                f"Column {name} of {path} contradicts the table's label for {listing(cells.index[clash])}. "
+                "Check --table and --positive, or remove that column if it does not hold these labels."
+            )
+
+
+def _require_rising_with_calls(path: Path, cells: pd.DataFrame, chosen: str) -> None:
+    """Beside a predicted class, a probability may be that of whichever class was predicted."""
+    scores = numbers(cells[chosen]).to_numpy()
+    for name in cells:
+        calls = _yes_or_no(cells[name]) if name != chosen and _CALL_NAME.search(name) else None
+        if calls is None or not _holds_classes(name, calls.to_numpy()):
+            continue
+        if _agreement((calls == 1).to_numpy(), scores) < _LEAST_AGREEMENT:
+            raise InputError(
+                f"Column {chosen} of {path} is not higher where {name} says positive, so it may be the "
+                f"confidence in either class. If it is the positive's score, say --column score={chosen}."
+            )
+
+
+def _agreement(called: np.ndarray, scores: np.ndarray) -> float:
+    """The share of pairs in which the image that is called positive has the higher score, or NaN."""
+    yes, no = scores[called], np.sort(scores[~called])
+    return float(np.searchsorted(no, yes).mean() / len(no)) if len(yes) and len(no) else np.nan
+
+
+def _yes_or_no(cells: pd.Series) -> pd.Series:
+    words = dict.fromkeys(_YES, "1") | dict.fromkeys(_NO, "0")
+    return numbers(cells.map(lambda cell: words.get(cell.lower(), cell)))
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", name)
+
+
+def _is_label_name(name: str) -> bool:
+    return bool(_LABEL_NAME.search(name)) and not _CALL_NAME.search(name)
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return bool((values[np.isfinite(values)] % 1 == 0).all())
+
+
+def _holds_classes(name: str, values: np.ndarray) -> bool:
+    """Whether these are codes of true or predicted classes, as opposed to a scale."""
+    most = 20 if _LABEL_NAME.search(name) or _CALL_NAME.search(name) else 2
+    return _is_whole(values) and len(np.unique(values[np.isfinite(values)])) <= most
+
+
+def _repeats_labels(name: str, values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether one class code marks all the positives and no negative, wherever the column is filled."""
+    positives, negatives = (set(values[np.isfinite(values) & (labels == label)]) for label in (1, 0))
+    return (
+        _holds_classes(name, values) and len(positives) == 1 and bool(negatives) and not positives & negatives
+    )

@@ -1,0 +1,84 @@
+"""How often do the 95% intervals hold the truth? The limits in `ciffnet.evaluation.intervals` rest on it."""
+
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri
+from typer import Option
+
+from ciffnet.evaluation.comparison import WITHIN, Comparison
+from ciffnet.evaluation.intervals import FEWEST_PATIENTS
+from ciffnet.evaluation.metrics import LEAST_SENSITIVITY, MEASURES
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import say
+from tfrecords_tools.delimited import to_markdown
+
+POSITIVE_PATIENTS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 100)
+TRUE_AUCS = {"moderate": 0.75, "high": 0.95}
+TRUE_GAIN = 0.03
+_LESIONS = 4
+_FOLDS = 5
+
+
+def separation(auc: float) -> float:
+    """The distance between two unit normal distributions that gives this AUC."""
+    return float(np.sqrt(2) * ndtri(auc))
+
+
+def truth(auc: float, prevalence: float) -> dict[str, float]:
+    sensitivity = (np.arange(20_000) + 0.5) / 20_000
+    false_rate = ndtr(ndtri(sensitivity) - separation(auc))
+    found = prevalence * sensitivity
+    return {
+        "auc": auc,
+        WITHIN: auc,
+        "average_precision": float(np.mean(found / (found + (1 - prevalence) * false_rate))),
+        "pauc": float(np.mean((1 - false_rate) * (sensitivity > LEAST_SENSITIVITY))),
+    }
+
+
+def simulate(positive_patients: int, trials: int, seed: int = 0) -> dict[str, dict[str, float]]:
+    """The share of cohorts whose interval holds the truth, by model and figure.
+
+    Every third positive patient has two positives. A patient's lesions share half of their noise's
+    variance. Each model's gain is over a weaker one that shares 80% of it.
+    """
+    rng, patients = np.random.default_rng([seed, positive_patients]), 50 + 2 * positive_patients
+    patient, lesion = np.divmod(np.arange(patients * _LESIONS), _LESIONS)
+    label = (patient < positive_patients) & (lesion <= (patient % 3 == 2))
+    rows = pd.DataFrame({"patient_id": patient, "label": label, "fold": patient % _FOLDS})
+    shape = (3, trials)
+    noises = rng.normal(size=(*shape, patients))[..., patient] + rng.normal(size=(*shape, len(rows)))
+    ours, theirs = np.sqrt(0.4) * noises[0] + np.sqrt(0.1) * noises[1:]
+    truths = {name: truth(auc, label.mean()) | {"gain": TRUE_GAIN} for name, auc in TRUE_AUCS.items()}
+    covered = {name: dict.fromkeys(FEWEST_PATIENTS, 0) for name in TRUE_AUCS}
+    for trial in range(trials):
+        scores = {name: ours[trial] + separation(auc) * label for name, auc in TRUE_AUCS.items()}
+        for name, auc in TRUE_AUCS.items():
+            scores[f"weaker {name}"] = theirs[trial] + separation(auc - TRUE_GAIN) * label
+        compared = Comparison(rows, scores, 100, trial, fewest=dict.fromkeys(FEWEST_PATIENTS, 1))
+        for name in TRUE_AUCS:
+            found = compared.figures(name, (*MEASURES, WITHIN)) | compared.gain(name, f"weaker {name}")
+            for key, true in truths[name].items():
+                low, high = found[f"{key}_ci"]
+                covered[name][key] += low <= true <= high
+    return {name: {key: hits / trials for key, hits in one.items()} for name, one in covered.items()}
+
+
+def coverage(
+    trials: Annotated[int, Option(min=1, help="Cohorts of each size.")] = 600,
+    seed: Annotated[int, Option(min=0)] = 0,
+) -> None:
+    """Print the intervals' coverage in simulated cohorts, in percent, with no limit on their size."""
+    found = [simulate(patients, trials, seed) for patients in POSITIVE_PATIENTS]
+    lines = [
+        [f"`{key}`", auc, *(f"{100 * one[name][key]:.0f}" for one in found)]
+        for key in FEWEST_PATIENTS
+        for name, auc in TRUE_AUCS.items()
+    ]
+    say(to_markdown(["Positive patients:", "True AUC", *map(str, POSITIVE_PATIENTS)], lines))
+
+
+if __name__ == "__main__":
+    run_command(coverage)

@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from ciffnet.evaluation.intervals import FEWEST_PATIENTS
+from experiments import coverage
+
+
+def test_the_truth_is_that_of_a_large_sample():
+    labels = np.arange(200_000) < 20_000
+    scores = np.random.default_rng(0).normal(labels * coverage.separation(0.9))
+    truth = coverage.truth(0.9, 0.1)
+    assert truth["auc"] == pytest.approx(roc_auc_score(labels, scores), abs=0.003)
+    assert truth["average_precision"] == pytest.approx(average_precision_score(labels, scores), abs=0.006)
+    scaled = roc_auc_score(~labels, -scores, max_fpr=0.2)
+    assert truth["pauc"] == pytest.approx(0.02 + 0.36 * (scaled - 0.5), abs=0.002)
+
+
+def test_intervals_hold_the_truth_at_the_fewest_patients_that_get_one():
+    for found in coverage.simulate(FEWEST_PATIENTS["gain"], 300).values():
+        assert all(0.9 <= found[key] <= 0.995 for key in ("auc", "auc_within_folds", "gain"))

@@ -1,0 +1,63 @@
+"""`evaluate --run` and the pages, on the stored run."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ciffnet import api
+from ciffnet.reporting import tables
+from ciffnet.reporting.report import write_patient_report
+from tfrecords_tools.records import Records
+
+STORED = Path(__file__).parents[1] / "fixtures/v1"
+CASES = Path(__file__).parent / "cases"
+RUN = {"run": STORED / "run"}
+FILE = {"predictions": CASES / "per-class.csv", "table": CASES / "labels.csv"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (RUN | {"positive": "malignant"}, "holds labels of --positive melanoma"),
+        (RUN | {"columns": {"score": "masked"}}, "--column has a use only with --predictions"),
+        (RUN | {"allow_missing": True}, "--allow-missing has a use only"),
+        (RUN | {"records": STORED / "records"}, "--records has a use only with --run and --report"),
+        (FILE | {"phase": 2}, "--phase has a use only with --run"),
+        (FILE | {"records": STORED / "records"}, "--records has a use only"),
+        (FILE | {"positive": "Melanoma"}, "must be melanoma or malignant, not 'Melanoma'"),
+    ],
+)
+def test_no_argument_is_ignored(arguments, message):
+    with pytest.raises(api.InputError, match=message):
+        api.evaluate(**arguments)
+
+
+def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsys):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    page, attention = tmp_path / "report.html", tmp_path / "run/fold0/phase3/attention.npz"
+    result = api.evaluate(tmp_path / "run", report=page, positive="melanoma", records=tmp_path / "records")
+    text = page.read_text()
+    assert result["auc_ci"] is None and "No intervals: with fewer than" in text
+    assert "<h3>Context " in text and "<figcaption>attention " in text
+    assert "Right" not in text and "% positive" not in text
+    attention.write_bytes(attention.read_bytes()[:200])
+    assert api.evaluate(tmp_path / "run", report=page) == result
+    assert f"{attention} is missing or damaged" in capsys.readouterr().err
+    assert "There is no gallery" in page.read_text()
+
+
+def test_one_patient_is_named_in_plain_words(tmp_path):
+    records, page = Records(STORED / "records"), tmp_path / "patient.html"
+    records.rows["patient_id"] = "patient"
+    scores, siblings = np.array([0.2, 0.4]), np.array([[1], [0]])
+    write_patient_report(records, np.arange(2), scores, siblings, np.ones((2, 1)), scores, "fold 0", page)
+    assert (
+        "<h1>Lesions of one patient" in page.read_text() and "patient patient" not in page.read_text().lower()
+    )
+    pd.read_csv(FILE["table"]).assign(patient_id="p").to_csv(tmp_path / "table.csv", index=False)
+    assert "12 images of 1 patient," in tables.headline(
+        api.evaluate(**FILE | {"table": tmp_path / "table.csv"})
+    )

@@ -1,0 +1,151 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from ciffnet import api
+from ciffnet.cli.evaluate import evaluate
+from ciffnet.runs.score_files import from_file
+
+CASES = Path(__file__).parent / "cases"
+TABLE = CASES / "labels.csv"
+CLEAN = pd.read_csv(CASES / "label-beside-score.csv")
+LABEL, SCORE = CLEAN["target"], CLEAN["oof_mel"]
+CALL, WRONG = (SCORE > 0.5).astype(int), LABEL.mask(LABEL.index == 3, 1)
+
+
+def read(folder, columns, score=None, positive="melanoma", **saving):
+    CLEAN[["image_name"]].assign(**columns).to_csv(folder / "scores.csv", **{"index": False} | saving)
+    return from_file(folder / "scores.csv", [TABLE], positive, score and {"score": score})
+
+
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [
+        ("label-beside-score", "oof_mel"),
+        ("probability-and-prediction", "probability"),
+        ("per-class", "mel"),
+        ("no-header", "column_2"),
+    ],
+)
+def test_the_cases_give_the_right_auc_and_name_their_column(name, column, capsys):
+    result = api.evaluate(predictions=CASES / f"{name}.csv", table=TABLE)
+    assert (result["auc"], result["score_column"]) == (0.84375, column)
+    evaluate(predictions=CASES / f"{name}.csv", table=[TABLE])
+    output = capsys.readouterr().out
+    assert f"from column {column}." in output and "No intervals: with fewer than" in output
+
+
+@pytest.mark.parametrize(
+    ("columns", "used"),
+    [
+        ({"target": SCORE}, "target"),
+        ({"effnet": SCORE}, "effnet"),
+        ({"target": LABEL, "pred": SCORE, "fold": LABEL.index % 2}, "pred"),
+        ({"score": LABEL, "effnet": SCORE}, "effnet"),
+        ({"prediction": LABEL + 1.0, "effnet": SCORE, "age": 50.5}, "effnet"),
+        ({"y_true": LABEL == 1, "y_pred": CALL, "y_prob": SCORE}, "y_prob"),
+        ({"target": np.where(LABEL, 6, LABEL.index % 4), "pred": SCORE}, "pred"),
+        ({"target": CALL, "probability": SCORE}, "probability"),
+        ({"target": SCORE, "label": LABEL, "masked": 1 - SCORE}, "target"),
+        ({"prob_nv": 1 - SCORE, "prob_mel": SCORE, "MEL": LABEL}, "prob_mel"),
+        ({"P(benign)": 1 - SCORE, "P(malignant)": SCORE}, "p(malignant)"),
+        ({"non_melanoma": 1 - SCORE, "melanoma": SCORE}, "melanoma"),
+        ({"MEL": SCORE, "NV": 1 - SCORE, "pred": SCORE}, "mel"),
+        ({"pred": SCORE, "mel_thick_mm": 1 - SCORE}, "pred"),
+    ],
+)
+def test_the_score_is_found_among_other_columns(tmp_path, columns, used):
+    found = read(tmp_path, columns)
+    assert found.column == used and found.rows["score"].tolist() == SCORE.tolist()
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"target": LABEL}, "target holds the table's labels"),
+        ({"probability": LABEL * 1.0}, "probability holds the table's labels"),
+        ({"anything": 1 - LABEL}, "anything holds the table's labels"),
+        ({"label": WRONG}, "needs one column of scores"),
+        ({"target": WRONG, "sex": "male"}, "needs one column of scores"),
+        ({"target": WRONG, "pred": SCORE}, "Column target .* contradicts the table's label for img03"),
+        ({"truth": np.where(WRONG, "malignant", "benign"), "oof": SCORE}, "contradicts .* img03"),
+        ({"class_0_oof": 1 - SCORE, "class_1_oof": SCORE}, "class_0_oof, class_1_oof.*--column score=NAME"),
+        ({"logit_a": SCORE, "logit_b": -SCORE}, "logit_a, logit_b.*--column score=NAME"),
+        ({"prob_benign": 1 - SCORE}, "prob_benign.*--column score=NAME"),
+        ({"target": LABEL, "row": LABEL.index, "note": "x"}, "--column score=NAME"),
+        ({"MEL": SCORE, "NV": 1 - SCORE, "probability": np.maximum(SCORE, 1 - SCORE)}, "--column score=NAME"),
+        ({"prediction": CALL, "probability": np.maximum(SCORE, 1 - SCORE)}, "confidence in either class"),
+    ],
+)
+def test_labels_and_doubtful_columns_are_refused(tmp_path, columns, message):
+    with pytest.raises(api.InputError, match=message):
+        read(tmp_path, columns)
+
+
+def test_a_named_column_is_used_unless_it_holds_the_labels(tmp_path):
+    columns = {"target": LABEL, "class_0": 1 - SCORE, "Class 1": SCORE}
+    assert read(tmp_path, columns, "Class 1").rows["score"].tolist() == SCORE.tolist()
+    for name, message in {"target": "has the labels there", "absent": "no such column"}.items():
+        with pytest.raises(api.InputError, match=message):
+            read(tmp_path, columns, name)
+
+
+def test_melanomas_column_is_not_taken_for_all_cancers(tmp_path):
+    columns = {"MEL": SCORE / 4, "BCC": 3 * SCORE / 4, "NV": 1 - SCORE}
+    with pytest.raises(api.InputError, match=r"score=NAME\+NAME"):
+        read(tmp_path, columns, positive="malignant")
+    assert read(tmp_path, columns, "MEL+BCC", "malignant").rows["score"].tolist() == pytest.approx(
+        list(SCORE)
+    )
+
+
+@pytest.mark.parametrize("scores", [CALL, (SCORE * 5).round().astype(int), SCORE.rank(), 0 * CALL])
+@pytest.mark.parametrize("name", ["target", "prediction", "reader"])
+def test_calls_and_ratings_serve_where_there_is_nothing_finer(tmp_path, name, scores):
+    assert read(tmp_path, {name: scores}).rows["score"].tolist() == scores.tolist()
+
+
+@pytest.mark.parametrize(
+    "saving",
+    [
+        {"sep": ";", "decimal": ",", "encoding": "utf-8-sig", "lineterminator": "\r\n"},
+        {"sep": "\t", "quoting": 1},
+        {"sep": " "},
+    ],
+)
+def test_files_without_a_header(tmp_path, saving):
+    found = read(tmp_path, {"label": LABEL, "score": SCORE}, header=False, **saving)
+    assert found.rows["score"].tolist() == SCORE.tolist()
+
+
+def test_a_file_that_covers_part_of_the_table(tmp_path):
+    kept = CLEAN.drop([0, 2, 5])
+    kept.to_csv(tmp_path / "part.csv", index=False)
+    with pytest.raises(api.InputError, match="no row for 3 of the table's 12 images: img00.*--allow-missing"):
+        api.evaluate(predictions=tmp_path / "part.csv", table=TABLE)
+    result = api.evaluate(predictions=tmp_path / "part.csv", table=TABLE, allow_missing=True)
+    assert result["auc"] == pytest.approx(roc_auc_score(kept["target"], kept["oof_mel"]))
+    assert (result["images"], result["left_out"], result["positives_left_out"]) == (9, 3, 1)
+    assert "3 rows of the table, 1 positive" in result["notes"][1]
+    # In the whole table every patient has two lesions. img04 is left with no sibling to rank against.
+    assert result["count_only_auc"] == 0.5 and result["within_patient"]["compared"] == 2
+
+
+def test_the_files_folds_come_before_the_tables(tmp_path):
+    pd.read_csv(TABLE).assign(fold=0).to_csv(tmp_path / "table.csv", index=False)
+    CLEAN.assign(fold=LABEL.index // 6).to_csv(tmp_path / "scores.csv", index=False)
+    result = api.evaluate(predictions=tmp_path / "scores.csv", table=tmp_path / "table.csv")
+    assert result["auc_within_folds"] == (6 + 7) / (8 + 8) and len(result["folds"]) == 2
+
+
+def test_a_public_out_of_fold_file(sample_data):
+    path, table = (
+        sample_data / "isic2020" / n for n in ("public_scores/oof_384_ef6_00.csv", "tables/train.csv")
+    )
+    result = api.evaluate(predictions=path, table=table, allow_missing=True, resamples=100)
+    own = pd.read_csv(path)
+    assert result["auc"] == pytest.approx(roc_auc_score(own["target"], own["pred"]))
+    assert (result["score_column"], result["left_out"], result["positives"]) == ("pred", 434, 581)
