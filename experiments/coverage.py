@@ -1,4 +1,4 @@
-"""How often do the 95% intervals hold the truth? The limits in `ciffnet.evaluation.intervals` rest on it."""
+"""How often do the 95% intervals hold the truth? `intervals.FEWEST_PATIENTS` rests on the answer."""
 
 from typing import Annotated
 
@@ -8,13 +8,13 @@ from scipy.special import ndtr, ndtri
 from typer import Option
 
 from ciffnet.evaluation.comparison import WITHIN, Comparison
-from ciffnet.evaluation.intervals import FEWEST_PATIENTS
 from ciffnet.evaluation.metrics import LEAST_SENSITIVITY, MEASURES
 from ciffnet_support.program import run_command
 from ciffnet_support.terminal import say
 from tfrecords_tools.delimited import to_markdown
 
-POSITIVE_PATIENTS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 100)
+FIGURES = ("auc", WITHIN, "gain", "average_precision", "pauc")
+POSITIVE_PATIENTS = (1, 2, 3, 5, 10, 20, 50, 100)
 TRUE_AUCS = {"moderate": 0.75, "high": 0.95}
 TRUE_GAIN = 0.03
 _LESIONS = 4
@@ -52,12 +52,12 @@ def simulate(positive_patients: int, trials: int, seed: int = 0) -> dict[str, di
     noises = rng.normal(size=(*shape, patients))[..., patient] + rng.normal(size=(*shape, len(rows)))
     ours, theirs = np.sqrt(0.4) * noises[0] + np.sqrt(0.1) * noises[1:]
     truths = {name: truth(auc, label.mean()) | {"gain": TRUE_GAIN} for name, auc in TRUE_AUCS.items()}
-    covered = {name: dict.fromkeys(FEWEST_PATIENTS, 0) for name in TRUE_AUCS}
+    covered = {name: dict.fromkeys(FIGURES, 0) for name in TRUE_AUCS}
     for trial in range(trials):
         scores = {name: ours[trial] + separation(auc) * label for name, auc in TRUE_AUCS.items()}
         for name, auc in TRUE_AUCS.items():
             scores[f"weaker {name}"] = theirs[trial] + separation(auc - TRUE_GAIN) * label
-        compared = Comparison(rows, scores, 100, trial, fewest=dict.fromkeys(FEWEST_PATIENTS, 1))
+        compared = Comparison(rows, scores, 100, trial, fewest=1)
         for name in TRUE_AUCS:
             found = compared.figures(name, (*MEASURES, WITHIN)) | compared.gain(name, f"weaker {name}")
             for key, true in truths[name].items():
@@ -74,7 +74,7 @@ def coverage(
     found = [simulate(patients, trials, seed) for patients in POSITIVE_PATIENTS]
     lines = [
         [f"`{key}`", auc, *(f"{100 * one[name][key]:.0f}" for one in found)]
-        for key in FEWEST_PATIENTS
+        for key in FIGURES
         for name, auc in TRUE_AUCS.items()
     ]
     say(to_markdown(["Positive patients:", "True AUC", *map(str, POSITIVE_PATIENTS)], lines))

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.evaluation.comparison import Comparison, why_no_interval
+from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.controls import signed
 from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import confusion, shown
@@ -76,7 +76,7 @@ class Study:
             rows.append({"row": name, "rebuilt": bool(row), **flat, **paper})
         header = ["", "pooled AUC", "gain within folds", "mean ± sd of folds", "sensitivity", "specificity"]
         if not all(row["auc_ci"] and row.get("gain_ci", True) for row in ours.values()):
-            title += f" Some figures have no interval: {why_no_interval('gain')}."
+            title += f" Some figures have no interval: {WHY_NO_INTERVAL}."
         page = (
             f"{title} Intervals are 95%, over patients; our threshold is 0.5. Ours are on "
             f"{self.records.name}, and the paper's on all of ISIC 2020.\n\n"

@@ -17,6 +17,10 @@ from ciffnet.evaluation.intervals import FEWEST_PATIENTS, Interval
 from ciffnet.evaluation.metrics import LARGEST, MEASURES, Ranking, defined, measures, ordered_pairs, ratio
 
 WITHIN = "auc_within_folds"
+WHY_NO_INTERVAL = (
+    f"with fewer than {FEWEST_PATIENTS} patients of each class, a 95% interval cannot be trusted to hold the "
+    "truth even 90% of the time"
+)
 _BLOCK_CELLS = 500_000  # Resamples are measured a block at a time, so that memory does not grow with them.
 
 
@@ -31,7 +35,7 @@ class Comparison:
     """Any number of models, measured on the same resamples of patients, so that differences are paired.
 
     `rows` has `label`, `patient_id` and, if there are folds, `fold`. `scores` has each model's scores in
-    that order. With fewer patients of either class than `fewest` gives a figure, its interval is None.
+    that order. With fewer than `fewest` patients of either class, intervals are None.
     """
 
     def __init__(
@@ -40,7 +44,7 @@ class Comparison:
         scores: Mapping[str, ArrayLike],
         resamples: int = 1000,
         seed: int = 0,
-        fewest: Mapping[str, int] = FEWEST_PATIENTS,
+        fewest: int = FEWEST_PATIENTS,
     ) -> None:
         self._fewest = fewest
         self._positive = positive = rows["label"].to_numpy() == 1
@@ -58,7 +62,7 @@ class Comparison:
 
         stratum = intervals.strata(self._patient, fold)
         block = max(_BLOCK_CELLS // max(len(stratum), 4 * int(positive.sum())), 1)
-        enough = self.pooled_size.patients >= min(fewest.values())
+        enough = self.pooled_size.patients >= fewest
         found: dict[str, list[dict[str, np.ndarray]]] = {name: [] for name in scores}
 
         def measure(weights: np.ndarray) -> None:
@@ -95,7 +99,7 @@ class Comparison:
             values, largest = self._values[name][key], LARGEST.get(key, 1)
             size = self.paired_size if key == WITHIN else self.pooled_size
             bounds: Interval = None
-            if size.patients >= self._fewest[key]:
+            if size.patients >= self._fewest:
                 half_width = intervals.margin(values[1:], size.patients) / largest
                 shares = intervals.share_interval(values[0] / largest, half_width, size.images, key)
                 bounds = [share * largest for share in shares]
@@ -105,7 +109,7 @@ class Comparison:
     def gain(self, name: str, over: str) -> dict[str, Any]:
         """One model's `gain` over another in AUC within folds, and its interval `gain_ci`."""
         gains, patients = self._values[name][WITHIN] - self._values[over][WITHIN], self.paired_size.patients
-        if patients < self._fewest["gain"]:
+        if patients < self._fewest:
             return {"gain": defined(gains[0]), "gain_ci": None}
         gain, half_width = float(gains[0]), intervals.margin(gains[1:], patients)
         return {"gain": gain, "gain_ci": [max(gain - half_width, -1.0), min(gain + half_width, 1.0)]}
@@ -121,10 +125,3 @@ def with_intervals(rows: pd.DataFrame, resamples: int, seed: int) -> dict[str, A
         "positive_patients": positives["patient_id"].nunique(),
         **Comparison(rows, {"": rows["score"]}, resamples, seed).figures("", (*MEASURES, WITHIN)),
     }
-
-
-def why_no_interval(figure: str = "auc") -> str:
-    return (
-        f"with fewer than {FEWEST_PATIENTS[figure]} patients of each class, a 95% interval holds the truth "
-        "less than 90% of the time"
-    )

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ciffnet.evaluation.comparison import Comparison, why_no_interval
+from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.folds import parts
 from ciffnet.evaluation.intervals import Interval
 
@@ -93,7 +93,7 @@ def verdict(controls: dict[str, Any], uses_context: bool) -> dict[str, Any]:
     if plain is None:
         return _untested("add the no-context control for these folds with `train --controls`")
     if not plain["gain_ci"]:
-        return _untested(f"too few patients, since {why_no_interval('gain')}")
+        return _untested(f"too few patients, since {WHY_NO_INTERVAL}")
     if informed is None:
         return _untested(
             "one fold holds all of a class, so count and metadata cannot be fitted on the others"

@@ -10,8 +10,8 @@ from scipy.special import betaincinv, ndtri, stdtrit
 
 Interval = list[float] | None
 
-# With fewer patients of either class, the simulated coverage is under 90% and no interval is given.
-FEWEST_PATIENTS = {"auc": 10, "auc_within_folds": 10, "gain": 10, "average_precision": 10, "pauc": 10}
+# No interval is given with fewer patients of either class. With one or two, coverage falls far under 90%.
+FEWEST_PATIENTS = 5
 _SMALLEST_STRATUM = 10
 # Partial AUC rests on the lowest fifth of the positives, so an image tells less about it.
 _MOST_TRIALS_PER_IMAGE = {"pauc": 1}

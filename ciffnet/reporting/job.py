@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.evaluation import controls, diagnostics
-from ciffnet.evaluation.comparison import why_no_interval, with_intervals
+from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, with_intervals
 from ciffnet.evaluation.folds import fold_aucs
-from ciffnet.evaluation.intervals import FEWEST_PATIENTS
 from ciffnet.evaluation.metrics import auc
 from ciffnet.reporting.tables import OPTIMISTIC, counted
 from ciffnet.runs import score_files
@@ -197,20 +196,12 @@ def _file_notes(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
 
 def _interval_notes(result: dict[str, Any]) -> list[str]:
     if not result["auc_ci"]:
-        have = counted(result["positive_patients"], "patient")
-        return [
-            f"No intervals: {why_no_interval()}. The positives here are from {have} of {result['patients']:,}."
-        ]
-    notes = []
-    if result["positives"] < _FEW_POSITIVES:
-        notes.append(
-            f"With {result['positives']} positives, only large differences can show: read the intervals."
-        )
+        have = f"{result['positive_patients']:,} of {counted(result['patients'], 'patient')}"
+        return [f"No intervals: {WHY_NO_INTERVAL}. The positives here are from {have}."]
+    notes, positives = [], result["positives"]
+    if positives < _FEW_POSITIVES:
+        notes.append(f"With {positives} positives, only large differences can show: read the intervals.")
     groups = [one for kind in (result["folds"], *result["breakdown"].values()) for one in kind.values()]
-    figures = [(one, key) for one in (result, *groups) for key in FEWEST_PATIENTS if key in one]
-    figures.append((result["controls"]["model"], "gain"))
-    if lacking := {key for one, key in figures if one[key] is not None and not one[f"{key}_ci"]}:
-        notes.append(
-            f"Some figures have no interval: {why_no_interval(max(lacking, key=FEWEST_PATIENTS.__getitem__))}."
-        )
+    if any(one["auc"] is not None and not one["auc_ci"] for one in groups):
+        notes.append(f"Some folds or subgroups have no interval: {WHY_NO_INTERVAL}.")
     return notes

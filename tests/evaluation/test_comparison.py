@@ -88,11 +88,11 @@ def test_a_share_of_independent_trials_gets_clopper_and_pearsons_interval():
 
 
 @pytest.mark.parametrize("rare", [0, 1])
-@pytest.mark.parametrize("patients", [1, 2, 3, intervals.FEWEST_PATIENTS["gain"] - 1])
+@pytest.mark.parametrize("patients", [1, 2, 3, intervals.FEWEST_PATIENTS - 1])
 def test_few_patients_of_a_class_give_no_interval(patients, rare):
     rows, scores, _ = cohort(0, folds=1)
     rows["label"] = np.where(rows["patient_id"] < patients, rare, 1 - rare)
     compared = Comparison(rows, {"a": scores, "b": -scores}, 100)
     expected = roc_auc_score(rows["label"], scores)
     assert compared.gain("a", "b") == {"gain": pytest.approx(2 * expected - 1), "gain_ci": None}
-    assert (compared.figures("a")["auc_ci"] is None) == (patients < intervals.FEWEST_PATIENTS["auc"])
+    assert compared.figures("a")["auc_ci"] is None

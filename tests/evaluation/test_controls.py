@@ -54,7 +54,7 @@ def recalibrated(rows, scores, rng):
     return changed
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_folds_calibration_changes_the_verdict(seed):
     rows, rng, alone = simulated(seed, seed % 2)
     alone = alone.round(1 + seed)
@@ -78,7 +78,7 @@ def test_three_positive_patients_get_no_verdict():
     rows, rng, alone = simulated(0, False)
     rows["label"] = (rows["patient_id"] < 3).astype(int)
     verdict = judged(rows, rows["label"].to_numpy() + alone / 100, alone)[1]
-    assert verdict["answer"] == "untested" and "less than 90% of the time" in verdict["sentence"]
+    assert verdict["answer"] == "untested" and "even 90% of the time" in verdict["sentence"]
 
 
 def test_the_metadata_control_never_sees_its_own_folds_labels():

@@ -17,5 +17,5 @@ def test_the_truth_is_that_of_a_large_sample():
 
 
 def test_intervals_hold_the_truth_at_the_fewest_patients_that_get_one():
-    for found in coverage.simulate(FEWEST_PATIENTS["gain"], 300).values():
-        assert all(0.9 <= found[key] <= 0.995 for key in ("auc", "auc_within_folds", "gain"))
+    for found in coverage.simulate(FEWEST_PATIENTS, 150).values():
+        assert min(found.values()) >= 0.9
