@@ -52,7 +52,7 @@ def from_file(
     keys = whole["image_name"].map(image_key)
     cells = _without_header(path, set(keys))
     if cells is None:
-        cells = read_named(path, column_key(named["image_name"]) if "image_name" in named else None)
+        cells = _with_header(path, column_key(named.get("image_name", "")))
     if len(extra := cells["image_name"][~cells.index.isin(keys)]):
         raise InputError(
             f"{path} has extra rows, which the table lacks: {listing(extra)}. Remove them, or give the "
@@ -87,6 +87,15 @@ def from_file(
         rows["fold"] = _finite(cells["fold"], path).astype(int)
     rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
     return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()))
+
+
+def _with_header(path: Path, name_column: str) -> pd.DataFrame:
+    try:
+        return read_named(path, name_column or None)
+    except InputError as error:
+        if "--column image_name" in str(error):
+            raise InputError(f"{error} With no header, line 1 must name one of the table's images.") from None
+        raise
 
 
 def _without_header(path: Path, keys: Collection[str]) -> pd.DataFrame | None:

@@ -121,6 +121,12 @@ def test_files_without_a_header(tmp_path, saving):
     assert found.rows["score"].tolist() == SCORE.tolist()
 
 
+def test_a_title_is_not_taken_for_a_header(tmp_path):
+    (tmp_path / "scores.csv").write_text("My scores\n" + (CASES / "no-header.csv").read_text())
+    with pytest.raises(api.InputError, match="With no header, line 1 must name"):
+        from_file(tmp_path / "scores.csv", [TABLE], "melanoma")
+
+
 def test_a_file_that_covers_part_of_the_table(tmp_path):
     kept = CLEAN.drop([0, 2, 5])
     kept.to_csv(tmp_path / "part.csv", index=False)
