@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,11 +40,12 @@ class RecordsNote(BaseModel):
     geometry: Geometry
     positive: Positive
     folds: int
+    images: int | None = None
 
     @classmethod
     def of(cls, records: Records, run: Path) -> "RecordsNote":
         place = records.path.resolve()
-        kept = records.manifest.model_dump(include={"size", "geometry", "positive", "folds"})
+        kept = records.manifest.model_dump(include={"size", "geometry", "positive", "folds", "images"})
         try:
             relative = os.path.relpath(place, run.resolve())
         except ValueError:  # On Windows, no relative path leads from one drive to another.
@@ -102,7 +103,14 @@ class Run:
     @cached_property
     def images(self) -> pd.DataFrame:
         """The records' labels, folds and metadata, in the order of `Records.rows`."""
-        return from_csv(self.path / "images.csv", ["image_name", "patient_id", "sex", "site"])
+        path, expected = self.path / "images.csv", self.description.records.images
+        rows = _read_whole(path, ["image_name", "patient_id", "sex", "site"])
+        # Version 1 did not note the number of images, but each fold's split lists all the patients.
+        splits = (_read_whole(self.split(k)) for k in self.folds if not expected and self.split(k).exists())
+        patients = next(splits, rows)["patient_id"]
+        if len(rows) != (expected or len(rows)) or set(patients) != set(rows["patient_id"]):
+            raise _damaged(path, "it lacks some of the run's images")
+        return rows
 
     def find(
         self, note: RecordsNote, given: str | os.PathLike[str] | None = None, flag: str = "--records"
@@ -143,7 +151,13 @@ class Run:
 
     def last_phase(self, fold: int) -> int:
         """The last finished phase, or 0."""
-        return max((phase for phase in self.phases if self.summary(fold, phase)), default=0)
+        last = max((phase for phase in self.phases if self.summary(fold, phase)), default=0)
+        if gaps := [phase for phase in self.phases[:last] if not self.summary(fold, phase)]:
+            raise InputError(
+                f"{self.phase(fold, gaps[0])} is missing, and the later phases rest on it. Restore it, or "
+                "run `train` again."
+            )
+        return last
 
     def trained(self, fold: int | str = "all", phase: int | None = None) -> dict[int, int]:
         """The phase to use of each chosen fold: `phase`, or else its last."""
@@ -158,14 +172,32 @@ class Run:
 
     def uses_context(self, chosen: Mapping[int, int]) -> bool:
         """Whether any of the phases that `trained` chose judges a lesion beside its siblings."""
-        return any("masked" in from_csv(self.phase(k, n) / PREDICTIONS) for k, n in chosen.items())
+        return any("masked" in _read_whole(self.phase(k, n) / PREDICTIONS) for k, n in chosen.items())
 
     def history(self, fold: int, phase: int) -> pd.DataFrame:
-        return pd.read_csv(self.phase(fold, phase) / HISTORY, float_precision="round_trip")
+        path, summary = self.phase(fold, phase) / HISTORY, self.summary(fold, phase) or {}
+        history = _read_whole(path, texts=())
+        if len(history) != summary.get("epochs_trained", summary.get("epochs")):
+            raise _damaged(path, "it lacks some epochs")
+        return history.replace("", float("nan")).apply(pd.to_numeric)
+
+    def read_predictions(self, path: Path, folds: Sequence[int]) -> pd.DataFrame:
+        """A stored file of scores, which must have just the images and labels of these folds."""
+        found, expected = _read_whole(path), self.images[self.images["fold"].isin(folds)]
+        if not {"image_name", "label", "target"} <= set(found) or found["target"].dtype.kind not in "fi":
+            raise _damaged(path, "a column is missing, or a score is not a number")
+        if sorted(found[["image_name", "label"]].to_numpy().tolist()) != sorted(
+            expected[["image_name", "target"]].to_numpy().tolist()
+        ):
+            raise _damaged(
+                path, f"its {len(found)} images and labels are not the {len(expected)} that images.csv lists"
+            )
+        return found
 
     def predictions(self, phase: int) -> pd.DataFrame:
         """The out-of-fold predictions of the folds that have finished `phase`. `target` is the score."""
-        done = [from_csv(self.phase(k, phase) / PREDICTIONS) for k in self.folds if self.summary(k, phase)]
+        finished = [fold for fold in self.folds if self.summary(fold, phase)]
+        done = [self.read_predictions(self.phase(fold, phase) / PREDICTIONS, [fold]) for fold in finished]
         return pd.concat(done, ignore_index=True) if done else pd.DataFrame()
 
     def set_aside(self, fold: int, first_phase: int) -> None:
@@ -178,6 +210,20 @@ class Run:
             if path.exists():
                 shelf.mkdir(parents=True, exist_ok=True)
                 path.rename(shelf / path.name)
+
+
+def _damaged(path: Path, fault: str) -> InputError:
+    return InputError(f"{path} is damaged: {fault}. Copy the run again, or repeat the command that wrote it.")
+
+
+def _read_whole(path: Path, texts: Sequence[str] = ("image_name", "patient_id")) -> pd.DataFrame:
+    """Each CSV of a run ends with a line break, so one without it was cut short."""
+    if not path.is_file() or not path.read_bytes().endswith(b"\n"):
+        raise _damaged(path, "it is missing or was cut short")
+    try:
+        return from_csv(path, texts)
+    except ValueError as error:
+        raise _damaged(path, str(error).strip()) from None
 
 
 def lock_path(run: Path, name: str) -> Path:

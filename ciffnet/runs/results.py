@@ -4,7 +4,6 @@ import pandas as pd
 
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Run
-from tfrecords_tools.delimited import from_csv
 
 
 def control_predictions(run: Run, phase: int) -> pd.DataFrame:
@@ -15,7 +14,7 @@ def control_predictions(run: Run, phase: int) -> pd.DataFrame:
 
     def recipe(one: Run, fold: int) -> list[object]:
         summaries = [one.summary(fold, n) or {} for n in range(1, phase + 1)]
-        shared = summaries[0].get("weights_digest") if control.description.init_from else None
+        shared = control.description.init_from and summaries[0].get("weights_digest")
         return [shared, *(summary.get("epochs") for summary in summaries)]
 
     predictions = control.predictions(phase)
@@ -24,7 +23,9 @@ def control_predictions(run: Run, phase: int) -> pd.DataFrame:
 
 
 def baseline_predictions(run: Run) -> dict[str, pd.DataFrame]:
-    return {path.stem: from_csv(path) for path in sorted(run.baselines.glob("[!.]*.csv"))}
+    return {
+        path.stem: run.read_predictions(path, run.folds) for path in sorted(run.baselines.glob("[!.]*.csv"))
+    }
 
 
 def models_of(run: Run) -> dict[str, pd.DataFrame]:

@@ -16,6 +16,7 @@ from ciffnet_support.atomic import atomic_write, remove_drafts
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.paths import PathLike
 from ciffnet_support.quiet_tensorflow import start_tensorflow
+from ciffnet_support.terminal import note
 from tfrecords_tools.records import Records
 
 if TYPE_CHECKING:
@@ -41,7 +42,11 @@ def existing(path: Path) -> Run | None:
 
 
 def open_records(
-    path: Path, records: PathLike | None, extra: PathLike | None, source: Run | None
+    path: Path,
+    records: PathLike | None,
+    extra: PathLike | None,
+    source: Run | None,
+    settings: Mapping[str, Any],
 ) -> tuple[Records, Records | None]:
     """The records to train on. A run that has results, or starts from another's, keeps to its own."""
     run = existing(path)
@@ -49,7 +54,16 @@ def open_records(
     if bound:
         return own_records(bound, records, extra)
     main = run.find(run.description.records) if run and not records else Records(records or DEFAULT_RECORDS)
+    if run and run.description.extra and not extra and _resumes(run, main, settings):
+        extra = run.find(run.description.extra, flag="--extra").path
     return labelled_records(main, extra)
+
+
+def _resumes(run: Run, records: Records, settings: Mapping[str, Any]) -> bool:
+    """Whether a command goes on with a run that has no results yet. One that contradicts it starts anew."""
+    asked = run.config.updated(settings)
+    same = all(getattr(asked, key) == getattr(run.config, key) for key in Config.names(resumable=False))
+    return same and records.fingerprint == run.description.records.fingerprint
 
 
 def own_records(run: Run, records: PathLike | None, extra: PathLike | None) -> tuple[Records, Records | None]:
@@ -106,6 +120,8 @@ def open_run(
         old = existing(path)
         bound = old is not None and (folder.has_results(path) or _others_at_work(old, folds))
         run = _resolve(path, records, extra, settings, source, bound)
+        if old and not bound and not _resumes(old, records, settings):
+            note(f"{path} had no results yet, and starts anew with this command's settings alone.")
         if not bound:
             run.backbone_spec.unlink(missing_ok=True)
         if not old or old.description != run.description:
@@ -137,8 +153,8 @@ def _resolve(
     bound: bool,
 ) -> Run:
     old = existing(path)
-    only_hardware = set(settings) <= set(Config.names(resumable=True))
-    base = old.config if old and (bound or only_hardware) else source.config if source else Config()
+    resumed = old if old and (bound or _resumes(old, records, settings)) else source
+    base = resumed.config if resumed else Config()
     config = base.updated(settings)
     config = config.updated({"size": config.size or records.manifest.size})
     config = architecture_of(config).with_defaults(config)
@@ -157,9 +173,14 @@ def _resolve(
         init_from=str(source.path) if source else None,
     )
     if old and bound:
+        if source:
+            _refuse_other_origin(old, source)
         described = _continuing(old, described)
     elif not source:
         check_backbone(config)
+    most = 0.99 if config.imbalance == "oversample" else 0.9999
+    if not (bound or 0.0001 <= config.positive_share <= most):
+        raise InputError(f"positive_share must be from 0.0001 to {most}, not {config.positive_share}.")
     return Run(path, described)
 
 
@@ -182,6 +203,18 @@ def _continuing(old: Run, asked: Description) -> Description:
     ]
     kept = {"init_from": old.description.init_from, "changes": old.description.changes + changes}
     return asked.model_copy(update=kept | {"ciffnet_version": old.description.ciffnet_version})
+
+
+def _refuse_other_origin(run: Run, source: Run) -> None:
+    """A run that has results takes only more of the first phase that it started from, or that extended."""
+    for fold in run.folds:
+        ours, theirs = run.summary(fold, 1), source.fold(fold).glob(f"**/phase1/{folder.SUMMARY}")
+        foreign = ours and not any(ours["weights_digest"] in path.read_text() for path in theirs)
+        if foreign or not run.description.init_from:
+            raise InputError(
+                f"{run.path} already has results that did not start from {source.path}, and "
+                "--init-from would mix the two models. Choose a new --run."
+            )
 
 
 def _refuse_differences(run: Run, config: Config, keys: Sequence[str], advice: str) -> None:

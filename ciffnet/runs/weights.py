@@ -19,7 +19,7 @@ Variables = dict[str, Any]  # Keras variables. A name starts with its group, whi
 
 def named(parts: Mapping[str, Any], seeds: bool = False) -> Variables:
     """The parts' weights, and with `seeds` their dropout's state too, each part's in Keras's own order."""
-    found = {}
+    found: Variables = {}
     for group, part in parts.items():
         names = dict(reversed(list(_walk(part, group))))
         found |= {names[id(variable)]: variable for variable in (part.variables if seeds else part.weights)}
@@ -58,7 +58,7 @@ def group_of(name: str) -> str:
 
 def matched(variables: Variables, arrays: Arrays, origin: Path) -> Arrays:
     """The array of each variable. Version 1 numbered a group's arrays, in the order that `named` keeps."""
-    found = {}
+    found: Arrays = {}
     for group in dict.fromkeys(map(group_of, variables)):
         names = [name for name in variables if group_of(name) == group]
         keys = [f"{group}/{n}" for n in range(len(names))] if f"{group}/0" in arrays else names

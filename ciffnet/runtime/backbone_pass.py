@@ -14,7 +14,8 @@ from ciffnet.runtime.graph import Block, Slot
 Values = dict[int, tf.Tensor]  # by the variable's, or for a mask the layer's, place in the backbone
 
 # On a CPU, prediction takes so few images at a time that the largest map stays in the processor's cache.
-_CACHED_VALUES = 3_000_000
+_CACHED_VALUES = 5_000_000
+_EARLY_RATIO = 8  # Blocks count as early while their maps are within this ratio of the largest.
 
 
 class Plan(NamedTuple):
@@ -32,7 +33,7 @@ class BackbonePass:
         self._dtype = backbone.output.dtype
         whole = merge_units(graph.flatten(backbone), self.on_cpu)
         self.blocks = graph.cut(whole)
-        self.largest = max(slot.size for node in whole.nodes for slot in node.outputs)
+        self.largest = whole.largest
         self._place = {id(variable): n for n, variable in enumerate(self.variables)}
         self._depth_drops = [node.operation for node in whole.nodes if _drops_whole_images(node.operation)]
         self.learns_statistics = any(
@@ -41,14 +42,23 @@ class BackbonePass:
         self._functions: dict[tuple[bool, int], Callable[..., tuple[tf.Tensor, Values]]] = {}
 
     def predict(self, images: tf.Tensor) -> tf.Tensor:
-        run = partial(self._function(False, 0), self._read(), masks={})
-        count, part = images.shape[0], max(_CACHED_VALUES // self.largest, 1)
+        values, count, part = self._read(), images.shape[0], max(_CACHED_VALUES // self.largest, 1)
         if not self.on_cpu or count is None or count < 2 * part:
-            return run(images)[0]
+            return self._function(False, 0)(values, images, {})[0]
+
+        def through(blocks: list[Block], x: tf.Tensor) -> tf.Tensor:
+            for block in blocks:
+                x = self._block(block, values, x, {}, False, False, {})
+            return x
+
+        # The late blocks take the whole batch: they have small maps, and large kernels to read at each call.
+        early = 1 + max(
+            n for n, block in enumerate(self.blocks) if block.largest * _EARLY_RATIO > self.largest
+        )
         part = next(n for n in range(part, count + 1) if count % n == 0)
-        parts = tf.reshape(images, (-1, part, *images.shape[1:]))
-        maps = tf.map_fn(lambda x: run(x)[0], parts, fn_output_signature=self._dtype, parallel_iterations=2)
-        return tf.reshape(maps, (count, *maps.shape[2:]))
+        parts = tf.reshape(tf.cast(images, self._dtype), (-1, part, *images.shape[1:]))
+        x = tf.map_fn(partial(through, self.blocks[:early]), parts, parallel_iterations=2)
+        return through(self.blocks[early:], tf.reshape(x, (count, *x.shape[2:])))
 
     def train(self, images: tf.Tensor, plan: Plan) -> tf.Tensor:
         # Stochastic depth is drawn for the whole batch at once, so no plan changes which images it drops.

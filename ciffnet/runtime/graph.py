@@ -41,6 +41,11 @@ class Block(NamedTuple):
     nodes: list[Node]
     result: Slot
 
+    @property
+    def largest(self) -> int:
+        """The values per image in its largest tensor."""
+        return max(slot.size for node in self.nodes for slot in node.outputs)
+
 
 def flatten(model: keras.Model) -> Block:
     """The operations of a model from one tensor to one tensor, with those of its nested models."""

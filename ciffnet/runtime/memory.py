@@ -44,8 +44,7 @@ class Footprint:
         self.sources = value_bytes * np.array([block.source.size for block in blocks])
         self.kept = value_bytes * np.array([sum(map(_kept_values, block.nodes)) for block in blocks])
         # The gradients that go into and come out of the block's largest operation.
-        largest = [max(slot.size for node in block.nodes for slot in node.outputs) for block in blocks]
-        self.passing = 2 * value_bytes * np.array(largest)
+        self.passing = 2 * value_bytes * np.array([block.largest for block in blocks])
 
     def per_image(self, recomputed: int) -> float:
         """The most that is held at once, which is while the gradient passes through some block."""

@@ -46,7 +46,7 @@ def train(
     path, source = Path(run), Run(init_from) if init_from else None
     if source and source.path.resolve() == path.resolve():
         raise InputError("--init-from must be another run than --run.")
-    main, more = resuming.open_records(path, records, extra, source)
+    main, more = resuming.open_records(path, records, extra, source, settings)
     planned = resuming.preview(path, main, more, settings, source)
     folds, last = (
         folder.choose(fold, planned.folds, "--fold"),

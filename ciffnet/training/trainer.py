@@ -96,6 +96,7 @@ class Trainer:
                 int(np.random.default_rng([self.config.seed, fold, phase]).integers(2**31))
             )
             network = networks.load_network(self.run, fold, phase - 1)
+            network.config = self.config
             network.grow()
         validator = Validator(network, self.cluster, source, self.images, self.table)
         rows = training_rows(network.stage, split)

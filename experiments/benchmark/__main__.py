@@ -23,7 +23,9 @@ def benchmark(
     quick: Annotated[
         bool, Option("--quick", help="One short turn each, without `options` and `mil`.")
     ] = False,
-    row: Annotated[list[str] | None, Option(help=f"Only these: {', '.join(rows.ROWS)}.")] = None,
+    row: Annotated[
+        list[str] | None, Option(help=f"Only these: {', '.join(rows.ROWS + rows.MEMORY_ROWS)}.")
+    ] = None,
     table: Annotated[Path | None, Option(help="ISIC 2020's train.csv, for its patient sizes.")] = None,
     originals: Annotated[Path | None, Option(help="A folder with some 6000x4000 JPEGs.")] = None,
     backbone: str = "efficientnet-b0",
@@ -37,7 +39,7 @@ def benchmark(
     ] = None,
 ) -> None:
     """Measure each row against its baseline. Run nothing else meanwhile."""
-    if unknown := set(row or []) - set(rows.ROWS):
+    if unknown := set(row or []) - set(rows.ROWS + rows.MEMORY_ROWS):
         raise InputError(f"There is no row {listing(unknown)}.")
     if sample := os.environ.get("CIFFNET_SAMPLE_DATA"):
         table = table or Path(sample, "isic2020/tables/train.csv")

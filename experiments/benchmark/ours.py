@@ -36,9 +36,9 @@ class Repeating(Images):
 
 
 class Ours:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, settings: dict[str, Any] | None = None) -> None:
         self.setup, self.rng = setup, np.random.default_rng(0)
-        self.settings = {"backbone": setup.backbone, "weights": "none", "size": setup.size}
+        self.settings = {"backbone": setup.backbone, "weights": "none", "size": setup.size} | (settings or {})
         self.config = Config().updated(self.settings)
         sizes = setup.patient_sizes()
         patient = np.repeat(np.arange(len(sizes)), sizes)
@@ -52,7 +52,7 @@ class Ours:
         """Generated images for the first patients, whole."""
         folder, patient = self.setup.scratch / "sample", self.table["patient"]
         if not folder.exists():
-            folder.mkdir()
+            folder.mkdir(parents=True)
             kept = patient[patient <= patient[100 if self.setup.quick else 200]]
             for row in kept.index:
                 skin = np.array([226, 188, 168])
@@ -69,7 +69,9 @@ class Ours:
         with cluster().strategy.scope(), precision(changes.get("precision", "float32")):
             return new_network(phase, self.settings | changes)
 
-    def training(self, phase: int, steps: int, bare: bool = False, **changes: Any) -> Work:
+    def training(
+        self, phase: int, steps: int, bare: bool = False, per_image: bool = False, **changes: Any
+    ) -> Work:
         """Some steps of a whole epoch's plan. All have one shape, so each counts as the epoch's mean step."""
         network = self.network(phase, **changes)
         task = Task(network, self.source, self.rows, self.table, cluster())
@@ -82,14 +84,15 @@ class Ours:
                     step(loaded).numpy()
             else:
                 task.run_epoch(step, list(islice(upcoming, steps)), "Timing")
-            return steps * len(self.rows) / len(plan)
+            images = sum(len(plan[0][role]) for role in task.roles)
+            return steps * (images if per_image else len(self.rows) / len(plan))
 
         return work
 
-    def second_phase(self) -> Work:
+    def second_phase(self, lesions: int = 64, epochs: int = PHASE_2_EPOCHS) -> Work:
         """Build the cache of some patients, and train on it for all the epochs."""
         network, turn = self.network(2), count()
-        rows = self.rows[self.table["patient"] <= self.table["patient"][64]]
+        rows = self.rows[self.table["patient"] <= self.table["patient"][lesions]]
         calls = cluster().backbone_calls(self.config)
         encoder = Encoder(
             cluster(), lambda x: encode_all([network], x, calls)[0], self.source, self.config.batch_size
@@ -102,9 +105,9 @@ class Ours:
                 next(turn), rows, encoder.stream, (1, network.features), np.float32, "Caching"
             )
             task = Task(network, Arrays([(rows, vectors[:, :, 0])]), rows, self.table, cluster())
-            for _ in range(PHASE_2_EPOCHS):
+            for _ in range(epochs):
                 task.run_epoch(step, task.batches(self.rng), "Timing")
-            return PHASE_2_EPOCHS * len(rows)
+            return epochs * len(rows)
 
         return work
 

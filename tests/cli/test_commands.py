@@ -5,8 +5,8 @@ import pytest
 import typer
 
 from ciffnet import cli
-from ciffnet.config import Config
 from ciffnet_support.program import make_app
+from experiments.settings_table import settings_table
 from tests.making import python
 
 
@@ -39,10 +39,9 @@ def test_bad_input_exits_2_with_one_message_and_leaves_nothing(tmp_path, argumen
     assert not list(tmp_path.iterdir())
 
 
-def test_the_reference_names_every_flag_and_setting():
+def test_the_reference_has_each_flag_under_its_command_and_the_settings_as_declared():
     reference = (Path(__file__).parents[2] / "docs/reference.md").read_text()
-    commands = typer.main.get_command(make_app(*cli.COMMANDS)).commands.values()
-    names = {parameter.opts[0] for command in commands for parameter in command.params}
-    assert [
-        name for name in [*names, *Config.model_fields] if not re.search(rf"[`\[( ]{name}\b", reference)
-    ] == []
+    for name, command in typer.main.get_command(make_app(*cli.COMMANDS)).commands.items():
+        section = reference.split(f"### {name}\n")[1].split("\n#")[0]
+        assert {parameter.opts[0] for parameter in command.params} <= set(re.findall(r"`(--[\w-]+)", section))
+    assert settings_table() in reference

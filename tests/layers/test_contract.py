@@ -1,3 +1,5 @@
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -39,7 +41,7 @@ def test_shapes_and_finite_gradients_under_each_precision(name, policy):
     assert all(np.isfinite(tf.cast(x, tf.float32)).all() for x in [*outputs, *gradients])
 
 
-def test_every_layer_survives_saving_and_a_new_process(tmp_path):
+def test_every_layer_loads_after_import_ciffnet_and_gives_the_same_on_jax(tmp_path):
     inputs, outputs, values = [], [], []
     for name, (arguments, arrays) in CASES.items():
         own = [keras.Input(x.shape[1:], dtype=x.dtype) for x in arrays]
@@ -49,12 +51,12 @@ def test_every_layer_survives_saving_and_a_new_process(tmp_path):
     model.save(tmp_path / "all.keras")
     np.savez(tmp_path / "in.npz", *values)
     script = (
-        "import keras, numpy as np, ciffnet.layers;"
+        "import ciffnet, keras, numpy as np; assert keras.backend.backend() == 'jax';"
         "np.savez('out.npz', *keras.saving.load_model('all.keras')(list(np.load('in.npz').values())))"
     )
-    python("-c", script, cwd=tmp_path, check=True)
+    python("-c", script, cwd=tmp_path, check=True, env=os.environ | {"KERAS_BACKEND": "jax"})
     for ours, theirs in zip(model(values), np.load(tmp_path / "out.npz").values(), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize(

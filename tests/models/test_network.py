@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -70,6 +72,15 @@ def test_switches(settings, kinds):
     assert {
         name: names.count(name) for name in ("MKSA", "CFF", "CCFF", "BFU", "CBAM") if name in names
     } == kinds
+
+
+def test_the_manuals_example_trains_under_compile_and_fit(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/keras.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    keras.utils.set_random_seed(0)
+    exec(page.split("```python")[1].split("```")[0], made := {})
+    losses = made["history"].history
+    assert all(losses[name][-1] < 0.9 * losses[name][0] for name in ("logit_loss", "context_logit_loss"))
 
 
 def test_a_single_image_model_gives_one_logit_each():

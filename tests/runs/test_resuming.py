@@ -47,6 +47,40 @@ def test_flags_override_the_file_and_init_from_keeps_phase_1(run, trained, tmp_p
     assert new.predictions(1).equals(trained.predictions(1))
 
 
+@pytest.mark.parametrize("setting", [{"warmup_epochs": 1}, {"rotation": 10}, {"imbalance": "weights"}])
+def test_init_from_refuses_a_setting_that_would_have_shaped_phase_1(run, tmp_path, setting):
+    with pytest.raises(api.InputError, match=f"{next(iter(setting))} = .* shares these"):
+        api.train(run=tmp_path / "new", init_from=run, phase=1, **setting)
+
+
+def test_init_from_mixes_no_two_models(run, tmp_path):
+    other = shutil.copytree(run, tmp_path / "other")
+    api.train(run=tmp_path / "new", init_from=run, phase=1, fold=0, seed=1)
+    summary = other / "fold0/phase1/summary.json"
+    summary.write_text(json.dumps(json.loads(summary.read_text()) | {"weights_digest": "another"}))
+    for target in run, tmp_path / "new":
+        with pytest.raises(api.InputError, match="would mix the two models"):
+            api.train(run=target, init_from=other, phase=1, fold=1)
+    assert api.train(run=tmp_path / "new", init_from=run, phase=1, fold=1).last_phase(1) == 1
+
+
+def test_stopped_before_its_first_checkpoint_a_run_resumes_what_it_was_told(cohort, tmp_path, monkeypatch):
+    monkeypatch.setattr("ciffnet.training.job._train_folds", lambda *args: None)
+    extra, path = make_records(tmp_path, 3, seed=5, prefix="EXTRA"), tmp_path / "run"
+    api.train(cohort / "records", path, extra=extra.path, backbone="tiny", width=8)
+    for again in {}, {"records": cohort / "records", "backbone": "tiny", "epochs": (1, 1, 1)}:
+        resumed = api.train(run=path, **again)
+        assert resumed.config.width == 8 and resumed.description.extra.fingerprint == extra.fingerprint
+    anew = api.train(cohort / "records", path, backbone="vgg16")
+    assert (anew.config.weights, anew.config.width, anew.description.extra) == ("imagenet", 256, None)
+
+
+@pytest.mark.parametrize(("imbalance", "share"), [("weights", 1e-300), ("oversample", 0.999999)])
+def test_a_positive_share_near_0_or_1_is_refused(cohort, tmp_path, imbalance, share):
+    with pytest.raises(api.InputError, match="positive_share must be"):
+        api.train(cohort / "records", tmp_path / "run", imbalance=imbalance, positive_share=share)
+
+
 def test_a_fold_in_training_is_refused_and_another_is_not(run, capsys):
     with holding(run, [1]):
         with pytest.raises(api.InputError, match="Another process is training fold 1"):

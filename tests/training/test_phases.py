@@ -105,3 +105,14 @@ def test_the_inner_split_is_a_seventh_of_whole_training_patients_if_it_has_20_po
     assert split.monitor == "inner" and len(split.validation) / len(split.train) == pytest.approx(
         1 / 6, abs=0.02
     )
+
+
+def test_a_partial_withhold_keeps_that_share_of_whole_patients_from_phase_1_alone(tmp_path):
+    records = make_records(tmp_path, 80, size=16)
+    split = make_split(records, None, 0, Config(withhold=0.25))
+    patients = records.rows["patient_id"]
+    seen, withheld = (
+        set(patients[rows]) for rows in (split.single_images, np.setdiff1d(split.train, split.single_images))
+    )
+    assert not seen & withheld and seen | withheld == set(patients[records.rows["fold"] == 1])
+    assert len(withheld) / len(seen | withheld) == pytest.approx(0.25, abs=0.06)

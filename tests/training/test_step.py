@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from ciffnet.config import Config
 from ciffnet.data.sources import Images
 from ciffnet.models.builders import new_network
 from ciffnet.runs.networks import precision
@@ -59,9 +60,25 @@ def test_an_almost_empty_last_batch_with_batchnorm_and_dropout_stays_finite(coho
     assert all(np.isfinite(part).all() for part in one_epoch(cohort, 1, 65, 2, batch_size=16, dropout=0.2))
 
 
+def test_class_weights_give_the_positives_their_share_of_the_loss(cohort):
+    records, rows = Records(cohort / "records"), np.arange(40)
+    settings = {
+        "size": 32,
+        "mksa": False,
+        "freeze_backbone": True,
+        "imbalance": "weights",
+        "positive_share": 0.3,
+    }
+    network = new_network(1, SMALL | settings | {"batch_size": 40})
+    network.parts["classifier"].get_layer("logit").bias.assign([2.0])  # Its kernel is 0, so each logit is 2.
+    task = Task(network, Images([records], 32, network.config), rows, records.rows, cluster())
+    loss = task.run_epoch(task.step(), task.batches(np.random.default_rng(0)), "")
+    assert loss == pytest.approx(0.3 * np.log1p(np.exp(-2)) + 0.7 * np.log1p(np.exp(2)), rel=1e-5)
+
+
 def test_two_replicas_score_each_row_once_and_in_order(cohort):
     records = Records(cohort / "records")
-    images, rows = Images([records], 32, new_network(1, SMALL).config), np.arange(33)
+    images, rows = Images([records], 32, Config()), np.arange(33)
     found = Encoder(cluster(2), lambda x: tf.reduce_mean(x, axis=(1, 2, 3)), images, 15)(rows)
     np.testing.assert_allclose(found, images.take(rows, 0 * rows).numpy().mean(axis=(1, 2, 3)), rtol=1e-4)
 
@@ -69,7 +86,7 @@ def test_two_replicas_score_each_row_once_and_in_order(cohort):
 def test_accumulated_batches_and_xla_equal_one_large_batch(cohort):
     frozen = {"freeze_backbone": True}  # BatchNorm in training would depend on the batch
     large = one_epoch(cohort, 1, 21, batch_size=24, **frozen)
-    small = one_epoch(cohort, 1, 21, batch_size=8, accumulate=3, xla=True, **frozen)
+    small = one_epoch(cohort, 1, 21, batch_size=8, accumulate=10**30, xla=True, **frozen)
     np.testing.assert_allclose(large[0], small[0], atol=1e-5)
     np.testing.assert_allclose(large[2], small[2], atol=1e-5)
 

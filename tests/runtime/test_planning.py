@@ -8,7 +8,7 @@ from ciffnet import api
 from ciffnet.config import Config
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.runs.folder import Run
-from ciffnet.runtime import devices, memory
+from ciffnet.runtime import devices, memory, process
 from ciffnet.runtime.backbone_pass import BackbonePass, Plan
 from ciffnet.runtime.devices import Gpu
 from ciffnet.training.tasks import Task
@@ -99,7 +99,9 @@ def test_a_dry_run_estimates_each_phase_and_writes_nothing(cohort, tmp_path, cap
     assert not list(tmp_path.iterdir())
 
 
-def test_a_cache_is_checked_against_the_disk_and_keeps_only_what_is_read(cohort, tmp_path, monkeypatch):
+def test_a_cache_is_checked_against_the_disk_keeps_only_what_is_read_and_is_rebuilt_if_cut(
+    cohort, tmp_path, monkeypatch
+):
     options = SMALL | {"freeze_backbone": True, "mksa": False, "fold": 0, "phase": 1, "epochs": (1, 0, 0)}
     options |= {"flip": False, "rotation": 0, "shift": 0, "zoom": 0}
     with monkeypatch.context() as patch, pytest.raises(api.InputError, match="GB are free.*cache_dir"):
@@ -107,6 +109,21 @@ def test_a_cache_is_checked_against_the_disk_and_keeps_only_what_is_read(cohort,
         api.train(cohort / "records", tmp_path / "run", **options)
     run = api.train(cohort / "records", tmp_path / "run", **options)
     [cache] = run.cache.glob("*.npy")
+    whole = cache.read_bytes()
+    cache.write_bytes(whole[:-100])
+    api.train(run=run.path, fold=1, phase=1)
+    assert cache.read_bytes() == whole
     assert np.load(cache).shape == (1, len(run.images) + 1, 1, 1, 48)
-    both = run.predictions(1).merge(api.predict(run.path, records=cohort / "records"), on="image_name")
+    both = (
+        run.predictions(1)
+        .query("fold == 0")
+        .merge(api.predict(run.path, records=cohort / "records", fold=0), on="image_name")
+    )
     np.testing.assert_allclose(both["target_x"], both["target_y"], atol=1e-3)
+
+
+def test_tensorflow_imported_first_and_without_onednn_gets_a_warning(monkeypatch, capsys):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
+    monkeypatch.setattr(process, "_has_onednn", lambda: False)
+    process.start.__wrapped__()
+    assert "Import ciffnet first" in capsys.readouterr().err

@@ -1,0 +1,34 @@
+"""Programs written against release 0.1 keep working. Never regenerate `fixtures/interface-0.1.json`."""
+
+import inspect
+import json
+from importlib import import_module
+from pathlib import Path
+
+import typer
+
+from ciffnet import cli
+from ciffnet.config import Config
+from ciffnet_support.program import make_app
+
+RELEASED = json.loads((Path(__file__).parent / "fixtures/interface-0.1.json").read_text())
+
+
+def test_every_name_takes_its_arguments_in_the_same_places_with_the_same_defaults():
+    for dotted, before in RELEASED["names"].items():
+        module, _, name = dotted.rpartition(".")
+        assert name in import_module(module).__all__
+        found = getattr(import_module(module), name)
+        parameters = inspect.signature(found).parameters.values() if before else ()
+        now = [[p.name, p.kind.name, repr(p.default)] for p in parameters]
+        assert [one for one in before if one not in now] == [], dotted
+        positional = [one for one in before if one[1] == "POSITIONAL_OR_KEYWORD"]
+        assert now[: len(positional)] == positional, dotted
+        assert all("_empty" not in one[2] for one in now if one not in before), dotted
+
+
+def test_every_flag_and_setting_is_there():
+    commands = typer.main.get_command(make_app(*cli.COMMANDS)).commands
+    for name, flags in RELEASED["flags"].items():
+        assert set(flags) <= {flag for parameter in commands[name].params for flag in parameter.opts}
+    assert set(RELEASED["settings"]) <= set(Config.model_fields)

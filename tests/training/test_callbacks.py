@@ -1,0 +1,46 @@
+import keras
+import numpy as np
+import pytest
+from keras import callbacks
+
+from ciffnet import api
+from ciffnet.data.sources import Images
+from tests.making import SMALL
+from tfrecords_tools.records import Records
+
+LIGHT = SMALL | {"mksa": False, "phase": 1, "fold": 0, "monitor": "fold"}
+
+
+def test_keras_callbacks_stop_save_and_log_and_the_best_epoch_is_restored(cohort, tmp_path, capsys):
+    records, steps = Records(cohort / "records"), []
+
+    class Spoil(callbacks.Callback):
+        """Ruins the model in every epoch after the first."""
+
+        def on_epoch_begin(self, epoch, logs=None):
+            bias = self.model.get_layer("classifier").get_layer("logit").bias
+            bias.assign(bias + 5.0 * epoch)
+
+    listeners = [
+        Spoil(),
+        callbacks.EarlyStopping(patience=1),
+        callbacks.ModelCheckpoint(tmp_path / "epoch{epoch}.keras"),
+        callbacks.TensorBoard(tmp_path / "logs", update_freq=1),
+        callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: steps.append(logs["loss"])),
+    ]
+    run = api.train(records.path, tmp_path / "run", epochs=(9, 0, 0), callbacks=listeners, **LIGHT)
+    history, rows = run.history(0, 1), np.flatnonzero(records.rows["fold"] == 0)
+    assert history["epoch"].tolist() == [1, 2] and run.summary(0, 1)["chosen_epoch"] == 1
+    assert len(steps) == 2 * -(-(len(records) - len(rows)) // 32)
+    assert steps[-1] == pytest.approx(history["loss"].iloc[-1])
+    assert list(tmp_path.glob("logs/train/events.*")) and list(tmp_path.glob("logs/validation/events.*"))
+
+    images = {"primary": Images([records], 32, run.config).take(rows, 0 * rows)}
+    first, last = (
+        keras.ops.sigmoid(keras.saving.load_model(tmp_path / f"epoch{n}.keras")(images)["logit"])
+        for n in (1, 2)
+    )
+    np.testing.assert_allclose(run.predictions(1)["target"], first, atol=1e-5)
+    assert np.abs(first - last).min() > 0.1
+    api.train(run=run.path, phase=1, fold=0)
+    assert "already done" in capsys.readouterr().err
