@@ -48,6 +48,21 @@ def test_other_years_tables(sample_data, names, column, melanoma):
     assert rows["target"].tolist() == expected.tolist() and rows["age"].notna().any()
 
 
+def test_ham10000s_diagnoses_have_their_published_counts(sample_data):
+    table = read_table(sample_data / "ham10000/metadata.csv", "malignant")
+    counts = {"NV": 6705, "MEL": 1113, "BKL": 1099, "BCC": 514, "AKIEC": 327, "VASC": 142, "DF": 115}
+    assert table.diagnoses["code"].value_counts().to_dict() == counts
+    assert table.rows["target"].sum() == 1113 + 514 + 327
+
+
+@pytest.mark.parametrize("name", ["isic2024_train-metadata.csv", "isic_archive_metadata.csv"])
+def test_the_archives_diagnoses_agree_with_its_verdicts(sample_data, tmp_path, name):
+    cells = pd.read_csv(sample_data / "other_tables" / name).rename(columns={"iddx_1": "diagnosis_1"})
+    cells.drop(columns=["target", "diagnosis_1"], errors="ignore").to_csv(tmp_path / name, index=False)
+    found = read_table(tmp_path / name, "malignant").rows["target"]
+    assert found.tolist() == (cells["diagnosis_1"] == "Malignant").tolist()
+
+
 def test_a_respelt_cohort_gives_the_same_records(sample_data, tmp_path):
     folder = sample_data / "isic2020"
     clean = pd.read_csv(folder / "cohort.csv", dtype=str)

@@ -7,6 +7,7 @@ from typer import Option
 
 from ciffnet_support.errors import listing
 from ciffnet_support.terminal import say, show_table
+from tfrecords_tools.wording import counted
 
 if TYPE_CHECKING:
     from tfrecords_tools.records import Records
@@ -15,14 +16,23 @@ ColumnFlags = Annotated[
     list[str] | None,
     Option(
         metavar="ROLE=NAME",
-        help="Name a table's column. Roles: image_name, patient_id, target, lesion_id, fold, sex, age, site.",
+        help="Name a table's column. Roles: image_name, patient_id, target, diagnosis, lesion_id, fold, sex, "
+        "age, site.",
+    ),
+]
+DiagnosisFlags = Annotated[
+    list[str] | None,
+    Option(
+        metavar="WORD=KNOWN", help="Map a table's word to a known diagnosis, as in Melanom=MEL. Repeatable."
     ),
 ]
 PositiveFlag = Annotated[Literal["melanoma", "malignant"], Option(help="What counts as positive.")]
 
 
 def prepare(
-    images: Annotated[Path, Option(help="A folder of images (nested or not), a zip file, or TFRecords.")],
+    images: Annotated[
+        Path, Option(help="A folder of images (nested or not), or a zip, TFRecord or HDF5 file.")
+    ],
     table: Annotated[list[Path], Option(help="The CSV table. Repeat it to join labels and metadata.")],
     out: Annotated[Path, Option(help="The folder to write.")],
     size: Annotated[int, Option(help="Side of the stored images, in pixels.")] = 384,
@@ -32,10 +42,11 @@ def prepare(
     positive: PositiveFlag = "melanoma",
     column: ColumnFlags = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out missing and broken images.")] = False,
+    diagnosis: DiagnosisFlags = None,
 ) -> None:
     """Turn a table and its images into patient-grouped TFRecords with fixed folds."""
     from tfrecords_tools import preparation
-    from tfrecords_tools.table import parse_columns
+    from tfrecords_tools.table import parse_columns, parse_diagnoses
 
     records = preparation.prepare(
         images,
@@ -47,12 +58,15 @@ def prepare(
         geometry=geometry,
         positive=positive,
         columns=parse_columns(column or []),
+        diagnoses=parse_diagnoses(diagnosis or []),
         skip_bad=skip_bad,
     )
     _summarise(records, out)
 
 
 def _summarise(records: "Records", out: Path) -> None:
+    from tfrecords_tools.preparation import MARKED
+
     rows, manifest = records.rows, records.manifest
     lines = []
     for name, part in [*rows.groupby("fold"), ("all", rows)]:
@@ -63,9 +77,12 @@ def _summarise(records: "Records", out: Path) -> None:
     show_table(header, lines, f"{out}: {manifest.size} px, {manifest.geometry}")
     if records.labelled:
         say(f"Labels ({manifest.positive}) are from column {manifest.label_source}.")
+        if manifest.diagnoses:
+            counts = [[word[:70], code or "unknown", *rest] for word, code, *rest in manifest.diagnoses]
+            show_table(["diagnosis", "read as", "negative", manifest.positive], counts)
         empty = [fold for fold, part in rows.groupby("fold") if part["target"].nunique() < 2]
         if empty:
-            say(f"Warning: fold {listing(empty)} has one class only, so its AUC will be undefined.")
+            say(f"Warning: with one class only, the AUC will be undefined in fold {listing(empty)}.")
     else:
         say("No labels: found no target or diagnosis column (name one with --column target=NAME).")
     anonymous = (rows["patient_id"] == "image:" + rows["image_name"]).sum()
@@ -75,11 +92,18 @@ def _summarise(records: "Records", out: Path) -> None:
             "own and context cannot be learnt. Name the column with --column patient_id=NAME."
         )
     elif anonymous:
-        say(f"{anonymous} images have no patient id; each is a patient of its own.")
+        say(
+            f"Found no patient id for {counted(anonymous, 'image')}; each such image is a patient of its own."
+        )
     if twins := rows["lesion"].duplicated(keep=False).sum():
         say(f"{twins} images are duplicates: twins share a fold and are never each other's context.")
-    if manifest.skipped:
-        say(f"Skipped {len(manifest.skipped)} images, which the manifest lists: {listing(manifest.skipped)}.")
+    marked = [name for name, reason in manifest.skipped.items() if reason == MARKED]
+    if marked:
+        say(f"Left out {counted(len(marked), 'duplicate')} with tfrecord = -1: {listing(marked)}.")
+    if bad := [name for name, reason in manifest.skipped.items() if reason != MARKED]:
+        say(f"Skipped {counted(len(bad), 'image')}, which the manifest lists: {listing(bad)}.")
+    if manifest.unnamed_files:
+        say(f"Left out {counted(manifest.unnamed_files, 'image file')} that no row names.")
     step = (
         "train --run runs/default --phase all --fold all"
         if records.labelled

@@ -63,7 +63,9 @@ def assign_folds(rows: pd.DataFrame, count: int, seed: int) -> np.ndarray:
         check_given_folds(rows, group)
         return np.unique(rows["fold"], return_inverse=True)[1]
     if group.max() + 1 < count:
-        raise InputError(f"{count} folds need {count} separate patients, and there are {group.max() + 1}.")
+        raise InputError(
+            f"{count} folds need {count} separate patients, but found {group.max() + 1}. Lower --folds."
+        )
     return balanced_split(group, rows["target"].to_numpy(), count, seed)
 
 

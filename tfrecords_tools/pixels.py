@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -16,6 +16,7 @@ JPEG_QUALITY = 95
 _BYTES_PER_PIXEL = 16  # Pillow stores 4, and decoding, turning and converting make copies.
 _COEFFICIENT_BYTES = 2  # A progressive JPEG's decoder holds these for each sample of the full image.
 _STRIP_ROWS = 16
+_SENSOR_BITS = (8, 10, 12, 14, 16)
 
 
 def load(
@@ -34,12 +35,11 @@ def load(
         coefficients = math.prod(image.size) * len(image.getbands()) if "progressive" in image.info else 0
         reduced = image.draft("RGB", (at_least, at_least))
         reserve(_BYTES_PER_PIXEL * math.prod(image.size) + _COEFFICIENT_BYTES * coefficients)
+        image = _shallow(image, data)
     stored = image.size
     upright = image.getexif().get(0x0112, 1) == 1
     if not upright:
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode != "RGB":
         image = image.convert("RGBA" if image.mode == "P" else "RGB").convert("RGB")
     if reduced and upright and stored == image.size:
@@ -64,13 +64,55 @@ def encode(image: Image.Image) -> bytes:
 
 def _open(data: bytes) -> Image.Image:
     try:
-        image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "BMP"])
+        image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"])
     except Image.UnidentifiedImageError:
-        raise ValueError("not a JPEG, PNG, BMP or DICOM image") from None
+        raise ValueError("not a JPEG, PNG, BMP, TIFF, WebP or DICOM image") from None
     except Image.DecompressionBombError:
         raise ValueError(f"over the limit of {limits.IMAGE_PIXELS // 10**6} megapixels") from None
+    if image.format in ("TIFF", "WEBP") and getattr(image, "n_frames", 1) > 1:
+        raise ValueError(f"a {image.format} file with several pictures; save the right one alone")
     image.decodermaxblock = len(data)  # one call to the decoder, so that threads rarely wait for each other
     return image
+
+
+def _shallow(image: Image.Image, data: bytes) -> Image.Image:
+    """Bring a deeper image to 8 bits. Pillow alone would clip grey, and keep only colour's high byte."""
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):
+        array = np.asarray(ImageOps.exif_transpose(image))
+        if array.min() < 0 or array.max() >= 1 << 16:
+            raise ValueError("its pixels are negative or over 16 bits; save it with 8 or 16 bits")
+        return Image.fromarray(_eight_bits(array, 16))
+    png = image.format == "PNG"
+    if (data[24] == 16) if png else (image.format == "TIFF" and 16 in image.getexif().get(0x0102, ())):
+        high = np.asarray(image.convert("RGB"))
+        if 0 < high.max() < 64 or (png and high.max() == 0):
+            if not png or data[25] == 4:  # The colour type 4 is grey with alpha.
+                raise ValueError(
+                    "it uses only the low bits of 16, so it is nearly black; save it with 8 bits"
+                )
+            # Decoding again with the bytes' order swapped gives the low bytes.
+            low: Any = _open(data)
+            low.tile = [tile._replace(args=f"{image.mode};16L") for tile in low.tile]
+            whole = Image.fromarray(_eight_bits(high.astype(np.uint16) << 8 | np.asarray(low)[..., :3], 16))
+            whole.info = image.info
+            return whole
+    return image
+
+
+def _eight_bits(array: np.ndarray, bits: int) -> np.ndarray:
+    """Scale samples of `bits` bits. Files of 16 often hold a sensor's 10 to 14, which the brightest shows."""
+    signed = array.dtype.kind == "i" and array.itemsize <= 2
+    if bits == 16:
+        lowest, highest = int(array.min()), int(array.max())
+        signed &= lowest < 0 or highest >= 1 << 12
+        needed = max(highest, -lowest - 1).bit_length() + signed
+        bits = 16 if signed and needed > 12 else min(depth for depth in _SENSOR_BITS if depth >= needed)
+    if bits > 8:
+        array = array >> (bits - 8)
+    array = array.astype(np.uint8, copy=False)
+    return array + np.uint8(128) if signed else array  # The sum wraps, which takes -128 to 0.
 
 
 def _check_size(*sides: int) -> None:
@@ -88,6 +130,12 @@ def _dicom(data: bytes, reserve: Reserve) -> Image.Image:
         raise ValueError("a DICOM with several frames")
     _check_size(dataset.Columns, dataset.Rows)
     reserve(_BYTES_PER_PIXEL * dataset.Columns * dataset.Rows)
+    if dataset.file_meta.TransferSyntaxUID == pydicom.uid.JPEGBaseline8Bit and dataset.SamplesPerPixel == 3:
+        jpeg = _open(next(pydicom.encaps.generate_frames(dataset.PixelData, number_of_frames=1)))
+        if jpeg.size == (dataset.Columns, dataset.Rows) and _overrules(
+            jpeg, dataset.PhotometricInterpretation
+        ):
+            return Image.fromarray(np.asarray(jpeg))
     decoder = pydicom.pixels.get_decoder(dataset.file_meta.TransferSyntaxUID)
     array, decoded = decoder.as_array(dataset, raw=True)
     if decoded["photometric_interpretation"] in ("YBR_FULL", "YBR_FULL_422"):
@@ -99,6 +147,16 @@ def _dicom(data: bytes, reserve: Reserve) -> Image.Image:
         bits = 8 * array.itemsize
     else:
         bits = dataset.BitsStored
-    array >>= max(bits - 8, 0)
-    array = array.astype(np.uint8, copy=False)
+    array = _eight_bits(array, bits)
     return Image.fromarray(255 - array if dataset.PhotometricInterpretation == "MONOCHROME1" else array)
+
+
+def _overrules(jpeg: Any, tag: str) -> bool:
+    """Whether the JPEG in a DICOM shows its own colour space, which pydicom would take from the `tag`.
+
+    An Adobe marker or components named R, G and B state it. JFIF implies YCbCr, and so do components
+    that are compressed unalike.
+    """
+    unalike = len({component[1:] for component in jpeg.layer}) > 1
+    stated = "adobe_transform" in jpeg.info or bytes(component[0] for component in jpeg.layer) == b"RGB"
+    return stated or (tag == "RGB" and ("jfif" in jpeg.info or unalike))

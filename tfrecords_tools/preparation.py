@@ -1,6 +1,7 @@
 """From tables and images to a record set."""
 
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -12,18 +13,21 @@ from filelock import FileLock, Timeout
 
 from ciffnet_support.atomic import atomic_write, remove_drafts, require_unused, write_json, write_text
 from ciffnet_support.errors import InputError, listing
-from ciffnet_support.paths import PathLike, as_paths
+from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note, progress
 from tfrecords_tools import folds as folding
 from tfrecords_tools import limits, schema, sources, staging
-from tfrecords_tools.delimited import to_csv
-from tfrecords_tools.labels import Positive
+from tfrecords_tools.delimited import column_key, to_csv
+from tfrecords_tools.labels import Positive, count_words
+from tfrecords_tools.names import UNREAD_FORMATS, image_key
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.records import Records
-from tfrecords_tools.table import Table, one_patient, read_table
+from tfrecords_tools.table import ALIASES, Table, one_patient, read_table
+from tfrecords_tools.wording import counted
 
 _SHARD_BYTES = 128 << 20
 _SKIP_HINT = "--skip-bad leaves such images out, and records that it did."
+MARKED = "a duplicate, by the table's tfrecord = -1"
 
 
 def prepare(
@@ -37,6 +41,7 @@ def prepare(
     geometry: Geometry = "crop",
     positive: Positive = "melanoma",
     columns: Mapping[str, str] | None = None,
+    diagnoses: Mapping[str, str] | None = None,
     skip_bad: bool = False,
 ) -> Records:
     """Write patient-grouped records with fixed folds. The arguments are the flags of `ciffnet prepare`."""
@@ -46,7 +51,8 @@ def prepare(
         raise InputError(f"--folds must be 1 or more and --seed 0 or more, not {folds} and {seed}.")
     if geometry not in get_args(Geometry) or positive not in get_args(Positive):
         raise InputError("--geometry must be crop or squash, and --positive melanoma or malignant.")
-    parsed = read_table(as_paths(table), positive, columns)
+    parsed = read_table(table, positive, columns, diagnoses=diagnoses, drop_marked=True)
+    _check_name_column(parsed, columns or {})
     if "fold" in parsed.rows:
         folding.check_given_folds(parsed.rows, folding.linked(parsed.rows, ["patient_id", "lesion_id"]))
     elif not parsed.label_source:
@@ -61,16 +67,39 @@ def prepare_for_scoring(
     """Records without labels or folds. With no table, all the images are one patient's."""
     with sources.open_source(images) as files:
         if not files:
-            raise InputError(f"Found no JPEG, PNG, BMP or DICOM images in {images}.")
+            raise InputError(f"Found no JPEG, PNG, BMP, TIFF, WebP or DICOM images in {images}.")
         if tables:
             parsed = read_table(tables, None, columns)
+            _check_name_column(parsed, columns)
         else:
-            stems = pd.Series([file.path.stem for file in files])
-            paths = pd.Series([str(file.path) for file in files])
-            parsed = one_patient(
-                sorted(stems.mask(stems.map(sources.image_key).duplicated(keep=False), paths))
-            )
+            parsed = one_patient(_own_names(files, images))
         return _build(parsed, files, out, size, geometry, "melanoma", 1, 0, skip_bad=None)
+
+
+def _check_name_column(table: Table, columns: Mapping[str, str]) -> None:
+    for role, name in columns.items():
+        if column_key(role) in ALIASES["image_name"] and column_key(name) not in table.name_columns:
+            raise InputError(f"--column {role}={name}: no table has such a column.")
+
+
+def _own_names(files: Sequence[sources.ImageFile], images: Path) -> list[str]:
+    """Name images that have no table: by their stems, or by their paths where stems are alike."""
+    if hint := _misencoded(files):
+        raise InputError(f"{images}: {hint}")
+    paths = [file.path for file in files if file.path.suffix.lower() not in UNREAD_FORMATS]
+    if len(paths) < len(files):
+        unread = listing(file.path for file in files if file.path.suffix.lower() in UNREAD_FORMATS)
+        fault = f"ciffnet does not read the format of {unread}. Convert such files to JPEG or PNG."
+        if not paths:
+            raise InputError(f"{images}: {fault}")
+        note(f"Warning: left out {counted(len(files) - len(paths), 'file')}, since {fault}")
+    alike = Counter(image_key(path.stem) for path in paths)
+    return sorted(path.stem if alike[image_key(path.stem)] == 1 else str(path) for path in paths)
+
+
+def _misencoded(files: Sequence[sources.ImageFile]) -> str:
+    paths = [file.path for file in files if "\N{REPLACEMENT CHARACTER}" in str(file.path)]
+    return f"Rename these files, whose names are not UTF-8: {listing(paths)}. " if paths else ""
 
 
 def _build(
@@ -90,15 +119,19 @@ def _build(
     skipped = {name: "missing" for name, file in zip(rows["image_name"], found, strict=True) if not file}
     if skipped and not skip_bad:
         raise InputError(
-            f"{len(skipped)} of the table's {len(rows)} images are missing from the {len(files)} under "
-            f"--images: {listing(skipped, 50)}. {hint}"
+            f"Of the table's {counted(len(rows), 'image')}, {len(skipped)} "
+            f"{'is' if len(skipped) == 1 else 'are'} missing from the {len(files)} under --images: "
+            f"{listing(skipped, 50)}. {_misencoded(files)}{hint}"
         )
+    skipped |= dict.fromkeys(table.marked, MARKED)
+    unnamed = len(sources.unnamed([*rows["image_name"], *table.marked], files))
     settings = {"size": size, "geometry": geometry, "positive": positive, "seed": seed}
     request = schema.content_hash(
         repr((settings, folds, to_csv(table.rows), staging.describe(found))).encode()
     )
     if (out / schema.MANIFEST).is_file() and (done := Records(out)).manifest.request == request:
         done.verify()
+        done.manifest.unnamed_files = unnamed
         note(f"{out} is already prepared from these inputs.")
         return done
     require_unused(out)
@@ -114,14 +147,17 @@ def _build(
             broken = rows[rows["fault"] != ""].set_index("image_name")["fault"].to_dict()
             if broken and not skip_bad:
                 faults = listing((f"{name}: {fault}" for name, fault in broken.items()), 200, "\n  ")
-                raise InputError(f"{len(broken)} images cannot be read:\n  {faults}\n{hint}")
+                raise InputError(f"{counted(len(broken), 'image')} cannot be read:\n  {faults}\n{hint}")
             rows = rows[rows["fault"] == ""]
             if rows.empty:
                 raise InputError("None of the table's images could be read from --images.")
             rows["fold"] = folding.assign_folds(rows, folds, seed)
             described = {"label_source": table.label_source, "skipped": skipped | broken, "request": request}
+            inputs: dict[str, object] = {"name_column": table.name_columns[0], "unnamed_files": unnamed}
+            if table.diagnoses is not None:
+                inputs["diagnoses"] = count_words(table.diagnoses.loc[rows.index], rows["target"])
             with atomic_write(out) as draft:
-                _write(rows, work, draft, settings | described)
+                _write(rows, work, draft, settings | described | inputs)
     except Timeout:
         raise InputError(f"Another process is preparing {out}.") from None
     shutil.rmtree(work)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from ciffnet_support.errors import InputError
 from tfrecords_tools import example, limits
-from tfrecords_tools.labels import Positive
+from tfrecords_tools.labels import Positive, WordCount
 from tfrecords_tools.pixels import Geometry
 
 FORMAT_VERSION = 1
@@ -42,6 +42,10 @@ class Manifest(BaseModel):
     request: str  # a digest of what `prepare` was given, by which it knows that it is done
     index_sha256: str
     shards: dict[str, Shard]
+    # These describe the inputs, and change nothing in how the records are read. Early records lack them.
+    name_column: str = "image_name"
+    diagnoses: list[WordCount] = []
+    unnamed_files: int = 0
 
 
 def content_hash(data: bytes) -> str:

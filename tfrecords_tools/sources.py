@@ -1,26 +1,28 @@
-"""Where images come from: nested folders, a zip file, or Kaggle's TFRecords.
+"""Where images come from: nested folders, a zip file, or Kaggle's TFRecords or HDF5 files.
 
 Names from a table are only ever looked up among the files found here, so none can reach elsewhere.
 """
 
 import os
 import threading
+import unicodedata
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.quiet_tensorflow import start_tensorflow
+from tfrecords_tools import limits
 from tfrecords_tools.example import RECORD_HEAD, RECORD_TAIL
-from tfrecords_tools.table import image_key
+from tfrecords_tools.names import FORMATS, READ_FORMATS, image_key
 
-# Where one image is there in several formats, as in Kaggle's download, the earlier format wins.
-_FORMATS = (".jpg", ".jpeg", ".png", ".bmp", ".dcm", ".dicom")
 _TFRECORDS = (".tfrec", ".tfrecord", ".tfrecords")
+_HDF5 = (".hdf5", ".h5")
+_ENCODED = {(0, "S"), (0, "V"), (0, "O"), (1, "u")}  # the ranks and kinds of HDF5 datasets that hold bytes
 
 
 class ImageFile(NamedTuple):
@@ -32,16 +34,19 @@ class ImageFile(NamedTuple):
 
 @contextmanager
 def open_source(source: Path) -> Iterator[list[ImageFile]]:
-    """List the images in a folder, zip file or TFRecord file, ignoring hidden files and other litter."""
+    """List the images in a folder, or a zip, TFRecord or HDF5 file, without hidden files and litter."""
     if not source.exists():
         raise InputError(f"--images: {source} does not exist.")
-    if source.is_dir():
-        files = sorted(_walk(source))
-        images = [_loose(file, source) for file in files if file.suffix.lower() in _FORMATS]
-        shards = [file for file in files if file.suffix.lower() in _TFRECORDS]
-        yield images or [image for shard in shards for image in _kaggle_records(shard)]
-    elif source.suffix.lower() in _TFRECORDS:
-        yield list(_kaggle_records(source))
+    if source.is_dir() or source.suffix.lower() in _TFRECORDS + _HDF5:
+        files = sorted(_walk(source)) if source.is_dir() else [source]
+        images = [_loose(file, source) for file in files if file.suffix.lower() in FORMATS]
+        with ExitStack() as opened:
+            if not any(image.path.suffix.lower() in READ_FORMATS for image in images):
+                shards = [file for file in files if file.suffix.lower() in _TFRECORDS]
+                images += [image for shard in shards for image in _kaggle_records(shard)]
+                stores = [] if shards else [file for file in files if file.suffix.lower() in _HDF5]
+                images += [image for store in stores for image in opened.enter_context(_hdf5(store))]
+            yield images
     elif zipfile.is_zipfile(source):
         with zipfile.ZipFile(source) as archive:
             turn = threading.Lock()
@@ -55,10 +60,10 @@ def open_source(source: Path) -> Iterator[list[ImageFile]]:
             yield [
                 ImageFile(path, member.file_size, member.CRC, partial(read, member))
                 for path, member in members
-                if path.suffix.lower() in _FORMATS and not any(map(_is_litter, path.parts))
+                if path.suffix.lower() in FORMATS and not any(map(_is_litter, path.parts))
             ]
     else:
-        raise InputError(f"--images: {source} is not a folder, a complete zip file or a TFRecord file.")
+        raise InputError(f"--images: {source} is not a folder, or a complete zip, TFRecord or HDF5 file.")
 
 
 def _is_litter(name: str) -> bool:
@@ -76,7 +81,7 @@ def _walk(root: Path) -> Iterator[Path]:
 
 def _loose(file: Path, root: Path) -> ImageFile:
     status = file.stat()
-    path = PurePosixPath(file.relative_to(root).as_posix())
+    path = PurePosixPath(os.fsencode(file.relative_to(root).as_posix()).decode(errors="replace"))
     return ImageFile(path, status.st_size, status.st_mtime_ns, file.read_bytes)
 
 
@@ -101,11 +106,40 @@ def _kaggle_records(shard: Path) -> Iterator[ImageFile]:
                 raise InputError(f"{shard} needs the features `image` and `image_name` in each record.")
             for image, name in zip(images, names, strict=True):
                 read = partial(read_span, shard, position + RECORD_HEAD + payload.find(image), len(image))
-                stem = name.decode().removesuffix(".jpg")
+                stem = name.decode(errors="replace").removesuffix(".jpg")
                 yield ImageFile(PurePosixPath(shard.name, f"{stem}.jpg"), len(image), stamp, read)
             position += RECORD_HEAD + len(payload) + RECORD_TAIL
     except (tf.errors.DataLossError, DecodeError):
         raise InputError(f"{shard} is damaged after byte {position}, or is not a TFRecord file.") from None
+
+
+@contextmanager
+def _hdf5(store: Path) -> Iterator[list[ImageFile]]:
+    """As ISIC 2024's, which has a dataset for each image: its name, and its file's bytes."""
+    import h5py  # type: ignore[import-untyped]
+
+    images, stamp = [], store.stat().st_mtime_ns
+
+    def read(name: str) -> bytes:
+        dataset = opened[name]
+        if dataset.external or dataset.is_virtual:
+            raise ValueError(f"its bytes lie outside {store.name}")
+        return bytes(dataset[()])
+
+    def add(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and (item.ndim, item.dtype.kind) in _ENCODED:
+            path = PurePosixPath(store.name, name if name.lower().endswith(FORMATS) else f"{name}.jpg")
+            images.append(ImageFile(path, item.nbytes, stamp, partial(read, name)))
+
+    with ExitStack() as held:
+        try:
+            opened = held.enter_context(h5py.File(store, "r", locking=False))
+            opened.visititems(add)  # This follows no links to other files.
+        except (OSError, RuntimeError, KeyError) as error:
+            raise InputError(f"{store} is damaged, or is not an HDF5 file: {error}") from None
+        if not images:
+            raise InputError(f"{store} needs a dataset for each image, which holds the bytes of its file.")
+        yield images
 
 
 def match(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile | None]:
@@ -117,27 +151,54 @@ def match(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile | 
     ]
     if outside:
         raise InputError(f"Image names may not point outside --images: {listing(outside)}.")
-    by_stem = defaultdict(list)
+    fitting = defaultdict(list)
+    keys = set(map(image_key, names))
     for file in files:
-        by_stem[image_key(file.path.name)].append(file)
-    found: list[ImageFile | None] = []
-    for name in names:
-        key = image_key(name)
-        fits = [
-            file
-            for file in by_stem.get(key.rpartition("/")[2], [])
-            if f"/{image_key(str(file.path))}".endswith(f"/{key}")
-        ]
-        fits.sort(key=partial(_preference, name))
-        if len(fits) > 1 and _preference(name, fits[0]) == _preference(name, fits[1]):
+        for key in keys.intersection(_endings(file)):
+            fitting[key].append(file)
+    return [_best(name, fitting[image_key(name)]) for name in names]
+
+
+def unnamed(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile]:
+    """The files that no name fits."""
+    keys = set(map(image_key, names))
+    return [file for file in files if keys.isdisjoint(_endings(file))]
+
+
+def _endings(file: ImageFile) -> list[str]:
+    """The keys that fit a file: `a/b/c`, `b/c` and `c`."""
+    parts = image_key(str(file.path)).split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _best(name: str, fits: Sequence[ImageFile]) -> ImageFile | None:
+    if len(fits) < 2:
+        return fits[0] if fits else None
+    ranks = [_preference(name, file) for file in fits]
+    best = min(ranks)
+    first, *namesakes = (file for file, rank in zip(fits, ranks, strict=True) if rank == best)
+    for other in namesakes:
+        if not _identical(first, other):
             raise InputError(
-                f"The image {name} could be {fits[0].path} or {fits[1].path}. Point --images at one "
-                "folder, or put the folder in the table's names."
+                f"The image {name} could be {first.path} or {other.path}, which differ. Point --images at "
+                "one folder, or put the folder in the table's names."
             )
-        found.append(fits[0] if fits else None)
-    return found
+    return first
 
 
-def _preference(name: str, file: ImageFile) -> tuple[bool, int]:
-    spelled = PurePosixPath(name.replace("\\", "/")).name
-    return spelled not in (file.path.name, file.path.stem), _FORMATS.index(file.path.suffix.lower())
+def _identical(one: ImageFile, other: ImageFile) -> bool:
+    try:
+        return one.size == other.size <= limits.IMAGE_BYTES and one.read() == other.read()
+    except Exception as error:  # Archives raise all kinds.
+        raise InputError(f"{one.path} or {other.path} cannot be read: {error}") from None
+
+
+def _preference(name: str, file: ImageFile) -> tuple[bool, bool, bool, bool, int]:
+    """The readable file that is spelt most like the name comes first, and then the best format."""
+    spelled, path = (
+        PurePosixPath(unicodedata.normalize("NFC", text))
+        for text in (name.replace("\\", "/"), str(file.path))
+    )
+    suffix = path.suffix.lower()
+    spelling = spelled != path, spelled.name != path.name, spelled.name != path.stem
+    return suffix not in READ_FORMATS, *spelling, FORMATS.index(suffix)

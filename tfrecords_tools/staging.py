@@ -16,8 +16,10 @@ from ciffnet_support.atomic import atomic_write, write_json
 from ciffnet_support.terminal import note, progress
 from tfrecords_tools import limits, pixels
 from tfrecords_tools.budget import Budget
+from tfrecords_tools.names import UNREAD_FORMATS
 from tfrecords_tools.schema import content_hash
 from tfrecords_tools.sources import ImageFile
+from tfrecords_tools.wording import counted
 
 IMAGES_PER_PIECE = 256
 # These keep memory from growing with the number of cores.
@@ -81,11 +83,13 @@ def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, fold
         pool.shutdown(cancel_futures=True)
         Image.core.set_blocks_max(blocks)
     if kept:
-        note(f"Reused {kept} images that an earlier attempt had finished.")
+        note(f"Reused {counted(kept, 'image')} that an earlier attempt had finished.")
     return staged
 
 
 def _convert(file: ImageFile, size: int, geometry: pixels.Geometry) -> tuple[bytes, str, str]:
+    if file.path.suffix.lower() in UNREAD_FORMATS:
+        return b"", "", f"{file.path.suffix} files are not read; convert it to JPEG or PNG"
     if file.size > limits.IMAGE_BYTES:
         return b"", "", f"over the limit of {limits.IMAGE_BYTES >> 20} MiB for a file"
     try:

@@ -1,27 +1,37 @@
 """Users' tables, of any ISIC layout, as one frame with our column names."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
 
 from ciffnet_support.errors import InputError, listing
+from ciffnet_support.paths import PathLike, as_paths
+from ciffnet_support.terminal import note
 from tfrecords_tools import labels, limits
-from tfrecords_tools.delimited import MISSING, column_key, numbers, read_delimited, spreadsheet_plain
+from tfrecords_tools.delimited import MISSING, column_key, numbers, read_delimited
+from tfrecords_tools.diagnoses import Vocabulary
+from tfrecords_tools.joining import by_image, join_tables, numbered_by_patient
+from tfrecords_tools.label_columns import is_label_column
+from tfrecords_tools.names import image_key as image_key
 
+_SITE_LEVELS = tuple(f"anatom_site_{level}" for level in range(1, 6))
 ALIASES = {
-    "image_name": ("image_name", "image", "image_id", "isic_id"),
+    "image_name": ("image_name", "image", "image_id", "isic_id", "img_id", "filename", "file_name", "derm"),
     "patient_id": ("patient_id", "patient", "patientid"),
-    "lesion_id": ("lesion_id",),
-    "sex": ("sex",),
-    "age": ("age_approx", "age"),
-    "site": ("anatom_site_general_challenge", "anatom_site_general", "localization", "site"),
+    "lesion_id": ("lesion_id", "lesionid"),
+    "sex": ("sex", "gender"),
+    "age": ("age_approx", "age", "age_approximate"),
+    "site": (
+        *("anatom_site_general_challenge", "anatom_site_general", "localization", "site"),
+        *(*_SITE_LEVELS, "anatom_site", "body_site", "region", "location"),
+    ),
     "fold": ("fold",),
 }
-_DECORATION = re.compile(r"(_downsampled)?(\.(jpe?g|png|bmp|dcm|dicom))?$", re.IGNORECASE)
+_LABEL_ROLES = ("target", "diagnosis")
+_UNKNOWN = MISSING | {"-1", "-1.0", "unknown"}
 
 
 class Table(NamedTuple):
@@ -29,66 +39,140 @@ class Table(NamedTuple):
 
     rows: pd.DataFrame
     label_source: str
-
-
-def image_key(name: str) -> str:
-    """What identifies an image: its name without letter case, extension or `_downsampled`."""
-    return _DECORATION.sub("", name.replace("\\", "/").removeprefix("./"), count=1).lower()
+    diagnoses: pd.DataFrame | None = None  # each row's `word` and `code`, if the table has diagnoses
+    name_columns: Sequence[str] = ("image_name",)  # what each table calls its images' names
+    marked: Sequence[str] = ()  # the images that `drop_marked` left out
 
 
 def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
     """Read `--column ROLE=NAME` flags."""
-    if bad := [pair for pair in pairs if "=" not in pair]:
-        raise InputError(f"--column needs ROLE=NAME, such as patient_id=subject, not {bad[0]!r}.")
-    return dict(pair.split("=", 1) for pair in pairs)
+    return _parse_pairs(
+        [pair.split("=", 1) for pair in pairs], "--column", "ROLE=NAME, such as patient_id=subject"
+    )
+
+
+def parse_diagnoses(pairs: Sequence[str]) -> dict[str, str]:
+    """Read `--diagnosis WORD=KNOWN` flags."""
+    return _parse_pairs(
+        [pair.rsplit("=", 1) for pair in pairs], "--diagnosis", "WORD=KNOWN, such as Melanom=MEL"
+    )
+
+
+def _parse_pairs(pairs: Sequence[list[str]], flag: str, form: str) -> dict[str, str]:
+    parsed: dict[str, str] = {}
+    for pair in pairs:
+        if len(pair) != 2 or not all(pair):
+            raise InputError(f"{flag} needs {form}, not {'='.join(pair)!r}.")
+        if parsed.setdefault(pair[0], pair[1]) != pair[1]:
+            raise InputError(f"{flag} gives {pair[0]} both {parsed[pair[0]]} and {pair[1]}. Keep one.")
+    return parsed
 
 
 def read_table(
-    paths: Sequence[Path],
+    paths: PathLike | Sequence[PathLike],
     positive: labels.Positive | None = "melanoma",
     columns: Mapping[str, str] | None = None,
+    *,
+    diagnoses: Mapping[str, str] | None = None,
+    drop_marked: bool = False,
 ) -> Table:
-    """Read and join tables. The first gives the rows, and the others add columns.
+    """Read and join tables. The first that names images gives the rows, and the others add columns.
 
-    With `positive=None`, labels and folds are not read.
+    With `positive=None`, labels and folds are not read. `diagnoses` maps the tables' own words to known
+    ones. `drop_marked` leaves out the duplicates that Kaggle's common tables mark with `tfrecord` = -1.
     """
-    roles = {alias: role for role, aliases in ALIASES.items() for alias in aliases} | {"target": "target"}
-    chosen = {}
-    for role, name in (columns or {}).items():
-        if column_key(role) not in roles:
-            raise InputError(f"--column: {role!r} is not one of {listing([*ALIASES, 'target'])}.")
-        chosen[roles[column_key(role)]] = column_key(name)
-    cells = read_named(paths[0], chosen.get("image_name"))
-    for path in paths[1:]:
-        cells = _join(cells, read_named(path, chosen.get("image_name")), path)
+    files = as_paths(paths)
+    _check_arguments(files, positive, {"columns": columns, "diagnoses": diagnoses})
+    chosen, vocabulary = _chosen_columns(columns or {}), Vocabulary(diagnoses)
+    names = {
+        role: (chosen[role], *aliases) if role in chosen else aliases for role, aliases in ALIASES.items()
+    }
+    label_names = {chosen.get(role) for role in _LABEL_ROLES}
+    cells, origins, name_columns = join_tables(
+        files, names, lambda name: name in label_names or is_label_column(name, vocabulary)
+    )
     for role, name in chosen.items():
         if name not in cells and role != "image_name":
             raise InputError(f"--column {role}={name}: no such column among {listing(cells.columns, 30)}.")
     cells.index = cells["image_name"].to_numpy()
+    marked = []
+    if drop_marked and "tfrecord" in cells and not (copies := numbers(cells["tfrecord"]) == -1).all():
+        cells, marked = cells[~copies], cells.index[copies].tolist()
+    try:
+        rows = _metadata(cells, chosen)
+        found = labels.Labels(np.full(len(rows), labels.UNLABELLED), "")
+        if positive:
+            metadata = {name for columns_of_role in names.values() for name in columns_of_role} - label_names
+            found = labels.read_labels(
+                cells.drop(columns=list(metadata), errors="ignore"),
+                positive,
+                chosen.get("target"),
+                diagnosis=chosen.get("diagnosis"),
+                vocabulary=vocabulary,
+                origins=origins,
+            )
+        rows["target"] = found.values
+        if positive and ((folds := _column(cells, "fold", chosen)) != "").any():
+            rows["fold"] = _folds(folds)
+    except InputError as error:
+        raise InputError(f"{listing(files)}: {error}") from None
+    words = None if found.diagnoses is None else found.diagnoses.reset_index(drop=True)
+    return Table(with_patients(rows.reset_index(drop=True)), found.source, words, name_columns, marked)
 
-    def column(role: str) -> pd.Series:
-        name = chosen.get(role) or next((alias for alias in ALIASES[role] if alias in cells), None)
-        if name is None:
-            return pd.Series("", index=cells.index, name=role)
-        return cells[name].mask(cells[name].str.lower().isin(MISSING | {"-1", "-1.0", "unknown"}), "")
 
-    rows = pd.DataFrame(
+def _check_arguments(files: Sequence[Path], positive: object, mappings: Mapping[str, object]) -> None:
+    if not files:
+        raise InputError("Give at least one --table.")
+    if positive not in (*get_args(labels.Positive), None):
+        raise InputError(f"--positive must be melanoma or malignant, not {positive!r}.")
+    for name, given in mappings.items():
+        texts = isinstance(given, Mapping) and all(isinstance(x, str) for pair in given.items() for x in pair)
+        if given is not None and not texts:
+            raise InputError(f"`{name}` must be a dict of strings, not {given!r}.")
+
+
+def _chosen_columns(columns: Mapping[str, str]) -> dict[str, str]:
+    roles = {alias: role for role, aliases in ALIASES.items() for alias in aliases}
+    roles |= {role: role for role in _LABEL_ROLES}
+    chosen: dict[str, str] = {}
+    for alias, name in columns.items():
+        if not (role := roles.get(column_key(alias))):
+            raise InputError(f"--column: {alias!r} is not one of {listing([*ALIASES, *_LABEL_ROLES])}.")
+        if chosen.setdefault(role, column_key(name)) != column_key(name):
+            raise InputError(f"--column gives {role} both {chosen[role]} and {name}. Keep one.")
+    if all(role in chosen for role in _LABEL_ROLES):
+        raise InputError("--column target=NAME decides alone. Give either it or --column diagnosis=NAME.")
+    return chosen
+
+
+def _column(cells: pd.DataFrame, role: str, chosen: Mapping[str, str]) -> pd.Series:
+    """A role's first column that has any values, with blanks for the unknown ones."""
+    names = [chosen[role]] if role in chosen else [alias for alias in ALIASES[role] if alias in cells]
+    columns = {name: cells[name].mask(cells[name].str.lower().isin(_UNKNOWN), "") for name in names}
+    filled = [name for name, column in columns.items() if (column != "").any()]
+    if not filled:
+        return pd.Series("", index=cells.index, name=role)
+    column = columns[filled[0]]
+    for level in filled if filled[0] in _SITE_LEVELS else []:
+        column = column.mask((column == "") & (level in _SITE_LEVELS), columns[level])
+    return column
+
+
+def _metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
+    patients, lesions = _column(cells, "patient_id", chosen), _column(cells, "lesion_id", chosen)
+    if numbered_by_patient(patients, lesions):
+        note(f"Patients share values of {lesions.name}, so each value is read within its patient.")
+        lesions = lesions.mask((patients != "") & (lesions != ""), patients + "/" + lesions)
+    return pd.DataFrame(
         {
             "image_name": cells["image_name"],
-            "patient_id": column("patient_id"),
-            "lesion_id": column("lesion_id"),
-            "sex": column("sex").str.lower().replace({"m": "male", "f": "female"}),
-            "age": _numeric(column("age")),
-            "site": column("site").str.lower(),
-            "target": labels.UNLABELLED,
+            "patient_id": patients,
+            "lesion_id": lesions,
+            "sex": _column(cells, "sex", chosen).str.lower().replace({"m": "male", "f": "female"}),
+            "age": _numeric(_column(cells, "age", chosen)),
+            "site": _column(cells, "site", chosen).str.lower(),
         }
     )
-    source = ""
-    if positive:
-        rows["target"], source = labels.read_labels(cells, positive, chosen.get("target"))
-        if (column("fold") != "").any():
-            rows["fold"] = _folds(column("fold"))
-    return Table(with_patients(rows.reset_index(drop=True)), source)
 
 
 def one_patient(names: Sequence[str]) -> Table:
@@ -111,37 +195,9 @@ def with_patients(rows: pd.DataFrame) -> pd.DataFrame:
 
 def read_named(path: Path, name_column: str | None = None) -> pd.DataFrame:
     """One table's cells, indexed by `image_key`, with its column of names called `image_name`."""
-    candidates = ((name_column,) if name_column else ()) + ALIASES["image_name"]
+    candidates = ((column_key(name_column),) if name_column else ()) + ALIASES["image_name"]
     cells = read_delimited(path, candidates)
-    names = spreadsheet_plain(cells[next(name for name in candidates if name in cells)])
-    if (names == "").any():
-        raise InputError(f"{path} has no image name on line {listing(names.index[names == ''])}.")
-    keys = names.map(image_key)
-    if keys.duplicated().any():
-        raise InputError(f"{path} has repeated images: {listing(names[keys.duplicated()].unique())}.")
-    return cells.assign(image_name=names).set_axis(keys.to_numpy())
-
-
-def _join(first: pd.DataFrame, other: pd.DataFrame, path: Path) -> pd.DataFrame:
-    absent = ~first.index.isin(other.index)
-    if absent.any():
-        raise InputError(
-            f"{path} has no row for {listing(first['image_name'][absent])}. Repeated tables are joined "
-            "side by side, and the first gives the rows."
-        )
-    other = other.loc[first.index]
-    meaningful = {*labels.COLUMNS, *(alias for role in list(ALIASES)[1:] for alias in ALIASES[role])}
-    first = first.copy()
-    for name in meaningful.intersection(first.columns, other.columns):
-        ours, theirs = first[name].str.lower(), other[name].str.lower()
-        clash = (ours != theirs) & (numbers(ours) != numbers(theirs))
-        clash &= ~ours.isin(MISSING) & ~theirs.isin(MISSING)
-        if clash.any():
-            raise InputError(
-                f"{path} disagrees with an earlier table on {name} for {listing(first['image_name'][clash])}."
-            )
-        first[name] = first[name].mask(ours.isin(MISSING), other[name])
-    return first.join(other.drop(columns=first.columns, errors="ignore"))
+    return by_image(cells, next(name for name in candidates if name in cells), path)
 
 
 def _numeric(cells: pd.Series) -> pd.Series:

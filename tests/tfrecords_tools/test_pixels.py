@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pydicom
@@ -18,6 +20,37 @@ def square(data, geometry="squash"):
     return np.asarray(pixels.square(data, 16, geometry)).astype(int)
 
 
+def deep_png(colour):
+    """A 16-bit RGB PNG, which Pillow cannot write."""
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", 4, 4, 16, 2, 0, 0, 0),
+        b"IDAT": zlib.compress((b"\0" + struct.pack(">3H", *colour) * 4) * 4),
+        b"IEND": b"",
+    }
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        for kind, data in chunks.items()
+    )
+
+
+def dicom(array, tag, bits, jpeg=None):
+    dataset, buffer = pydicom.Dataset(), io.BytesIO()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = pydicom.uid.VLPhotographicImageStorage, "1.2.3"
+    dataset.set_pixel_data(np.asarray(array), "RGB" if jpeg else tag, bits)
+    if jpeg:
+        dataset.PhotometricInterpretation = tag
+        dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGBaseline8Bit
+        dataset.PixelData = pydicom.encaps.encapsulate([jpeg])
+        dataset["PixelData"].is_undefined_length = True
+    dataset.save_as(buffer, enforce_file_format=True)
+    return buffer.getvalue()
+
+
+def unmarked(jpeg):
+    """The JPEG without its first segment, the JFIF or Adobe marker."""
+    return jpeg[:2] + jpeg[4 + int.from_bytes(jpeg[4:6]) :]
+
+
 COLOUR = Image.new("RGB", (40, 30), (204, 102, 51))
 
 
@@ -30,23 +63,59 @@ COLOUR = Image.new("RGB", (40, 30), (204, 102, 51))
         (saved(COLOUR.convert("CMYK"), "JPEG"), (204, 102, 51)),
         (saved(Image.new("L", (40, 30), 90), "JPEG"), (90, 90, 90)),
         (saved(Image.new("I;16", (40, 30), 90 * 257), "PNG"), (90, 90, 90)),
+        (saved(Image.new("I;16", (40, 30), 190 * 16), "PNG"), (190, 190, 190)),
+        (saved(Image.new("I;16B", (40, 30), 190 * 16), "TIFF"), (190, 190, 190)),
+        (deep_png((204 * 16, 102 * 16, 51 * 16)), (204, 102, 51)),
+        (deep_png((204 * 257, 102 * 257, 51 * 257)), (204, 102, 51)),
+        (saved(COLOUR, "TIFF", compression="tiff_lzw"), (204, 102, 51)),
     ],
-    ids=["bmp", "rgba", "palette", "cmyk", "grey", "16-bit"],
+    ids=[
+        "bmp",
+        "rgba",
+        "palette",
+        "cmyk",
+        "grey",
+        "16-bit",
+        "12-bit",
+        "12-bit tiff",
+        "36-bit",
+        "48-bit",
+        "lzw",
+    ],
 )
 def test_modes(data, colour):
     assert np.abs(square(data) - colour).max() <= 2
 
 
-def test_dicom_in_ybr_has_the_jpegs_colours():
-    dataset, buffer = pydicom.Dataset(), io.BytesIO()
-    dataset.SOPClassUID, dataset.SOPInstanceUID = pydicom.uid.VLPhotographicImageStorage, "1.2.3"
-    dataset.set_pixel_data(np.asarray(COLOUR), "RGB", 8)
-    dataset.PhotometricInterpretation = "YBR_FULL_422"
-    dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGBaseline8Bit
-    dataset.PixelData = pydicom.encaps.encapsulate([saved(COLOUR, "JPEG", subsampling=1)])
-    dataset["PixelData"].is_undefined_length = True
-    dataset.save_as(buffer, enforce_file_format=True)
-    assert np.abs(square(buffer.getvalue()) - (204, 102, 51)).max() <= 2
+@pytest.mark.parametrize(
+    ("tag", "jpeg"),
+    [
+        ("YBR_FULL_422", saved(COLOUR, "JPEG", subsampling=1)),
+        ("RGB", saved(COLOUR, "JPEG")),
+        ("RGB", unmarked(saved(COLOUR, "JPEG", subsampling=0))),
+        ("RGB", unmarked(saved(COLOUR, "JPEG", keep_rgb=True))),
+        ("YBR_FULL", saved(COLOUR, "JPEG", keep_rgb=True)),
+    ],
+    ids=["ycbcr", "jfif as rgb", "bare ycbcr as rgb", "bare rgb", "rgb as ycbcr"],
+)
+def test_a_dicom_has_its_jpegs_colours(tag, jpeg):
+    assert np.abs(square(dicom(COLOUR, tag, 8, jpeg)) - (204, 102, 51)).max() <= 2
+
+
+@pytest.mark.parametrize("tag", ["MONOCHROME1", "MONOCHROME2"])
+@pytest.mark.parametrize(
+    ("kind", "bits", "used", "lowest"),
+    [("i1", 8, 8, -128), ("i2", 12, 12, -2048), ("i2", 16, 16, -32768), ("i2", 16, 12, 0), ("u2", 16, 12, 0)],
+)
+def test_a_grey_dicom_runs_from_black_to_white(tag, kind, bits, used, lowest):
+    ramp = np.arange(256).reshape(16, 16)
+    found = pixels.load(dicom(((ramp << used - 8) + lowest).astype(kind), tag, bits), 16)[0]
+    assert np.array_equal(np.asarray(found)[..., 0], ramp if tag == "MONOCHROME2" else 255 - ramp)
+
+
+def test_a_tiff_of_several_pictures_is_refused():
+    with pytest.raises(ValueError, match="several pictures"):
+        square(saved(COLOUR, "TIFF", save_all=True, append_images=[COLOUR]))
 
 
 def test_dicom_converted_in_strips_equals_pydicoms_own_rgb():
@@ -57,10 +126,11 @@ def test_dicom_converted_in_strips_equals_pydicoms_own_rgb():
     assert np.array_equal(pixels.load(buffer.getvalue(), 16)[0], dataset.pixel_array)
 
 
-def test_exif_orientation_is_applied():
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP", "PNG"])
+def test_exif_orientation_is_applied(kind):
     array, exif = np.zeros((64, 128, 3), np.uint8), Image.Exif()
     array[:, :64], exif[0x0112] = 255, 6  # a quarter turn clockwise brings the left half to the top
-    found = square(saved(Image.fromarray(array), "JPEG", exif=exif))
+    found = square(saved(Image.fromarray(array), kind, exif=exif))
     assert found[:6].min() > 240 and found[10:].max() < 15
 
 

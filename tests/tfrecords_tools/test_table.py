@@ -8,18 +8,7 @@ import pytest
 from ciffnet_support.errors import InputError
 from tfrecords_tools import limits
 from tfrecords_tools.delimited import from_csv, to_csv
-from tfrecords_tools.table import read_table
-
-
-@pytest.fixture
-def read(tmp_path):
-    def reader(*texts, **options):
-        paths = [tmp_path / f"{n}.csv" for n in range(len(texts))]
-        for path, text in zip(paths, texts, strict=True):
-            path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_table(paths, **options)
-
-    return reader
+from tfrecords_tools.table import parse_columns, parse_diagnoses, read_named
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -92,6 +81,13 @@ def test_tables_join_by_name_and_columns_can_be_named(read):
         (["image,target\na,1,3"], "line 2: 3 cells"),
         (["image,target,Target\na,1,0"], "more than one column called target"),
         (["image,target"], "no rows"),
+        ([""], "0.csv is empty"),
+        (["name,melanoma\na1,1"], "no column of image names"),
+        (["lesion_id,target\na,1"], "no column of image names"),
+        (['image,note\na1,"x\n' + "b2,y\n" * 40_000], "line 2: a quote"),
+        (["image,patient\na,p", "patient,target\np,1"], "shares no lesion_id"),
+        (["image,lesion_id\na,x", "lesion_id,target\nx,1\nx,0"], "more than one row for the lesion_id 'x'"),
+        (["image,patient,lesion_id\na,p,1\nb,q,1", "lesion_id,target\n1,1"], "needs a patient_id"),
         (["image,age\na,old"], "a has 'old'"),
         (["image,target,diagnosis\na,0,melanoma"], "names a cancer where target says benign: a"),
         (["image,target\na,1".encode("utf-16")], "not UTF-8"),
@@ -102,6 +98,105 @@ def test_tables_join_by_name_and_columns_can_be_named(read):
 def test_bad_tables_are_named(read, texts, message):
     with pytest.raises(InputError, match=message):
         read(*texts)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"positive": "Melanoma"}, "melanoma or malignant, not 'Melanoma'"),
+        ({"positive": ""}, "melanoma or malignant"),
+        ({"columns": ["target=x"]}, "`columns` must be a dict"),
+        ({"columns": {"colour": "x"}}, "'colour' is not one of"),
+        ({"columns": {"patient": "x", "patient_id": "y"}}, "both x and y"),
+        ({"diagnoses": {"x": 1}}, "`diagnoses` must be a dict"),
+        ({"diagnoses": {"x": "bad"}}, "x=bad needs .* MEL, BCC"),
+    ],
+)
+def test_bad_arguments_are_refused(read, options, message):
+    with pytest.raises(InputError, match=message):
+        read("image,target\na,1", **options)
+
+
+def test_flags_are_neither_guessed_nor_overwritten():
+    assert parse_diagnoses(["depth=2=MEL", "x=NV", "x=NV"]) == {"depth=2": "MEL", "x": "NV"}
+    for flags in (["target"], ["target="], ["target=a", "target=b"]):
+        with pytest.raises(InputError, match="--column"):
+            parse_columns(flags)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_row_is_lost_silently(read, seed):
+    """Quotes, separators and line breaks fall anywhere in a table whose only demand is a name per row."""
+    rng = np.random.default_rng(seed)
+    for _ in range(12):
+        place, separator = rng.integers(3), rng.choice(list(",;\t"))
+        names = [rng.choice(["ISIC_{}", "p{}/a.jpg", "left arm {}"]).format(n) for n in range(8)]
+        rows = [["note", "more"], *(["some text", "x"] for _ in names)]
+        for row, name in zip(rows, ["image", *names], strict=True):
+            row.insert(place, name)
+        for _ in range(rng.integers(1, 4)):
+            row, column = rows[rng.integers(1, 9)], rng.choice([n for n in range(3) if n != place])
+            row[column] = rng.choice(['"{}', '{}"', '"{}"', ' "{}', '"{}\nand more"', '{} ""']).format(
+                row[column]
+            )
+        try:
+            found = read("\n".join(map(separator.join, rows))).rows["image_name"].tolist()
+        except InputError as error:
+            assert "line" in str(error) or "repeated" in str(error)
+        else:
+            assert set(names) <= set(found)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_join_keeps_each_row_with_its_own_label(read, seed, capsys):
+    rng = np.random.default_rng(seed)
+    truth = pd.DataFrame({"patient": np.arange(12) // 3, "lesion_id": np.arange(12) % 3})
+    truth["target"] = rng.integers(0, 2, 12)
+    images = truth.sample(15, replace=True, random_state=seed).assign(image=[f"i{n}" for n in range(15)])
+    texts = [
+        part.to_csv(index=False)
+        for part in (images.drop(columns="target"), truth.sample(12, random_state=seed))
+    ]
+    found = read(*texts[:: rng.choice([1, -1])]).rows
+    assert (
+        found[["image_name", "target"]].to_numpy().tolist() == images[["image", "target"]].to_numpy().tolist()
+    )
+    assert f"Left out {12 - images.index.nunique()} row" in capsys.readouterr().err
+
+
+def test_a_note_of_several_lines_is_one_cell(read):
+    text = 'image,target,note\nimg1,1,"itchy\nred, raised, 5 mm\n\nsince 2020"\nimg2,0,"a ""mole"""'
+    assert read(text).rows["image_name"].tolist() == ["img1", "img2"]
+
+
+def test_a_lesion_that_was_filed_under_two_patients_stays_one(read):
+    rows = read("image,patient,lesion_id\na,p,IL_0000001\nb,q,IL_0000001").rows
+    assert rows["lesion_id"].tolist() == ["IL_0000001"] * 2
+
+
+def test_the_archives_levels_of_site(read):
+    text = "isic_id,anatom_site_general,anatom_site_1,anatom_site_2\na,,Trunk,Anterior trunk\nb,,,Hand\nc,,,"
+    assert read(text).rows["site"].tolist() == ["trunk", "hand", ""]
+
+
+def test_marked_duplicates_are_left_out_only_on_request(read):
+    text = "image_name,tfrecord,target\na,0,1\nb,-1,0"
+    assert len(read(text).rows) == 2
+    table = read(text, drop_marked=True)
+    assert (table.rows["image_name"].tolist(), table.marked) == (["a"], ["b"])
+
+
+@pytest.mark.parametrize("text", ["", "a1,0\na2,1"])
+def test_scores_need_a_header(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match="a.csv (is empty|has no column of image names)"):
+        read_named(tmp_path / "a.csv")
+
+
+def test_an_emptied_file_of_our_own_is_named(tmp_path):
+    (tmp_path / "a.csv").touch()
+    with pytest.raises(InputError, match="a.csv is empty or damaged"):
+        from_csv(tmp_path / "a.csv")
 
 
 def test_a_patient_past_the_limit_is_refused(read):

@@ -1,0 +1,148 @@
+"""Several tables as one frame of cells, with a row for each image."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from ciffnet_support.errors import InputError, listing
+from ciffnet_support.terminal import note
+from tfrecords_tools.delimited import (
+    MISSING,
+    NoHeaderError,
+    numbers,
+    read_delimited,
+    read_without_header,
+    spreadsheet_plain,
+)
+from tfrecords_tools.label_columns import as_binary
+from tfrecords_tools.names import image_key
+from tfrecords_tools.wording import counted
+
+Names = Mapping[str, Sequence[str]]  # the columns that may hold each role, in order of precedence
+
+
+class Joined(NamedTuple):
+    cells: pd.DataFrame
+    origins: dict[str, Path]  # the first file that has each column
+    name_columns: list[str]  # what each table of images calls their names
+
+
+def by_image(cells: pd.DataFrame, column: str, path: Path) -> pd.DataFrame:
+    """Index a table's cells by `image_key`, and add its `column` of names as `image_name`."""
+    names = spreadsheet_plain(cells[column])
+    if (names == "").any():
+        raise InputError(f"{path} has no image name on line {listing(names.index[names == ''])}.")
+    keys = names.map(image_key)
+    if keys.duplicated().any():
+        raise InputError(f"{path} has repeated images: {listing(names[keys.duplicated()].unique())}.")
+    return cells.assign(image_name=names).set_axis(keys.to_numpy())
+
+
+def join_tables(paths: Sequence[Path], names: Names, is_label: Callable[[str], bool]) -> Joined:
+    """The first table of images gives the rows. The others add columns, by image, lesion or patient."""
+    tables = [(path, _read(path, names)) for path in paths]
+    of_images = [(path, cells) for path, cells in tables if _column(cells, names["image_name"])]
+    if not of_images:
+        read_delimited(paths[0], names["image_name"])  # This raises the error that asks for image names.
+    name_columns = [_column(cells, names["image_name"]) for _, cells in of_images]
+    parts = [
+        (path, by_image(cells, column, path))
+        for (path, cells), column in zip(of_images, name_columns, strict=True)
+    ]
+    parts += [(path, cells) for path, cells in tables if not _column(cells, names["image_name"])]
+    (first, joined), *others = parts
+    origins = dict.fromkeys(joined.columns, first)
+    metadata = {name for role, columns in names.items() if role != "image_name" for name in columns}
+    for path, other in others:
+        if "image_name" in other:
+            ours = joined.index
+        else:
+            ours, other = _by_lesion_or_patient(joined, other, path, names, is_label)
+        if (absent := ~ours.isin(other.index)).any():
+            raise InputError(
+                f"{path} has no row for {listing(joined['image_name'][absent])}. Repeated tables are joined "
+                "side by side, and the first gives the rows."
+            )
+        if spare := (~other.index.isin(ours)).sum():
+            note(f"Left out {counted(spare, 'row')} of {path}, for which {first} has no image.")
+        other = other.loc[ours].set_axis(joined.index)
+        for name in joined.columns.intersection(other.columns):
+            if name in metadata or is_label(name):
+                joined[name] = _merged(joined, other[name], path)
+        joined = joined.join(other.drop(columns=joined.columns, errors="ignore"))
+        origins = dict.fromkeys(other.columns, path) | origins
+    return Joined(joined, origins, name_columns)
+
+
+def _column(cells: pd.DataFrame, candidates: Sequence[str]) -> str:
+    return next((name for name in candidates if name in cells), "")
+
+
+def _read(path: Path, names: Names) -> pd.DataFrame:
+    try:
+        return read_delimited(path, names["image_name"])
+    except NoHeaderError as no_names:
+        try:
+            return read_delimited(path, [*names["lesion_id"], *names["patient_id"]])
+        except NoHeaderError:
+            # ISIC 2016's ground truth has no header: each line is a numbered image and its verdict.
+            cells = read_without_header(path, ("image_name", "target"))
+            if cells is None or as_binary(cells["target"]).isna().any():
+                raise no_names from None
+            if not re.search(r"\d", cells["image_name"].iloc[0]):
+                raise no_names from None
+            return cells
+
+
+def _by_lesion_or_patient(
+    joined: pd.DataFrame, other: pd.DataFrame, path: Path, names: Names, is_label: Callable[[str], bool]
+) -> tuple[pd.Index, pd.DataFrame]:
+    """The key of each row of `joined`, and `other` indexed by that key."""
+    pairs = {
+        role: (_column(joined, names[role]), _column(other, names[role]))
+        for role in ("patient_id", "lesion_id")
+    }
+    shared = {role: pair for role, pair in pairs.items() if all(pair)}
+    if "lesion_id" not in shared and (pairs["lesion_id"][1] or not shared or any(map(is_label, other))):
+        raise InputError(
+            f"{path} has no image names, and shares no lesion_id with the other tables, so its rows cannot "
+            "be given to images. Name a column with --column image_name=NAME or --column lesion_id=NAME."
+        )
+    ours, theirs = (
+        pd.MultiIndex.from_frame(cells[[pair[side] for pair in shared.values()]]).map(" ".join)
+        for side, cells in enumerate((joined, other))
+    )
+    if theirs.has_duplicates:
+        repeated = listing(map(repr, theirs[theirs.duplicated()].unique()))
+        raise InputError(f"{path} has more than one row for the {' and '.join(shared)} {repeated}.")
+    patients, lesions = pairs["patient_id"][0], pairs["lesion_id"][0]
+    if patients and "patient_id" not in shared and numbered_by_patient(joined[patients], joined[lesions]):
+        raise InputError(f"{path} needs a patient_id column, since patients share lesion numbers.")
+    return ours, other.set_axis(theirs)
+
+
+def numbered_by_patient(patients: pd.Series, lesions: pd.Series) -> bool:
+    """Whether an id under two patients is two lesions, like `1`, and not one that was filed twice."""
+    pairs = pd.DataFrame({"patient": patients, "lesion": lesions})
+    pairs = pairs[(pairs != "").all(axis=1)].drop_duplicates()
+    shared = pairs[pairs["lesion"].duplicated(keep=False)]
+    if shared["lesion"].str.fullmatch(r"[A-Z]+_\d{7}").all():  # ISIC's ids are unique across the archive.
+        return False
+    most_patients = 2 * shared["patient"].nunique() > pairs["patient"].nunique()
+    return most_patients or bool(numbers(shared["lesion"]).notna().all())
+
+
+def _merged(joined: pd.DataFrame, other: pd.Series, path: Path) -> pd.Series:
+    """A column that two tables have, with the blanks of each filled from the other."""
+    ours, theirs = joined[other.name].str.lower(), other.str.lower()
+    clash = (ours != theirs) & (numbers(ours) != numbers(theirs)) & (as_binary(ours) != as_binary(theirs))
+    clash &= ~ours.isin(MISSING) & ~theirs.isin(MISSING)
+    if clash.any():
+        raise InputError(
+            f"{path} disagrees with an earlier table on {other.name} for "
+            f"{listing(joined['image_name'][clash])}. Correct one of them."
+        )
+    return joined[other.name].mask(ours.isin(MISSING), other)
