@@ -46,7 +46,7 @@ def read_delimited(path: Path, name_columns: Collection[str]) -> pd.DataFrame:
 def read_without_header(path: Path, header: Sequence[str]) -> pd.DataFrame | None:
     """Read a table as if `header` stood above it, or return None if its first row has another width."""
     lines = _read_lines(path)
-    first = next(line for line in lines if line.strip())
+    first = next(line for line in lines if line.strip()).rstrip(_SEPARATORS + " \n")
     fitting = [separator for separator in _SEPARATORS if len(_split(first, separator)) == len(header)]
     try:
         return _parse(lines, 0, fitting[0], list(header), header[0], path) if fitting else None

@@ -82,7 +82,8 @@ KNOWN = (
     ),
     Diagnosis(
         "NOT_MEL", False, None,
-        "non melanoma, nonmelanoma, not melanoma, no melanoma, non mel, nonmel, other, miscellaneous, misc",
+        "non melanoma, nonmelanoma, not melanoma, no melanoma, non mel, nonmel, other, miscellaneous, misc, "
+        "keratosis, adnexal tumor",
     ),
     Diagnosis("CANCER", None, True, "malignant, malignancy"),
 )  # fmt: skip
@@ -102,7 +103,8 @@ _RESPELLINGS = {
 _DOUBT = re.compile(
     r"\?|\b(no|non|not|without|negative|neg|free|exclu\w*|ruled?|r o|ro|vs|versus|ddx|differential|susp\w*|"
     r"possibl\w*|probabl\w*|likely|unlikely|query|uncertain|cannot|maybe|favou?r\w*|mimic\w*|simulat\w*|"
-    r"history|hx|h o|previous\w*|prior|family|risk|pre|pseudo)\b|melanom|malign|cancer|[ck]ar[cz]ino|sar[ck]om"
+    r"history|hx|h o|previous\w*|prior|family|risk|pre|pseudo)\b|"
+    r"melanom|malign|cancer|[ck]ar[cz]ino|sar[ck]om"
 )
 # Only these may stand beside a word for melanoma in its clause. Any other could be a negation.
 _QUALIFIERS = re.compile(

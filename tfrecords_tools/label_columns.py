@@ -11,8 +11,9 @@ from tfrecords_tools.diagnoses import BY_CODE, KNOWN, Vocabulary, word_key
 # Each is in order of precedence. `target` and `benign_malignant` mean melanoma in some published tables,
 # and any malignancy in others.
 EITHER_VERDICTS = ("target", "benign_malignant")
-MALIGNANCY_VERDICTS = ("diagnosis_1", "iddx_1", "malignant", "is_malignant")
-VERDICTS = ("is_melanoma", *EITHER_VERDICTS, *MALIGNANCY_VERDICTS)
+ARCHIVE_VERDICTS = ("diagnosis_1", "iddx_1")  # These mean any malignancy.
+_NAMED_VERDICTS = ("malignant", "is_malignant", "is_melanoma")
+VERDICTS = (*EITHER_VERDICTS, *ARCHIVE_VERDICTS, *_NAMED_VERDICTS)
 DIAGNOSES = (
     *(f"{tree}_{level}" for level in (3, 2, 4, 5, "full") for tree in ("diagnosis", "iddx")),
     *("dx", "diagnosis", "diagnostic"),
@@ -51,6 +52,9 @@ def find_label_columns(
 ) -> LabelColumns:
     """A chosen `target` is read alone, and a chosen `diagnosis` is the only one of its kind."""
     verdicts = [target] if target else [name for name in VERDICTS if name in table and name != diagnosis]
+    if not target and any(name in table for name in (*EITHER_VERDICTS, *DIAGNOSES)):
+        # Beside a label, a column such as `malignant` may hold a model's probabilities.
+        verdicts = [name for name in verdicts if name not in _NAMED_VERDICTS or _is_flag(table[name])]
     worded = [name for name in verdicts if _holds_diagnoses(table[name], vocabulary)]
     if not target:
         worded = [diagnosis] if diagnosis else [name for name in DIAGNOSES if name in table] + worded

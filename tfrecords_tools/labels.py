@@ -13,9 +13,9 @@ from ciffnet_support.errors import InputError, listing
 from ciffnet_support.terminal import note
 from tfrecords_tools.diagnoses import BY_CODE, Vocabulary, word_key
 from tfrecords_tools.label_columns import (
+    ARCHIVE_VERDICTS,
     EITHER_VERDICTS,
     INDETERMINATE,
-    MALIGNANCY_VERDICTS,
     LabelColumns,
     find_label_columns,
 )
@@ -130,7 +130,7 @@ def _verdicts(
         elif chosen or name in EITHER_VERDICTS:
             meaning, assumable = _meaning(name, columns, diagnoses, origins) or positive, True
         else:
-            meaning, assumable = "malignant", name in MALIGNANCY_VERDICTS[:2]
+            meaning, assumable = "malignant", name in ARCHIVE_VERDICTS
         unsure = table[name].str.lower().isin(INDETERMINATE) if name in table else values.isna()
         firm = values.mask(unsure)
         # A melanoma is malignant, and a benign lesion is no melanoma.

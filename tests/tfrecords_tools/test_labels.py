@@ -19,6 +19,7 @@ MILK_SUPPLEMENT = (
 LAYOUTS = {
     "ISIC 2016, training": (["ISIC_0000000,benign;ISIC_0000002,malignant"], "01", "01"),
     "ISIC 2016, test": (["ISIC_0000003,0.0;ISIC_0000013,1.0"], "01", "01"),
+    "ISIC 2016, resaved": (["ISIC_0000003,0,;ISIC_0000013,1,"], "01", "01"),
     "ISIC 2017": (
         [
             "image_id,melanoma,seborrheic_keratosis;a,1.0,0.0;b,0.0,1.0;c,0.0,0.0",
@@ -49,6 +50,7 @@ LAYOUTS = {
     "PH2's sheet": (["Image Name,Common Nevus,Atypical Nevus,Melanoma;a,X,,;b,,X,;c,,,X"], "001", "001"),
     "an unknown class": (["image,MEL,NV,XYZ;a,1,0,0;b,0,0,1;c,0,1,0"], "100", "'xyz'"),
     "history is no class": (["image,target,family_hx_mm,mel_ulcer,scar;a,0,1,1,1;b,1,0,0,0"], "01", "01"),
+    "scores are no labels": (["image,target,melanoma,malignant;a,0,0.6,0.7;b,1,0.2,0.3"], "01", "01"),
     "unknown words follow a verdict": (["image,dx,target;a,Melanom,1;b,Muttermal,0"], "10", "10"),
     "unknown words alone": (["image,dx;a,Melanom;b,nevus"], "'Melanom'.*--diagnosis", "'Melanom'"),
     "an unknown cancer": (["image,dx,target;a,BCC,1;b,Basaliom,1"], "'Basaliom'", "11"),
