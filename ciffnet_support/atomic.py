@@ -2,30 +2,80 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
+
 from ciffnet_support.errors import InputError
+from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.paths import is_stream, standard_descriptor
+
+# A folder that holds only these is empty: our unfinished work, and what a new file system starts with.
+_NOT_CONTENT = re.compile(r"\.draft-\d+-.+|\..+\.partial|lost\+found")
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a place beside `path` for a file or folder, and rename it into `path` on success."""
+def atomic_write(path: Path, *, repair: bool = False) -> Iterator[Path]:
+    """Yield a place for a file or folder, and rename it into `path` on success.
+
+    A stream is sent the finished file. A folder that exists may be a mount point, which cannot be replaced,
+    so it is filled instead. It must be empty, unless this is to `repair` it: then new entries replace their
+    namesakes, and the others stay.
+    """
+    if is_stream(path):
+        with TemporaryDirectory() as scratch:
+            yield (draft := Path(scratch, path.name))
+            descriptor = standard_descriptor(path)
+            with open(os.dup(descriptor) if descriptor else path, "wb") as stream:  # noqa: PTH123
+                stream.write(draft.read_bytes())
+        return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{os.getpid()}-{path.name}")
+    if (filling := path.is_dir()) and not repair:
+        require_unused(path)
+    _remove_abandoned_drafts(path)
+    draft = (path if filling else path.parent) / f".draft-{os.getpid()}-{path.name}"
     try:
         yield draft
         for file in draft.rglob("*") if draft.is_dir() else [draft]:
             if file.is_file():
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
-        draft.replace(path)
+        if filling:
+            _move_entries(draft, path)
+        else:
+            draft.replace(path)
     finally:
         _remove(draft)
+
+
+def _move_entries(draft: Path, folder: Path) -> None:
+    """Readers know a stored folder by its JSON description, so that arrives last."""
+    entries = sorted(draft.iterdir(), key=lambda entry: entry.suffix == ".json")
+    for entry in entries:
+        if entry.suffix != ".json":
+            _remove(folder / entry.name)
+    for entry in entries:
+        entry.replace(folder / entry.name)
+
+
+def _remove_abandoned_drafts(path: Path) -> None:
+    """Remove the drafts of `path` whose processes are gone. In a container, one may have had our own id."""
+    for draft in [*path.parent.glob(".draft-*"), *path.glob(".draft-*")]:
+        found = re.fullmatch(rf"\.draft-(\d{{1,9}})-{re.escape(path.name)}", draft.name)
+        if found and (int(found[1]) == os.getpid() or not psutil.pid_exists(int(found[1]))):
+            _remove(draft)
+
+
+def partial_folder(out: Path) -> Path:
+    """Where to keep resumable work on the folder `out`: inside it if it exists, as a mount point does."""
+    return (out if out.is_dir() else out.parent) / f".{out.name}.partial"
 
 
 def remove_drafts(folder: Path, name: str = "*") -> None:
@@ -35,24 +85,28 @@ def remove_drafts(folder: Path, name: str = "*") -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
+def is_unused(folder: Path) -> bool:
+    """Whether `folder` is absent or empty."""
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(_NOT_CONTENT.fullmatch(entry.name) for entry in folder.iterdir())
+
+
 def require_unused(folder: Path) -> None:
     """Refuse to put an output folder in the place of anything that exists."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if not is_unused(folder):
         raise InputError(f"{folder} already exists and is not empty. Choose another --out, or remove it.")
 
 
 def require_file_place(path: Path, inputs: Sequence[Path] = ()) -> None:
-    """Refuse, before any slow work, an output file that is a folder or would replace an input."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file to write.")
-    if path.resolve() in [one.resolve() for one in inputs]:
-        raise InputError(f"{path} is an input of this command. Name another file to write.")
+    """`guard_outputs`, for a command that writes one file."""
+    guard_outputs(files={"The output": path}, inputs=inputs)
 
 
 def write_text(path: Path, text: str) -> None:

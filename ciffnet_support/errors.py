@@ -16,3 +16,8 @@ def listing(items: Iterable[object], most: int = 10, separator: str = ", ") -> s
     names = [str(item) for item in items]
     rest = f"{separator}and {len(names) - most} more" if len(names) > most else ""
     return separator.join(names[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun, whose plural must be regular: "1 patient", "2,056 patients"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

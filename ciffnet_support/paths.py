@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -9,3 +10,17 @@ PathLike = str | os.PathLike[str]
 
 def as_paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+
+
+def standard_descriptor(path: Path) -> int | None:
+    """1 or 2 if `path` is this process's standard output or error, wherever that was redirected."""
+    for descriptor in 1, 2:
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe, a device or standard output: a thing to write to, and never to replace."""
+    return (path.exists() and not path.is_file() and not path.is_dir()) or bool(standard_descriptor(path))

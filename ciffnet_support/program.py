@@ -3,15 +3,28 @@
 import errno
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.stopping import stoppable
 from ciffnet_support.terminal import note
+
+
+class _Command(TyperCommand):
+    """A command that refuses a repeated flag of one value, where Typer would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
+                raise InputError(f"{option.opts[0]} takes one value, and was given {times} times. Keep one.")
+        return super().parse_args(ctx, args)
 
 
 def make_app(*commands: Callable[..., None], about: str | None = None) -> typer.Typer:
@@ -24,7 +37,7 @@ def make_app(*commands: Callable[..., None], about: str | None = None) -> typer.
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for command in commands:
-        app.command()(command)
+        app.command(cls=_Command)(command)
     return app
 
 
