@@ -1,5 +1,6 @@
 """The commands as functions. Each takes its command's flags as arguments; see docs/reference.md."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,10 +17,12 @@ from ciffnet.reporting.report import write_patient_report
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runtime.cluster import cluster
 from ciffnet.training.job import train
-from ciffnet_support.atomic import require_file_place, write_text
+from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError, RunError
+from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
-from tfrecords_tools.delimited import to_csv
+from ciffnet_support.terminal import note
+from tfrecords_tools.delimited import column_key, to_csv
 from tfrecords_tools.preparation import prepare
 
 __all__ = [
@@ -42,21 +45,30 @@ def predict(
     columns: Mapping[str, str] | None = None,
     report: PathLike | None = None,
     patient: str | None = None,
+    name_column: str = "image_name",
 ) -> pd.DataFrame:
-    """Return `image_name` and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
+    """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
     opened, tables = Run(run), as_paths(table)
     if (records is None) == (images is None) or (records and tables):
         raise InputError("Give either --records, or --images with an optional --table.")
+    if columns and not tables:
+        raise InputError("--column names a column of --table. Give --images with --table, or leave it out.")
+    if name_column == "target" or not re.fullmatch(r"\w[\w .-]*", name_column):
+        raise InputError(f"--name-column needs a plain name, such as isic_id, not {name_column!r}.")
     if not 0 <= tta <= 8:
         raise InputError(f"--tta counts the flips and quarter turns to average, up to 8, not {tta}.")
+    asked_for_context = bool(context)
     context = opened.config.context if context is None else context
     if not 0 <= context <= LARGEST_CONTEXT:
         raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
     if patient is not None and not report:
         raise InputError("--patient chooses whom --report shows. Give --report too.")
-    for place in filter(None, (out, report)):
-        require_file_place(Path(place), tables)
+    guard_outputs(files={"--out": out, "--report": report}, inputs=[run, records, images, *tables])
     chosen = opened.trained(fold, phase)
+    if asked_for_context and not opened.uses_context(chosen):
+        note(f"Warning: --context has no effect, since {describe_choice(chosen)} judges each lesion alone.")
+    for role in sorted({"target", "fold"}.intersection(map(column_key, columns or {}))):
+        note(f"Warning: --column {role} has no effect, since scoring reads neither labels nor folds.")
     with open_inputs(opened, records, images, tables, columns or {}) as inputs:
         rows = inputs.rows
         if patient is not None and patient not in set(rows["patient_id"]):
@@ -69,6 +81,7 @@ def predict(
         ensemble = Ensemble(load_networks(opened, chosen), inputs, max(tta, 1))
         scored = pd.DataFrame({"image_name": rows["image_name"], "target": ensemble.probabilities(context)})
         submission = scored.iloc[inputs.in_table_order()].reset_index(drop=True)
+        submission.columns = [name_column, "target"]
         if out:
             write_text(Path(out), to_csv(submission))
         if report:

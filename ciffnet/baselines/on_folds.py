@@ -14,6 +14,7 @@ from ciffnet.runs.folder import Run, out_of_fold
 from ciffnet.runs.resuming import labelled_records, own_records
 from ciffnet_support.atomic import write_json, write_text
 from ciffnet_support.errors import InputError, listing
+from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
 from tfrecords_tools import pixels
@@ -43,15 +44,21 @@ def baselines(
         )
     if seed < 0 or folder.is_file():
         raise InputError("--seed must be 0 or more, and --out a folder.")
+    features = describer(backbone, seed)
+    suffix = f"+{features.name}" if backbone else ""
+    if out:
+        names = [f"choices{suffix}.json", f"regions{suffix}.png", *(f"{one}{suffix}.csv" for one in METHODS)]
+        guard_outputs(files={f"--out's {name}": folder / name for name in names}, inputs=[records, extra])
     rows = all_rows(main, more)
     labels, group, trials = rows["target"].to_numpy(), split_groups(rows), []
     for fold in range(main.manifest.folds):
         split = make_split(main, more, fold, config)
+        if more:
+            note(f"Fold {fold}: {split.remarks[-1]}")
         train = np.setdiff1d(
             np.concatenate([split.single_images, split.train, split.validation]), split.held_out
         )
         trials += [Trial(method, train, split.held_out, group) for method in METHODS]
-    features = describer(backbone, seed)
 
     def image(row: int) -> np.ndarray:
         jpeg = more.jpeg(row - len(main)) if more and row >= len(main) else main.jpeg(row)
@@ -59,7 +66,6 @@ def baselines(
 
     outcomes = run_trials(trials, features.bags(image, len(rows)), labels, features.components, True, seed)
     results = list(zip(trials, outcomes, strict=True))
-    suffix = f"+{features.name}" if backbone else ""
     predictions, choices = {}, {}
     for method in METHODS:
         own = [(trial, outcome) for trial, outcome in results if trial.method == method]

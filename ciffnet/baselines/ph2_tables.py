@@ -13,10 +13,12 @@ from ciffnet.baselines.ph2 import COMMON, DYSPLASTIC, MELANOMA, read_ph2
 from ciffnet.baselines.regions import draw_regions
 from ciffnet.baselines.selection import PAPER_METHODS, Outcome, Trial, run_trials
 from ciffnet_support.atomic import write_text
-from ciffnet_support.errors import InputError
+from ciffnet_support.errors import InputError, counted
+from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike
 from tfrecords_tools.delimited import to_csv, to_markdown
 
+REPEATS = 3
 _FOLDS = 10
 _NOISE = 0.01  # the standard deviation of a twin's pixels from its original's
 _TASKS = {"melanoma vs dysplastic": (MELANOMA, DYSPLASTIC), "dysplastic vs common": (DYSPLASTIC, COMMON)}
@@ -45,7 +47,7 @@ _PROTOCOLS = (
 
 
 def ph2_baselines(
-    ph2: PathLike, out: PathLike, *, backbone: str | None = None, repeats: int = 3, seed: int = 0
+    ph2: PathLike, out: PathLike, *, backbone: str | None = None, repeats: int = REPEATS, seed: int = 0
 ) -> pd.DataFrame:
     """Write both tables, and return them as one frame. The arguments are `ciffnet baselines`' flags."""
     if repeats < 1 or not 0 <= seed < 2**31 or Path(out).is_file():
@@ -54,6 +56,14 @@ def ph2_baselines(
     if np.bincount(data.diagnosis, minlength=3).min() < _FOLDS:
         raise InputError(f"{_FOLDS} folds need {_FOLDS} images of each of PH2's three diagnoses.")
     features, originals = describer(backbone, seed), len(data.names)
+    suffix = f"+{features.name}" if backbone else ""
+    names = f"tables{suffix}.csv", f"tables{suffix}.md", f"regions{suffix}.png"
+    table, summary, picture = places = [Path(out, name) for name in names]
+    # `out` may lie inside the PH2 folder, where an earlier run's results are no inputs.
+    inputs = [file for file in Path(ph2).rglob("*") if file.name.upper().startswith(("IMD", "PH2"))]
+    guard_outputs(
+        files={f"--out's {place.name}": place for place in places}, inputs=filter(Path.is_file, inputs)
+    )
     origin = np.append(np.arange(originals), np.flatnonzero(data.diagnosis == MELANOMA))
 
     def image(row: int) -> np.ndarray:
@@ -61,7 +71,6 @@ def ph2_baselines(
         return plain + (row >= originals) * np.random.default_rng([seed, row]).normal(0, _NOISE, plain.shape)
 
     bags, diagnosis = features.bags(image, len(origin)), data.diagnosis[origin]
-    suffix = f"+{features.name}" if backbone else ""
     rows: list[dict[str, object]] = []
     for task, classes in _TASKS.items():
         labels, used = (diagnosis == classes[0]).astype(int), np.flatnonzero(np.isin(diagnosis, classes))
@@ -84,12 +93,12 @@ def ph2_baselines(
                 }
             if protocol == "clean":
                 first = results[: len(results) // repeats]
-                draw_regions(first, image, data.names, labels, features, Path(out, f"regions{suffix}.png"))
+                draw_regions(first, image, data.names, labels, features, picture)
     frame = pd.DataFrame(rows)
-    write_text(Path(out, f"tables{suffix}.csv"), to_csv(frame))
+    write_text(table, to_csv(frame))
     sections = [f"## {title}\n\n{to_markdown(header, lines)}" for header, lines, title in as_tables(frame)]
-    page = [f"# PH2, {features.name} features, {repeats} repeats\n", _PROTOCOLS + "\n", *sections]
-    write_text(Path(out, f"tables{suffix}.md"), "\n".join(page))
+    page = [f"# PH2, {features.name} features, {counted(repeats, 'repeat')}\n", _PROTOCOLS + "\n", *sections]
+    write_text(summary, "\n".join(page))
     return frame
 
 

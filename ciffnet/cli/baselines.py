@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ciffnet_support.errors import InputError
+from ciffnet_support.errors import InputError, counted
 from ciffnet_support.terminal import say, show_table
 
 
@@ -18,7 +18,7 @@ def baselines(
     out: Annotated[Path | None, Option(help="The folder to write, for --records or --ph2.")] = None,
     extra: Annotated[Path | None, Option(help="More records to train on.  [default: the run's]")] = None,
     backbone: Annotated[str | None, Option(help="Use this frozen backbone's map, and not colours.")] = None,
-    repeats: Annotated[int, Option(help="Repeats of PH2's 10-fold split.")] = 3,
+    repeats: Annotated[int | None, Option(help="Repeats of PH2's 10-fold split.  [default: 3]")] = None,
     seed: Annotated[int, Option(help="Seed of the splits.")] = 0,
 ) -> None:
     """Fit DC-SMIL, MIL-RL and the SVM baselines."""
@@ -30,13 +30,17 @@ def baselines(
     if ph2:
         if run or records or extra or not out:
             raise InputError("--ph2 needs --out, and goes with none of --run, --records and --extra.")
+        repeats = ph2_tables.REPEATS if repeats is None else repeats
         frame = ph2_tables.ph2_baselines(ph2, out, backbone=backbone, repeats=repeats, seed=seed)
         for table in ph2_tables.as_tables(frame):
             show_table(*table)
         if collapsed := int(frame["collapsed_fits"].sum()):
-            say(f"MIL-RL collapsed to w = 0 in {collapsed} fits, and used the best hyperplane it met.")
+            fits = counted(collapsed, "fit")
+            say(f"MIL-RL collapsed to w = 0 in {fits}, and used the best hyperplane it met.")
         say(f"The tables, what their protocols mean, and a picture of the regions are in {out}.")
         return
+    if repeats is not None:
+        raise InputError("--repeats goes with --ph2 alone: runs and records have fixed folds. Leave it out.")
     found = on_folds.baselines(run, records=records, out=out, extra=extra, backbone=backbone, seed=seed)
     if run:
         show_run(Run(run))

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from ciffnet_support.terminal import say
+from ciffnet_support.errors import counted
+from ciffnet_support.paths import is_stream
+from ciffnet_support.terminal import note, say
 from tfrecords_tools.command import ColumnFlags
 
 
@@ -24,6 +26,7 @@ def predict(
     column: ColumnFlags = None,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a page about one patient.")] = None,
     patient: Annotated[str | None, Option(help="Whom --report shows.  [default: the top score's]")] = None,
+    name_column: Annotated[str, Option(help="The heading of the names, such as isic_id.")] = "image_name",
 ) -> None:
     """Score images beside their patients' other lesions, and write a Kaggle submission."""
     from ciffnet import api
@@ -42,7 +45,9 @@ def predict(
         columns=parse_columns(column or []),
         report=report,
         patient=patient,
+        name_column=name_column,
     )
-    say(
-        f"Wrote {len(scores)} scores to {out}" + (f", and one patient's page to {report}." if report else ".")
-    )
+    page = f", and one patient's page to {report}" if report else ""
+    # Where a file went to standard output, nothing else may.
+    tell = note if is_stream(out) or (report and is_stream(report)) else say
+    tell(f"Wrote {counted(len(scores), 'score')} to {out}{page}.")

@@ -29,10 +29,20 @@ def ring(patient: np.ndarray, lesion: np.ndarray, checksum: np.ndarray, count: i
 
 def next_in_ring(rows: np.ndarray, lesion: np.ndarray, count: int) -> np.ndarray:
     """For each of `rows`, up to `count` of those after it, round the end, that show another lesion."""
-    twins = np.unique(lesion[rows], return_counts=True)[1].max() - 1
-    steps = np.arange(1, min(count + twins, len(rows) - 1) + 1)
-    following = rows[(np.arange(len(rows))[:, None] + steps) % len(rows)]
-    return first_allowed(following, lesion[following] != lesion[rows, None], count)
+    size, steps = len(rows), np.arange(min(count, len(rows) - 1))
+    order = np.argsort(lesion[rows], kind="stable")
+    lesions = lesion[rows[order]]
+    start, end = np.searchsorted(lesions, lesions), np.searchsorted(lesions, lesions, side="right")
+    # For one lesion, number the images of all the others round the ring. An image that comes after `passed`
+    # of them wants the numbers from `passed` on, so no image of its own lesion is ever looked at.
+    others, passed = (size - (end - start))[:, None], order - (np.arange(size) - start)
+    wanted = (passed[:, None] + steps) % np.maximum(others, 1)
+    # A number's place in the ring is that number, plus the lesion's own images that come before it.
+    offset = start * (size + 1)
+    own_before = np.searchsorted(offset + passed, offset[:, None] + wanted, side="right") - start[:, None]
+    chosen = np.empty_like(wanted)
+    chosen[order] = np.where(steps < others, rows[(wanted + own_before) % size], EMPTY)
+    return chosen
 
 
 def first_allowed(candidates: np.ndarray, allowed: np.ndarray, count: int) -> np.ndarray:

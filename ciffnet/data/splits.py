@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.config import Config
-from ciffnet_support.errors import InputError
-from tfrecords_tools.folds import SAME_LESION, balanced_split, linked
+from ciffnet.data import leakage
+from ciffnet_support.errors import InputError, counted
+from tfrecords_tools.folds import balanced_split
 from tfrecords_tools.records import Records
 
 INNER_PARTS = 7
@@ -26,7 +27,7 @@ class Split:
     validation: np.ndarray  # empty where the training loss is monitored
     held_out: np.ndarray
     monitor: str
-    remarks: tuple[str, ...]
+    remarks: tuple[str, ...]  # The one about `--extra` comes last.
 
 
 def all_rows(records: Records, extra: Records | None) -> pd.DataFrame:
@@ -60,17 +61,29 @@ def make_split(records: Records, extra: Records | None, fold: int, config: Confi
             balanced_split(group[train], target[train], 20, seed) >= round(20 * config.withhold)
         ]
     if extra:
-        linked_rows = linked(all_rows(records, extra), ["patient_id", *SAME_LESION])
-        usable = ~np.isin(linked_rows[len(records) :], linked_rows[np.concatenate([held_out, validation])])
-        single_images = np.concatenate([single_images, len(records) + np.flatnonzero(usable)])
-        remarks.append(
-            f"--extra adds {usable.sum()} images to phase 1; {(~usable).sum()} are left out for sharing a "
-            "patient or a duplicate with the fold or the inner split."
-        )
+        usable, remark = _usable_extra(records, extra, np.concatenate([held_out, validation]))
+        single_images = np.concatenate([single_images, len(records) + usable])
+        remarks.append(remark)
     if len(np.unique(all_rows(records, extra)["target"].to_numpy()[single_images])) < 2:
         hint = " With withhold = 1, it trains on --extra alone." if config.withhold == 1 else ""
+        hint += f" {remarks[-1]}" if extra else ""
         raise InputError(f"Fold {fold} leaves phase 1 without both positive and negative images.{hint}")
     return Split(single_images, train, validation, held_out, monitor, tuple(remarks))
+
+
+def _usable_extra(records: Records, extra: Records, unseen: np.ndarray) -> tuple[np.ndarray, str]:
+    """The rows of `extra` that have nothing in common with the `unseen` rows of `records`, and a remark."""
+    overlap = leakage.between(records, extra)
+    reasons, group = overlap.reasons(unseen), extra.rows["group"].to_numpy()
+    reasons[(reasons == "") & np.isin(group, group[reasons != ""])] = leakage.SIBLING
+    usable = np.flatnonzero(reasons == "")
+    remark = f"--extra adds {counted(len(usable), 'image')} to train on"
+    if len(usable) < len(extra):
+        remark += (
+            f", and leaves out {len(extra) - len(usable):,} that the fold or the inner split has too: "
+            f"{leakage.tally(reasons)}"
+        )
+    return usable, " ".join([f"{remark}.", *overlap.caveats])
 
 
 def describe(split: Split, records: Records) -> pd.DataFrame:

@@ -11,6 +11,8 @@ from ciffnet import __version__
 from ciffnet.evaluation.metrics import shown
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet_support.atomic import atomic_write, require_unused, write_json, write_text
+from ciffnet_support.errors import InputError, listing
+from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike
 from ciffnet_support.quiet_tensorflow import start_tensorflow
 from ciffnet_support.terminal import note
@@ -18,11 +20,13 @@ from ciffnet_support.terminal import note
 FORMAT_VERSION = 1
 DESCRIPTION = "export.json"
 CARD = "README.md"
+_PARTS = ("saved_model.pb", "variables/variables.index", "variables/variables.data-*", CARD)
 
 
 def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int | None = None) -> Path:
     """Write a SavedModel that averages the chosen folds. The arguments are `ciffnet export`'s flags."""
     opened, path = Run(run), Path(out)
+    guard_outputs(folders={"--out": path})
     chosen, known = opened.trained(fold, phase), opened.description.records
     summaries = {k: opened.summary(k, last) or {} for k, last in chosen.items()}
     description = {
@@ -34,10 +38,15 @@ def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int 
             for k, last in chosen.items()
         ],
     }
-    if (path / DESCRIPTION).is_file() and json.loads((path / DESCRIPTION).read_bytes()) == description:
-        note(f"{path} already holds this model.")
-        return path
-    require_unused(path)
+    if repair := _stored_description(path) == description:
+        lost = [part for part in _PARTS if not any(file.stat().st_size for file in path.glob(part))]
+        if not lost:
+            note(f"{path} already holds this model.")
+            return path
+        note(f"{path} has lost {listing(lost)}, so the model is written again.")
+    else:
+        require_unused(path)
+    note(f"Exporting {describe_choice(chosen)}.")
     start_tensorflow()
     import tensorflow as tf
 
@@ -45,14 +54,25 @@ def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int 
     from ciffnet.runs.networks import load_networks
 
     networks = load_networks(opened, chosen)
-    with atomic_write(path) as draft:
+    with atomic_write(path, repair=repair) as draft:
         try:
             serving.save(networks, known.size, known.geometry, draft)
         except tf.errors.OpError as error:
             raise OSError(f"could not write {path}: {error.message}") from None
         write_json(draft / DESCRIPTION, description)
-        write_text(draft / CARD, _card(opened, chosen, summaries, description))
+        if not ((path / CARD).is_file() and (path / CARD).stat().st_size):  # Its owner may have added to it.
+            write_text(draft / CARD, _card(opened, chosen, summaries, description))
     return path
+
+
+def _stored_description(path: Path) -> Any:
+    file = path / DESCRIPTION
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() else None
+    except ValueError as error:
+        raise InputError(
+            f"{file} is damaged: it is not JSON ({error}). Remove {path}, or choose another --out."
+        ) from None
 
 
 def _card(run: Run, chosen: Mapping[int, int], summaries: Mapping[int, Any], facts: Mapping[str, Any]) -> str:

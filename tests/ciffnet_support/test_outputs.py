@@ -99,7 +99,7 @@ def test_an_empty_folder_is_filled_and_not_replaced_since_it_may_be_a_mount_poin
     with atomic_write(out) as draft:
         write_text(draft / "deep/b", "whole")
     assert (out.stat().st_ino, tmp_path.stat().st_mtime_ns) == before
-    assert sorted(os.listdir(out)) == [".mount.partial", "deep", "lost+found"]
+    assert sorted(path.name for path in out.iterdir()) == [".mount.partial", "deep", "lost+found"]
     with pytest.raises(InputError, match="not empty"), atomic_write(out):
         pass
     assert (out / "deep/b").read_text() == "whole"
@@ -107,10 +107,10 @@ def test_an_empty_folder_is_filled_and_not_replaced_since_it_may_be_a_mount_poin
 
 def test_a_fifo_and_standard_output_are_written_to(tmp_path, capfd):
     os.mkfifo(fifo := tmp_path / "fifo")
-    with open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+    with os.fdopen(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         write_text(fifo, "scores")
         assert reader.read() == b"scores"
-    assert fifo.is_fifo() and os.listdir(tmp_path) == ["fifo"]
+    assert fifo.is_fifo() and list(tmp_path.iterdir()) == [fifo]
     os.write(1, b"before ")  # pytest has redirected it to a file, as a shell's `>` would.
     require_file_place(Path("/dev/stdout"))
     write_text(Path("/dev/stdout"), "scores")

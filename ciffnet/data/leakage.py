@@ -1,0 +1,110 @@
+"""What one set of images has in common with another, for `--extra` and for scoring alike."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+
+from ciffnet_support.errors import counted
+from tfrecords_tools.near_duplicates import copies_between
+from tfrecords_tools.records import Records
+from tfrecords_tools.table import image_key
+
+# An image that has several things in common is counted under the first of these.
+CONTENT, NAME, PICTURE, LESION, PATIENT, SIBLING = REASONS = (
+    "by content", "by name", "by near-duplicate picture", "by lesion", "by patient",
+    "by a patient or lesion shared with one of those",
+)  # fmt: skip
+# Unrelated sources count their images and patients alike: 1, 0002, IMG_0003, P4.
+_SERIAL = r"(?i)(img|image|dsc[nf]?|photo|p|patient|l|lesion)?[ _-]?\d{1,6}"
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The links from a set of `size` images to a known set.
+
+    `links` has, for each reason, pairs of a row of the known set and a row of the other. Where many known
+    rows share an id, the first stands for them all: no split parts them.
+    """
+
+    size: int
+    links: dict[str, np.ndarray]
+    caveats: tuple[str, ...] = ()
+
+    def reasons(self, known_rows: np.ndarray) -> np.ndarray:
+        """For each image, what links it to any of `known_rows`, or "" if nothing does."""
+        found = np.full(self.size, "", dtype=object)
+        for reason in reversed(REASONS):
+            if (pairs := self.links.get(reason)) is not None:
+                found[pairs[np.isin(pairs[:, 0], known_rows), 1]] = reason
+        return found
+
+
+def tally(reasons: np.ndarray) -> str:
+    """`Overlap.reasons` in words, such as "3 by name, 12 by patient"."""
+    counts = Counter(reasons)
+    return ", ".join(f"{counts[reason]:,} {reason}" for reason in REASONS if counts[reason])
+
+
+@lru_cache(maxsize=1)  # Every fold asks, and the answer takes a pass over all the pictures.
+def between(known: Records, other: Records) -> Overlap:
+    """Compare two record sets by content, name, picture, lesion and patient."""
+    return by_ids(known.rows, other.rows, copies_between(known, other))
+
+
+def with_itself(records: Records) -> Overlap:
+    """What `between` would find in two copies of one record set, without reading a picture."""
+    return Overlap(len(records), {CONTENT: np.arange(len(records)).repeat(2).reshape(-1, 2)})
+
+
+def by_ids(known: pd.DataFrame, other: pd.DataFrame, pictures: np.ndarray | None = None) -> Overlap:
+    """Compare two tables by the columns that `known` has. `pictures` are the pairs that look the same."""
+
+    def equal(*columns: str) -> np.ndarray:
+        pairs = [_equal(known[name], other[name]) for name in columns if name in known]
+        return np.concatenate([np.empty((0, 2), int), *pairs])
+
+    links = {CONTENT: equal("source_hash", "jpeg_hash"), LESION: equal("lesion_id")}
+    links[PICTURE] = equal() if pictures is None else pictures
+    # An image without a patient has an id made from its name, and names have their own rule.
+    patients = other["patient_id"].mask(other["patient_id"] == "image:" + other["image_name"], "")
+    links[PATIENT] = _equal(known["patient_id"], patients)
+    links[NAME], caveats = _namesakes(known, other, np.concatenate([links[CONTENT], links[PICTURE]]))
+    for reason, column in (PATIENT, "patient_id"), (LESION, "lesion_id"):
+        shared = other[column].iloc[links[reason][:, 1]]
+        if len(serial := shared[shared.str.fullmatch(_SERIAL)]):
+            caveats.append(
+                f"Both sets have a {column} such as {serial.iloc[0]!r}. If their sources only number alike, "
+                "put a prefix before the ids in one table."
+            )
+    return Overlap(len(other), links, tuple(caveats))
+
+
+def _equal(known: pd.Series, other: pd.Series) -> np.ndarray:
+    """Pair each row of `other` with the first row of `known` that has its value, unless that is blank."""
+    first = np.flatnonzero(~known.duplicated() & (known != ""))
+    place = pd.Index(known.iloc[first]).get_indexer(other)
+    return np.column_stack([first[place[place >= 0]], np.flatnonzero(place >= 0)])
+
+
+def _namesakes(known: pd.DataFrame, other: pd.DataFrame, copies: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """The pairs with one name, and a caveat if serial numbers were taken for a coincidence.
+
+    Those count only where most of them also show the same picture, as in two exports of one collection.
+    """
+    keys = [rows["image_name"].map(image_key) for rows in (known, other)]
+    stems = [key.str.replace(r".*/", "", regex=True) for key in keys]
+    # A name's folder is passed over only where the rest of it identifies the image.
+    telling = [stem.mask(stem.duplicated(keep=False) | stem.str.fullmatch(_SERIAL), "") for stem in stems]
+    pairs = np.unique(np.concatenate([_equal(*keys), _equal(*telling)]), axis=0)
+    serial = keys[1].str.fullmatch(_SERIAL).to_numpy(bool)[pairs[:, 1]]
+    confirmed = np.isin(pairs[serial] @ [len(other), 1], copies @ [len(other), 1])
+    if 2 * confirmed.sum() >= len(confirmed):
+        return pairs, []
+    example = other["image_name"].iloc[pairs[serial][~confirmed][0, 1]]
+    return pairs[~serial], [
+        f"Both sets have {counted(int((~confirmed).sum()), 'name')} such as {example!r}: a serial number "
+        "alone is not taken for the same image."
+    ]
