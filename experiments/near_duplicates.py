@@ -48,7 +48,7 @@ def accuracy(
     table: Annotated[Path, Option(help="A table with their lesion_id.")],
     copies: Annotated[int, Option(help="How many of them to copy.")] = 2000,
 ) -> None:
-    """The share of copies that are found, and the images that match another lesion's or their own lesion's."""
+    """Count the copies that are found, and the images that match another of the set."""
     rng = np.random.default_rng(0)
     with sources.open_source(images) as files:
         names, contents = [file.path.stem for file in files], [file.read() for file in files]

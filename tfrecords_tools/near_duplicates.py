@@ -103,27 +103,33 @@ def _views_among(viewed: Signatures, whole: Signatures) -> np.ndarray:
         view, other = (part := pairs[start : start + (1 << 16)]).T
         coarse = np.einsum("ij,ij->i", outline[view], whole.outline[other, 0])
         cosines = np.column_stack([coarse, _correlation(detail[view], whole.detail[other, 0])])
-        kept.append(part[(cosines[:, None] >= THRESHOLDS).all(axis=2).any(axis=1)])
+        kept.append(part[(cosines[:, None] >= np.array(THRESHOLDS)).all(axis=2).any(axis=1)])
     return np.concatenate(kept) // [viewed.outline.shape[1], 1]
 
 
 def _candidates(queries: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Pairs of vectors that may be close, by random hyperplanes and sorting (Charikar, 2002).
+    """Pairs of outlines that are close enough for some threshold, found without trying all.
 
-    Each query meets a fixed number of neighbours, so the work is n log n however alike the pictures are.
+    Outlines are sorted by their sides of random hyperplanes, and each query meets a fixed number of
+    neighbours in that order. So the work is n log n, however alike the pictures are.
     """
     rng, found = np.random.default_rng(0), []
+    among, least = np.ascontiguousarray(among), min(outline for outline, _ in THRESHOLDS)
     for _ in range(_ORDERS):
         planes = rng.standard_normal((queries.shape[1], 64), np.float32)
         asked, codes = (
             np.packbits(vectors @ planes > 0, axis=1).view(">u8")[:, 0].astype(np.uint64)
             for vectors in (queries, among)
         )
-        order = np.argsort(codes, kind="stable")
-        places = np.searchsorted(codes[order], asked)[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS)
-        near = order[places.clip(0, len(order) - 1)]
-        query, slot = np.nonzero(np.bitwise_count(codes[near] ^ asked[:, None]) <= _MOST_DIFFERING_BITS)
-        found.append(query * len(among) + near[query, slot])
+        order, turns = np.argsort(codes, kind="stable"), np.argsort(asked)
+        codes, asked = codes[order], asked[turns]
+        places = np.searchsorted(codes, asked)
+        for step in range(-_NEIGHBOURS, _NEIGHBOURS):
+            near = (places + step).clip(0, len(codes) - 1)
+            hopeful = np.bitwise_count(codes[near] ^ asked) <= _MOST_DIFFERING_BITS
+            query, other = turns[hopeful], order[near[hopeful]]
+            close = np.einsum("ij,ij->i", queries[query], among[other]) >= least
+            found.append(query[close] * len(among) + other[close])
     return np.column_stack(np.divmod(np.unique(np.concatenate(found)), len(among)))
 
 

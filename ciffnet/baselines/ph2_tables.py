@@ -60,10 +60,8 @@ def ph2_baselines(
     names = f"tables{suffix}.csv", f"tables{suffix}.md", f"regions{suffix}.png"
     table, summary, picture = places = [Path(out, name) for name in names]
     # `out` may lie inside the PH2 folder, where an earlier run's results are no inputs.
-    inputs = [file for file in Path(ph2).rglob("*") if file.name.upper().startswith(("IMD", "PH2"))]
-    guard_outputs(
-        files={f"--out's {place.name}": place for place in places}, inputs=filter(Path.is_file, inputs)
-    )
+    inputs = [file for file in Path(ph2).rglob("*.*") if file.name.upper().startswith(("IMD", "PH2"))]
+    guard_outputs(files={f"--out's {place.name}": place for place in places}, inputs=inputs)
     origin = np.append(np.arange(originals), np.flatnonzero(data.diagnosis == MELANOMA))
 
     def image(row: int) -> np.ndarray:
