@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 
 from ciffnet_support.errors import InputError
-from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import is_stream, standard_descriptor
 
 # A folder that holds only these is empty: our unfinished work, and what a new file system starts with.
@@ -102,11 +101,6 @@ def require_unused(folder: Path) -> None:
     """Refuse to put an output folder in the place of anything that exists."""
     if not is_unused(folder):
         raise InputError(f"{folder} already exists and is not empty. Choose another --out, or remove it.")
-
-
-def require_file_place(path: Path, inputs: Sequence[Path] = ()) -> None:
-    """`guard_outputs`, for a command that writes one file."""
-    guard_outputs(files={"The output": path}, inputs=inputs)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -16,9 +16,10 @@ from tfrecords_tools.folds import assign_folds
 from tfrecords_tools.table import read_table
 
 
-def test_lesion_count_alone_scores_0_721(sample_data):
+def test_lesion_count_alone_scores_0_721(sample_data, tmp_path):
     table = sample_data / "isic2020/tables/train.csv"
-    result = api.evaluate(predictions=table, table=table, resamples=100)
+    pd.read_csv(table)[["image_name"]].assign(score=0.5).to_csv(tmp_path / "scores.csv", index=False)
+    result = api.evaluate(predictions=tmp_path / "scores.csv", table=table, resamples=100)
     assert (round(result["count_only_auc"], 3), result["positives"], result["patients"]) == (0.721, 584, 2056)
 
 

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from ciffnet_support.errors import listing
+from ciffnet_support.errors import counted, listing
 from ciffnet_support.terminal import say, show_table
-from tfrecords_tools.wording import counted
 
 if TYPE_CHECKING:
     from tfrecords_tools.records import Records

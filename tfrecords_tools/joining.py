@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
+from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import (
     MISSING,
@@ -19,7 +19,6 @@ from tfrecords_tools.delimited import (
 )
 from tfrecords_tools.label_columns import as_binary
 from tfrecords_tools.names import image_key
-from tfrecords_tools.wording import counted
 
 Names = Mapping[str, Sequence[str]]  # the columns that may hold each role, in order of precedence
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
+from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.terminal import note
 from tfrecords_tools.diagnoses import BY_CODE, Vocabulary, word_key
 from tfrecords_tools.label_columns import (
@@ -19,7 +19,6 @@ from tfrecords_tools.label_columns import (
     LabelColumns,
     find_label_columns,
 )
-from tfrecords_tools.wording import counted
 
 Positive = Literal["melanoma", "malignant"]
 UNLABELLED = -1

@@ -11,9 +11,17 @@ from typing import Any, get_args
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from ciffnet_support.atomic import atomic_write, remove_drafts, require_unused, write_json, write_text
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.paths import PathLike
+from ciffnet_support.atomic import (
+    atomic_write,
+    partial_folder,
+    remove_drafts,
+    require_unused,
+    write_json,
+    write_text,
+)
+from ciffnet_support.errors import InputError, counted, listing
+from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note, progress
 from tfrecords_tools import folds as folding
 from tfrecords_tools import limits, schema, sources, staging
@@ -23,7 +31,6 @@ from tfrecords_tools.names import UNREAD_FORMATS, image_key
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import ALIASES, Table, one_patient, read_table
-from tfrecords_tools.wording import counted
 
 _SHARD_BYTES = 128 << 20
 _SKIP_HINT = "--skip-bad leaves such images out, and records that it did."
@@ -51,6 +58,7 @@ def prepare(
         raise InputError(f"--folds must be 1 or more and --seed 0 or more, not {folds} and {seed}.")
     if geometry not in get_args(Geometry) or positive not in get_args(Positive):
         raise InputError("--geometry must be crop or squash, and --positive melanoma or malignant.")
+    guard_outputs(folders={"--out": out}, inputs=[images, *as_paths(table)])
     parsed = read_table(table, positive, columns, diagnoses=diagnoses, drop_marked=True)
     _check_name_column(parsed, columns or {})
     if "fold" in parsed.rows:
@@ -136,7 +144,7 @@ def _build(
         return done
     require_unused(out)
     out = out.resolve()
-    work = out.with_name(f".{out.name}.partial")
+    work = partial_folder(out)
     work.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(work / "lock", timeout=0):

@@ -13,13 +13,13 @@ from joblib import cpu_count
 from PIL import Image
 
 from ciffnet_support.atomic import atomic_write, write_json
+from ciffnet_support.errors import counted
 from ciffnet_support.terminal import note, progress
 from tfrecords_tools import limits, pixels
 from tfrecords_tools.budget import Budget
 from tfrecords_tools.names import UNREAD_FORMATS
 from tfrecords_tools.schema import content_hash
 from tfrecords_tools.sources import ImageFile
-from tfrecords_tools.wording import counted
 
 IMAGES_PER_PIECE = 256
 # These keep memory from growing with the number of cores.

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ciffnet_support.terminal import note
+from tfrecords_tools.command import DiagnosisFlags
 
 
 def evaluate(
@@ -28,13 +29,14 @@ def evaluate(
         list[str] | None,
         Option(metavar="ROLE=NAME", help="Name the file's score, or a table's column as for prepare."),
     ] = None,
+    diagnosis: DiagnosisFlags = None,
     allow_missing: Annotated[
         bool, Option("--allow-missing", help="Leave out the table's rows that --predictions lacks.")
     ] = False,
 ) -> None:
     """Measure a run or a file of scores, with intervals, and say whether context helps."""
     from ciffnet.reporting import job, tables
-    from tfrecords_tools.table import parse_columns
+    from tfrecords_tools.table import parse_columns, parse_diagnoses
 
     result = job.evaluate(
         run,
@@ -48,6 +50,7 @@ def evaluate(
         records=records,
         positive=positive,
         columns=parse_columns(column or []),
+        diagnoses=parse_diagnoses(diagnosis or []),
         allow_missing=allow_missing,
     )
     if as_json:

@@ -54,7 +54,9 @@ def make_split(records: Records, extra: Records | None, fold: int, config: Confi
                 "training on all training patients for the set epochs, scheduled by the training loss."
             )
     elif monitor == "fold":
-        remarks.append("The schedule and the choice of epoch watch the reported fold: its AUC is optimistic.")
+        remarks.append(
+            "The schedule and the choice of epoch follow the reported fold: its AUC is optimistic."
+        )
     single_images = train
     if config.withhold:
         single_images = train[

@@ -11,12 +11,12 @@ from ciffnet.evaluation import controls, diagnostics
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, with_intervals
 from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import auc
-from ciffnet.reporting.tables import OPTIMISTIC, counted
+from ciffnet.reporting.tables import OPTIMISTIC
 from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import baseline_predictions, control_predictions, models_of
-from ciffnet_support.atomic import require_file_place
-from ciffnet_support.errors import InputError, listing
+from ciffnet_support.errors import InputError, counted, listing
+from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
 from tfrecords_tools.labels import Positive
 
@@ -37,6 +37,7 @@ def evaluate(
     records: PathLike | None = None,
     positive: Positive | None = None,
     columns: Mapping[str, str] | None = None,
+    diagnoses: Mapping[str, str] | None = None,
     allow_missing: bool = False,
 ) -> dict[str, Any]:
     """Return what `ciffnet evaluate --json` prints. The arguments are its flags."""
@@ -52,15 +53,15 @@ def evaluate(
         raise InputError(f"--positive must be {' or '.join(get_args(Positive))}, not {positive!r}.")
     needs = {
         "--phase": (phase is not None, "--run", run),
-        "--records": (records is not None, "--run and --report", run and report),
+        "--records": (records is not None, "--run", run),
         "--column": (bool(columns), "--predictions", predictions),
+        "--diagnosis": (bool(diagnoses), "--predictions", predictions),
         "--allow-missing": (allow_missing, "--predictions", predictions),
     }
     for flag, (given, partner, present) in needs.items():
         if given and not present:
             raise InputError(f"{flag} has a use only with {partner}. Leave it out.")
-    if report:
-        require_file_place(Path(report), [*tables, *as_paths(predictions or [])])
+    guard_outputs(files={"--report": report}, inputs=[run, records, predictions, *tables])
     opened = None if run is None else Run(run)
     if opened:
         _check_run(opened, positive, records)
@@ -69,7 +70,7 @@ def evaluate(
         result: dict[str, Any] = {"name": opened.path.resolve().name}
     else:
         path = Path(predictions or "")
-        read = score_files.from_file(path, tables, positive or "melanoma", columns, allow_missing)
+        read = score_files.from_file(path, tables, positive or "melanoma", columns, allow_missing, diagnoses)
         rows = read.rows
         result = {"name": path.name, "score_column": read.column, "left_out": read.left_out}
         result["positives_left_out"] = read.positives_left_out

@@ -8,6 +8,7 @@ from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import MEASURES, shown
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import models_of
+from ciffnet_support.errors import counted
 from ciffnet_support.terminal import is_brief, say, show_table
 
 Result = dict[str, Any]
@@ -17,10 +18,6 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[Any]]
     title: str
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def bounded(figures: Result, name: str = "auc") -> str:

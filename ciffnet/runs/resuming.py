@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from ciffnet.config import Config, check_backbone
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Description, RecordsNote, Run
-from ciffnet_support.atomic import atomic_write, remove_drafts
+from ciffnet_support.atomic import atomic_write, is_unused, remove_drafts
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.paths import PathLike
 from ciffnet_support.quiet_tensorflow import start_tensorflow
@@ -88,7 +88,7 @@ def labelled_records(main: Records, extra: PathLike | None) -> tuple[Records, Re
 def holding(path: Path, folds: Sequence[int]) -> Iterator[None]:
     """Claim folds for this process. The system releases them if it dies."""
     ours = existing(path) or folder.lock_path(path, "run").parent.exists()
-    if path.exists() and not ours and (not path.is_dir() or any(path.iterdir())):
+    if not ours and not is_unused(path):
         raise InputError(f"{path} exists and is not a run. Choose another --run.")
     with ExitStack() as stack:
         for fold in folds:

@@ -41,11 +41,12 @@ def from_file(
     positive: Positive,
     columns: Mapping[str, str] | None = None,
     allow_missing: bool = False,
+    diagnoses: Mapping[str, str] | None = None,
 ) -> ScoreFile:
     """Read a file of scores. `columns` may name its `score`, besides the table's columns."""
     named = {column_key(role): name for role, name in (columns or {}).items()}
     asked = named.pop("score", None)
-    table = read_table(tables, positive, named)
+    table = read_table(tables, positive, named, diagnoses=diagnoses)
     if not table.label_source:
         raise InputError(f"{tables[0]} has no labels. Name their column with --column target=NAME.")
     whole = _counted(table.rows.rename(columns={"target": "label"}))

@@ -90,7 +90,7 @@ def save(path: Path, arrays: Arrays) -> None:
 
 def load(path: Path) -> Arrays:
     try:
-        with np.load(path, allow_pickle=False) as stored:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             return dict(stored)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from None

@@ -13,6 +13,7 @@ from ciffnet.runs.folder import Run
 from ciffnet.runtime.cluster import cluster, role
 from ciffnet_support.atomic import remove_drafts, write_text
 from ciffnet_support.errors import InputError, RunError
+from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import to_csv
@@ -46,6 +47,7 @@ def train(
     path, source = Path(run), Run(init_from) if init_from else None
     if source and source.path.resolve() == path.resolve():
         raise InputError("--init-from must be another run than --run.")
+    guard_outputs(folders={"--run": path})
     main, more = resuming.open_records(path, records, extra, source, settings)
     planned = resuming.preview(path, main, more, settings, source)
     folds, last = (

@@ -66,10 +66,13 @@ class Loop:
             self.history.append(logs)
             if self.validate and self.chosen_epoch == epoch + 1:
                 self.best = weights.snapshot(self.trained)
+            logs = {
+                name: value for name, value in logs.items() if name != "epoch"
+            }  # Keras passes that apart.
             self.plateau.on_epoch_end(epoch, dict(logs))
             self._save()
-            hooks.on_epoch_end(epoch, dict(logs))
-        hooks.on_train_end(dict(self.history[-1]) if self.history else None)
+            hooks.on_epoch_end(epoch, logs)
+        hooks.on_train_end()
         if self.best:
             weights.restore(self.trained, self.best, self.checkpoint)
         return self.history

@@ -35,7 +35,6 @@ def test_no_argument_is_ignored(arguments, message):
         api.evaluate(**arguments)
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")  # np.load leaves a broken archive open.
 def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsys):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     page, attention = tmp_path / "report.html", tmp_path / "run/fold0/phase3/attention.npz"

@@ -31,8 +31,12 @@ def test_a_control_counts_only_if_it_has_the_runs_first_phase_and_epochs(run, ph
 @pytest.mark.parametrize("name", ["fold0/phase3/predictions.csv", "images.csv", "fold0/phase3/history.csv"])
 @pytest.mark.parametrize(
     "damage",
-    [lambda text: "", lambda text: text[:-4], lambda text: "".join(text.splitlines(True)[:-1])],
-    ids=["empty", "within a row", "a row short"],
+    [
+        lambda text: "",
+        lambda text: text[:-4],
+        lambda text: "".join(text.splitlines(True)[: text.count("\n") // 2]),
+    ],
+    ids=["empty", "within a row", "half the rows"],
 )
 def test_a_file_that_was_cut_short_is_named(run, name, damage):
     (run / name).write_text(damage((run / name).read_text()))

@@ -69,7 +69,8 @@ def test_class_weights_give_the_positives_their_share_of_the_loss(cohort):
         "imbalance": "weights",
         "positive_share": 0.3,
     }
-    network = new_network(1, SMALL | settings | {"batch_size": 40})
+    with cluster().strategy.scope():
+        network = new_network(1, SMALL | settings | {"batch_size": 40})
     network.parts["classifier"].get_layer("logit").bias.assign([2.0])  # Its kernel is 0, so each logit is 2.
     task = Task(network, Images([records], 32, network.config), rows, records.rows, cluster())
     loss = task.run_epoch(task.step(), task.batches(np.random.default_rng(0)), "")
