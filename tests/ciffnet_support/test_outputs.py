@@ -6,7 +6,7 @@ import pytest
 
 from ciffnet import api, cli
 from ciffnet.runs.folder import Run, lock_path
-from ciffnet_support.atomic import atomic_write, partial_folder, require_file_place, write_text
+from ciffnet_support.atomic import atomic_write, partial_folder, write_text
 from ciffnet_support.errors import InputError, counted
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.program import make_app
@@ -63,7 +63,7 @@ def test_a_runs_own_files_are_guarded_and_other_names_are_free(here):
     ]
     for path in [*filter(Path.is_file, run.path.rglob("*")), *later]:
         with pytest.raises(InputError, match="among the files of the run"):
-            require_file_place(path)
+            guard_outputs(files={"--out": path})
     write_text(Path("other/run.json"), "{}")  # Another tool's file of this name does not make a run.
     for free in (
         "run/submission.csv",
@@ -112,7 +112,7 @@ def test_a_fifo_and_standard_output_are_written_to(tmp_path, capfd):
         assert reader.read() == b"scores"
     assert fifo.is_fifo() and list(tmp_path.iterdir()) == [fifo]
     os.write(1, b"before ")  # pytest has redirected it to a file, as a shell's `>` would.
-    require_file_place(Path("/dev/stdout"))
+    guard_outputs(files={"--out": "/dev/stdout"})
     write_text(Path("/dev/stdout"), "scores")
     os.write(1, b" after")
     assert capfd.readouterr().out == "before scores after"

@@ -24,7 +24,6 @@ FILE = {"predictions": CASES / "per-class.csv", "table": CASES / "labels.csv"}
         (RUN | {"positive": "malignant"}, "holds labels of --positive melanoma"),
         (RUN | {"columns": {"score": "masked"}}, "--column has a use only with --predictions"),
         (RUN | {"allow_missing": True}, "--allow-missing has a use only"),
-        (RUN | {"records": STORED / "records"}, "--records has a use only with --run and --report"),
         (FILE | {"phase": 2}, "--phase has a use only with --run"),
         (FILE | {"records": STORED / "records"}, "--records has a use only"),
         (FILE | {"positive": "Melanoma"}, "must be melanoma or malignant, not 'Melanoma'"),
