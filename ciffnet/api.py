@@ -3,18 +3,23 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ciffnet.baselines.on_folds import baselines
 from ciffnet.baselines.ph2_tables import ph2_baselines
+from ciffnet.blending import job as blending
 from ciffnet.config import LARGEST_CONTEXT
 from ciffnet.inference.saved_model import export
 from ciffnet.inference.submission import open_inputs, remark
+from ciffnet.reporting.comparing import compare
 from ciffnet.reporting.job import evaluate
 from ciffnet.reporting.report import write_patient_report
 from ciffnet.runs.folder import Run, describe_choice
+from ciffnet.runs.members import read_members
+from ciffnet.runs.score_files import read_submission
 from ciffnet.runtime.cluster import cluster
 from ciffnet.training.job import train
 from ciffnet_support.atomic import write_text
@@ -23,12 +28,16 @@ from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import column_key, to_csv
+from tfrecords_tools.labels import Positive
 from tfrecords_tools.preparation import prepare
+from tfrecords_tools.records import Records
+from tfrecords_tools.table import read_table
 
 __all__ = [
     "InputError", "RunError",
-    "baselines", "evaluate", "export", "ph2_baselines", "predict", "prepare", "train",
+    "baselines", "blend", "compare", "evaluate", "export", "ph2_baselines", "predict", "prepare", "train",
 ]  # fmt: skip
+_NOT_IN_TESTS = ("score", "target", "diagnosis", "fold")
 
 
 def predict(
@@ -90,3 +99,42 @@ def predict(
             found, alone = ensemble.score(own, context), ensemble.score(own, 0).probability
             write_patient_report(inputs, own, *found, alone, describe_choice(chosen), Path(report))
     return submission
+
+
+def blend(
+    run: PathLike | Sequence[PathLike] = (),
+    *,
+    out: PathLike,
+    predictions: PathLike | Sequence[PathLike] = (),
+    table: PathLike | Sequence[PathLike] = (),
+    no_metadata: bool = False,
+    submission: PathLike | Sequence[PathLike] = (),
+    test_table: PathLike | None = None,
+    test_records: PathLike | None = None,
+    positive: Positive | None = None,
+    columns: Mapping[str, str] | None = None,
+    diagnoses: Mapping[str, str] | None = None,
+    allow_missing: bool = False,
+) -> dict[str, Any]:
+    """Write the blend, and return the figures of its `blend.json`. The arguments are the command's flags."""
+    runs, files, tables, submissions = map(as_paths, (run, predictions, table, submission))
+    if submissions or test_table or test_records:
+        if len(submissions) != len(files) or (runs and not test_records):
+            raise InputError(
+                "Give one --submission for each --predictions, and --test-records for any --run."
+            )
+        if not (no_metadata or test_table or test_records):
+            raise InputError("The blend uses the test images' metadata. Give --test-table, or --no-metadata.")
+    inputs = [*runs, *files, *tables, *submissions, test_table, test_records]
+    guard_outputs(files={f"--out ({name})": Path(out, name) for name in blending.FILES}, inputs=inputs)
+    members = read_members(runs, files, tables, positive, columns, diagnoses, allow_missing)
+    tests, test_rows = [read_submission(path, positive or "melanoma") for path in submissions], None
+    if test_records:
+        test_rows = Records(test_records).rows
+        tests = [predict(one, records=test_records).set_index("image_name")["target"] for one in runs] + tests
+    if test_table:
+        named = {
+            role: name for role, name in (columns or {}).items() if column_key(role) not in _NOT_IN_TESTS
+        }
+        test_rows = read_table([Path(test_table)], None, named).rows
+    return blending.blend(members, Path(out), not no_metadata, tests, test_rows)

@@ -1,11 +1,12 @@
 """The `ciffnet` program. Commands import their work only when they run, so that `--help` is quick."""
 
-from ciffnet.cli import baselines, demo, evaluate, export, predict, train
+from ciffnet.cli import baselines, blend, compare, demo, evaluate, export, predict, train
 from ciffnet_support.program import run_command
 from tfrecords_tools.command import prepare
 
 COMMANDS = (
-    demo.demo, prepare, train.train, predict.predict, export.export, evaluate.evaluate, baselines.baselines,
+    demo.demo, prepare, train.train, predict.predict, export.export, evaluate.evaluate,
+    compare.compare, blend.blend, baselines.baselines,
 )  # fmt: skip
 
 

@@ -22,8 +22,8 @@ class Plot(NamedTuple):
     svg: str  # in base 64
 
 
-def _axes(across: str, up: str) -> Axes:
-    axes = Figure(figsize=(4.4, 3.4), layout="constrained").subplots()
+def _axes(across: str, up: str, height: float = 3.4) -> Axes:
+    axes = Figure(figsize=(4.4, height), layout="constrained").subplots()
     axes.set(xlabel=across, ylabel=up)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
@@ -86,6 +86,25 @@ def gains(controls: Mapping[str, Any]) -> Plot:
     return _finish(
         axes, "Gain over each control." + " The verdict rests on the blue ones." * ("no_context" in shown)
     )
+
+
+def forest(models: Sequence[Mapping[str, Any]]) -> Plot:
+    axes = _axes("gain in AUC within folds", "", height=max(0.8 + 0.4 * len(models), 2))
+    for place, one in enumerate(models):
+        axes.plot(one["gain_ci"] or [], [place] * len(one["gain_ci"] or []), color="C0")
+        axes.plot(one["gain"] or 0, place, "o" if one["gain"] is not None else "", color="C0")
+        axes.text(
+            0.02,
+            place - 0.2,
+            one["name"],
+            transform=axes.get_yaxis_transform(),
+            fontsize="small",
+            parse_math=False,
+        )
+    axes.axvline(0, color="lightgrey", zorder=0)
+    axes.set(yticks=[], ylim=(len(models) - 0.5, -0.7))
+    axes.spines["left"].set_visible(False)
+    return _finish(axes, "Gain over the first model, with paired 95% intervals")
 
 
 def context_sizes(sizes: Sequence[Mapping[str, Any]]) -> Plot:

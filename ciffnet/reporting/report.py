@@ -21,7 +21,7 @@ from tfrecords_tools.records import Records
 _MOST_LESIONS = 250
 
 
-def _write(template: str, path: Path, **content: Any) -> None:
+def write_page(template: str, path: Path, **content: Any) -> None:
     pages = Environment(loader=PackageLoader("ciffnet.reporting"), autoescape=True, undefined=StrictUndefined)
     write_text(path, pages.get_template(template).render(version=__version__, **content))
 
@@ -53,7 +53,7 @@ def write_report(
         except InputError as error:
             absent = "There is no gallery: the run's images or its attention weights could not be read."
             note(f"Warning: the report has no gallery. {error}")
-    _write(
+    write_page(
         "report.html.j2",
         path,
         result=result,
@@ -91,4 +91,6 @@ def write_patient_report(
     ]
     facts = {"patient": patient_name(patient), "lesions": len(rows), "models": models}
     synthetic = patient.startswith("SYNTHETIC")
-    _write("patient.html.j2", path, cases=cases, thumbnails=gallery.thumbnails, synthetic=synthetic, **facts)
+    write_page(
+        "patient.html.j2", path, cases=cases, thumbnails=gallery.thumbnails, synthetic=synthetic, **facts
+    )

@@ -85,6 +85,27 @@ def _controls(result: Result) -> Table:
     return Table(["", *aucs.values(), "the model's gain over it"], rows, title)
 
 
+def gains_table(models: list[Result], title: str) -> Table:
+    rows = [
+        [one["name"], bounded(one), shown(one[WITHIN]), signed(one["gain"], one["gain_ci"])] for one in models
+    ]
+    rows[0][-1] = ""
+    return Table(
+        ["", "pooled AUC", "within folds", "gain over the first"], rows, f"{title}, with 95% intervals"
+    )
+
+
+def comparison_tables(result: Result) -> list[Table]:
+    counts = [counted(result[f"{noun}s"], noun) for noun in ("image", "patient", "positive")]
+    pairs = enumerate(zip(result["models"], result["rank_correlation"], strict=True), 1)
+    rows = [[f"{n}. {one['name']}", *(shown(value, 2) for value in values)] for n, (one, values) in pairs]
+    header = ["", *map(str, range(1, len(rows) + 1))]
+    return [
+        gains_table(result["models"], ", ".join(counts)),
+        Table(header, rows, "Correlation of ranks within folds"),
+    ]
+
+
 def _thresholds(result: Result) -> Table:
     points = {"0.5": result["at_half"]}
     if chosen := result["at_sensitivity"]:

@@ -21,6 +21,8 @@ from tfrecords_tools.delimited import column_key, numbers, spreadsheet_plain
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.table import ALIASES, image_key, read_named, read_table
 
+_DESCRIBING = {alias for aliases in ALIASES.values() for alias in aliases}
+
 
 class ScoreFile(NamedTuple):
     rows: pd.DataFrame
@@ -29,10 +31,33 @@ class ScoreFile(NamedTuple):
     positives_left_out: int
 
 
+class Labels(NamedTuple):
+    rows: pd.DataFrame
+    keys: pd.Index  # each row's `image_key`
+    positive: Positive
+    columns: dict[str, str]  # by role, which may also be a file's `score`
+
+
 def from_run(run: Run, phase: int) -> pd.DataFrame:
     scores = run.predictions(phase).rename(columns={"target": "score"})
     metadata = run.images[["image_name", "sex", "age", "site"]]
     return _counted(scores.merge(metadata, on="image_name", validate="1:1"))
+
+
+def read_labels(
+    tables: Sequence[Path],
+    positive: Positive,
+    columns: Mapping[str, str] | None,
+    diagnoses: Mapping[str, str] | None,
+) -> Labels:
+    named = {column_key(role): name for role, name in (columns or {}).items()}
+    table = read_table(
+        tables, positive, {k: v for k, v in named.items() if k != "score"}, diagnoses=diagnoses
+    )
+    if not table.label_source:
+        raise InputError(f"{tables[0]} has no labels. Name their column with --column target=NAME.")
+    rows = _counted(table.rows.rename(columns={"target": "label"}))
+    return Labels(rows, pd.Index(rows["image_name"].map(image_key)), positive, named)
 
 
 def from_file(
@@ -44,13 +69,20 @@ def from_file(
     diagnoses: Mapping[str, str] | None = None,
 ) -> ScoreFile:
     """Read a file of scores. `columns` may name its `score`, besides the table's columns."""
-    named = {column_key(role): name for role, name in (columns or {}).items()}
+    return beside_labels(path, read_labels(tables, positive, columns, diagnoses), allow_missing)
+
+
+def read_submission(path: Path, positive: Positive) -> pd.Series:
+    """A file of test scores, by image name."""
+    cells = read_named(path)
+    cells = cells.set_axis(cells["image_name"].to_numpy()).drop(columns=list(_DESCRIBING), errors="ignore")
+    [column] = score_columns.choose(path, cells, np.full(len(cells), -1), positive, None)
+    return pd.Series(_finite(cells[column], path), cells.index)
+
+
+def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
+    whole, keys, positive, named = table.rows, table.keys, table.positive, dict(table.columns)
     asked = named.pop("score", None)
-    table = read_table(tables, positive, named, diagnoses=diagnoses)
-    if not table.label_source:
-        raise InputError(f"{tables[0]} has no labels. Name their column with --column target=NAME.")
-    whole = _counted(table.rows.rename(columns={"target": "label"}))
-    keys = whole["image_name"].map(image_key)
     cells = _without_header(path, set(keys))
     if cells is None:
         cells = _with_header(path, column_key(named.get("image_name", "")))
@@ -69,8 +101,7 @@ def from_file(
     cells = cells.loc[keys[scored]].set_axis(rows["image_name"].to_numpy())
     labels = rows["label"].to_numpy()
 
-    described = {alias for aliases in ALIASES.values() for alias in aliases}
-    described |= {column_key(name) for role, name in named.items() if role != "target"}
+    described = _DESCRIBING | {column_key(name) for role, name in named.items() if role != "target"}
     # A file that describes its images is a table, and its `target` of 0 and 1 is then a label.
     is_table = "target" in cells and bool({"sex", "diagnosis", *ALIASES["age"]}.intersection(cells))
     if (

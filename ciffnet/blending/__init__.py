@@ -1,0 +1,1 @@
+"""Many models' scores to one."""

@@ -1,0 +1,48 @@
+"""The `blend` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ciffnet.cli import flags
+from ciffnet_support.terminal import say, show_table
+from tfrecords_tools.command import DiagnosisFlags
+
+
+def blend(
+    out: Annotated[Path, Option(help="The folder to write.")],
+    run: flags.Runs = None,
+    predictions: flags.ScoreFiles = None,
+    table: flags.LabelTables = None,
+    no_metadata: Annotated[bool, Option("--no-metadata", help="Blend the scores alone.")] = False,
+    submission: Annotated[
+        list[Path] | None, Option(help="Test scores, once for each --predictions and in their order.")
+    ] = None,
+    test_table: Annotated[Path | None, Option(help="The test images' patients and metadata.")] = None,
+    test_records: Annotated[Path | None, Option(help="Test records, which each --run scores.")] = None,
+    positive: flags.Positive = None,
+    column: flags.ScoreColumns = None,
+    diagnosis: DiagnosisFlags = None,
+    allow_missing: flags.AllowMissing = False,
+) -> None:
+    """Weigh several models' scores into one, with cross-fitted figures and a submission."""
+    from ciffnet import api
+    from ciffnet.reporting.tables import gains_table
+
+    result = api.blend(
+        run or [],
+        predictions=predictions or [],
+        out=out,
+        no_metadata=no_metadata,
+        submission=submission or [],
+        test_table=test_table,
+        test_records=test_records,
+        **flags.reading(table, positive, column, diagnosis, allow_missing),
+    )
+    weights = [[name, f"{weight:+.3f}"] for name, weight in result["weights"].items()]
+    show_table(["member", "weight"], weights, "Log-odds per standard deviation of the member's normal score")
+    show_table(*gains_table(result["blends"], "Each fitted on the other folds"))
+    say("\n".join(result["notes"]))
+    files = "oof.csv and submission.csv" if submission or test_records else "oof.csv"
+    say(f"The last row's blend is in {out}, as {files}.")

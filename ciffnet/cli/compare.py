@@ -1,0 +1,37 @@
+"""The `compare` command."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ciffnet.cli import flags
+from ciffnet_support.terminal import note, say, show_table
+from tfrecords_tools.command import DiagnosisFlags
+
+
+def compare(
+    run: flags.Runs = None,
+    predictions: flags.ScoreFiles = None,
+    table: flags.LabelTables = None,
+    as_json: flags.Json = False,
+    report: Annotated[Path | None, Option(metavar="HTML", help="Write a page with a forest plot.")] = None,
+    positive: flags.Positive = None,
+    column: flags.ScoreColumns = None,
+    diagnosis: DiagnosisFlags = None,
+    allow_missing: flags.AllowMissing = False,
+) -> None:
+    """Measure runs and files of scores on the same images, each with its gain over the first."""
+    from ciffnet.reporting import comparing, tables
+
+    reading = flags.reading(table, positive, column, diagnosis, allow_missing)
+    result = comparing.compare(run or [], predictions=predictions or [], report=report, **reading)
+    if as_json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        for one in tables.comparison_tables(result):
+            show_table(*one)
+        say("\n".join(result["notes"]))
+    if report:
+        note(f"The report is {report}.")

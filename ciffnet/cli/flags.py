@@ -1,0 +1,34 @@
+"""The flags by which `evaluate`, `compare` and `blend` read scores and their labels."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+Runs = Annotated[list[Path] | None, Option(help="A run, at its last phase. Repeat it for more.")]
+ScoreFiles = Annotated[list[Path] | None, Option(help="A file of out-of-fold scores. Repeat it for more.")]
+LabelTables = Annotated[list[Path] | None, Option(help="The labels and patients of --predictions.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Positive = Annotated[
+    Literal["melanoma", "malignant"] | None,
+    Option(help="What counts as positive.  [default: the run's, or melanoma]"),
+]
+ScoreColumns = Annotated[
+    list[str] | None,
+    Option(metavar="ROLE=NAME", help="Name the file's score, or a table's column as for prepare."),
+]
+AllowMissing = Annotated[bool, Option("--allow-missing", help="Leave out the images that lack a score.")]
+
+
+def reading(
+    table: list[Path] | None,
+    positive: str | None,
+    column: list[str] | None,
+    diagnosis: list[str] | None,
+    allow_missing: bool,
+) -> dict[str, Any]:
+    """These flags as the functions' keywords."""
+    from tfrecords_tools.table import parse_columns, parse_diagnoses
+
+    mappings = {"columns": parse_columns(column or []), "diagnoses": parse_diagnoses(diagnosis or [])}
+    return {"table": table or [], "positive": positive, "allow_missing": allow_missing, **mappings}
