@@ -102,8 +102,8 @@ def _views_among(viewed: Signatures, whole: Signatures) -> np.ndarray:
     for start in range(0, len(pairs), 1 << 16):
         view, other = (part := pairs[start : start + (1 << 16)]).T
         coarse = np.einsum("ij,ij->i", outline[view], whole.outline[other, 0])
-        cosines = np.column_stack([coarse, _correlation(detail[view], whole.detail[other, 0])])
-        kept.append(part[(cosines[:, None] >= np.array(THRESHOLDS)).all(axis=2).any(axis=1)])
+        fine = _correlation(detail[view], whole.detail[other, 0])
+        kept.append(part[np.any([(coarse >= least[0]) & (fine >= least[1]) for least in THRESHOLDS], axis=0)])
     return np.concatenate(kept) // [viewed.outline.shape[1], 1]
 
 
