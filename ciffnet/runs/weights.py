@@ -31,19 +31,22 @@ def _walk(layer: Any, path: str) -> Iterator[tuple[int, str]]:
     children = layer._flatten_layers(
         include_self=False, recursive=False
     )  # Only models list theirs in public.
-    for child, role in zip(children, _roles(children), strict=True):
+    for child, role in zip(children, _roles(children, layer.name), strict=True):
         yield from _walk(child, f"{path}/{role}")
     inherited = {id(variable) for child in children for variable in child.variables}
     own = [variable for variable in layer.variables if id(variable) not in inherited]
-    yield from ((id(variable), f"{path}/{role}") for variable, role in zip(own, _roles(own), strict=True))
+    yield from (
+        (id(variable), f"{path}/{role}") for variable, role in zip(own, _roles(own, layer.name), strict=True)
+    )
 
 
-def _roles(siblings: Sequence[Any]) -> Iterator[str]:
+def _roles(siblings: Sequence[Any], parent: str) -> Iterator[str]:
     """Their names. Where Keras made one up from a counter of the process, the count starts anew here."""
     seen: Counter[str] = Counter()
     for one in siblings:
-        stem = re.sub(r"_\d+$", "", one.name)
-        role = stem if stem.replace("_", "") == type(one).__name__.lower() else one.name
+        name = one.name.removeprefix(f"{parent}_")  # Some layers repeat their parent's name, made up or not.
+        stem = re.sub(r"_\d+$", "", name)
+        role = stem if stem.replace("_", "") == type(one).__name__.lower() else name
         seen[role] += 1
         yield role if seen[role] == 1 else f"{role}#{seen[role]}"
 

@@ -109,7 +109,8 @@ class BackbonePass:
                     changed.setdefault(n, after)
             return y
 
-        return (tf.recompute_grad(run) if recompute else run)(x, *(values[n] for n in learnt))
+        inputs = x, *(values[n] for n in learnt)
+        return tf.recompute_grad(run)(*_gradients_together(*inputs)) if recompute else run(*inputs)
 
     def _in_chunks(
         self, run: Callable[..., Any], chunks: int, values: Values, images: tf.Tensor, masks: Values
@@ -163,6 +164,15 @@ class BackbonePass:
             return tf.ensure_shape(done.concat(), (images.shape[0], *shape[1:])), gradient
 
         return whole(*(values[n] for n in learnt)), changed
+
+
+@tf.custom_gradient
+def _gradients_together(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+    """The same tensors, whose gradients are passed on only once all of them are ready.
+
+    Else TensorFlow may put off a block's weight gradients, and hold its maps while it recomputes the next.
+    """
+    return list(map(tf.identity, tensors)), lambda *gradients: tf.tuple(list(gradients))
 
 
 def run_nodes(block: Block, x: tf.Tensor, training: bool, masks: Mapping[int, tf.Tensor]) -> tf.Tensor:

@@ -11,6 +11,7 @@ from PIL import Image
 from ciffnet.api import InputError
 from ciffnet.config import APPLICATIONS, Config, check_backbone
 from ciffnet.models.backbones import REGISTRY, BackboneSpec, fetch_backbone, rebuild_backbone
+from ciffnet.runs import weights as weights_by_name
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float32")
 GET_FILE = "keras.src.utils.file_utils.get_file"
@@ -23,7 +24,8 @@ def assert_alike(ours, theirs):
 
 def restored(model, spec):
     again = rebuild_backbone(BackboneSpec.model_validate_json(json.dumps(spec.model_dump())))
-    again.set_weights(model.get_weights())
+    stored = weights_by_name.snapshot(weights_by_name.named({"backbone": model}))
+    weights_by_name.restore(weights_by_name.named({"backbone": again}), stored, "memory")
     return again
 
 
