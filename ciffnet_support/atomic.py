@@ -36,8 +36,7 @@ def atomic_write(path: Path, *, repair: bool = False) -> Iterator[Path]:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    if (filling := path.is_dir()) and not repair:
-        require_unused(path)
+    filling = path.is_dir() and (repair or is_unused(path))
     _remove_abandoned_drafts(path)
     draft = (path if filling else path.parent) / f".draft-{os.getpid()}-{path.name}"
     try:
@@ -49,6 +48,8 @@ def atomic_write(path: Path, *, repair: bool = False) -> Iterator[Path]:
         if filling:
             _move_entries(draft, path)
         else:
+            if draft.is_dir():
+                require_unused(path)  # The caller may have moved an earlier folder aside meanwhile.
             draft.replace(path)
     finally:
         _remove(draft)

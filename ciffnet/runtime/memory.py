@@ -69,8 +69,9 @@ class Footprint:
 
 
 def _by_speed(blocks: int, images: int, learns_statistics: bool) -> Iterator[Plan]:
-    yield from (Plan(recomputed) for recomputed in range(blocks + 1))
-    # Chunks change BatchNorm's batch while it learns, so there they are as large as recomputing allows.
+    # While BatchNorm learns, chunks change its batch, so blocks are recomputed first and within chunks too.
+    # Where it does not, chunks are as exact and cost as much, and their peak is more predictable.
+    yield from (Plan(recomputed) for recomputed in range(blocks + 1 if learns_statistics else 1))
     for recomputed in (blocks,) if learns_statistics else (0, blocks):
         yield from (Plan(recomputed, chunks) for chunks in range(2, images + 1))
 

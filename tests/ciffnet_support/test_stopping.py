@@ -46,7 +46,7 @@ def lock_left_held():
         land()
 
 def command():
-    with whole(Path(sys.argv[0])) as draft:
+    with atomic_write(Path(sys.argv[0])) as draft:
         draft.write_text("new")
         {place}()
 

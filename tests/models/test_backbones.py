@@ -160,6 +160,7 @@ def test_a_transformer_preset_gives_its_patch_grid(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "width", "leading"), [("ViT", "mlp_dim", 1), ("DeiT", "intermediate_dim", 2)]
 )
+@pytest.mark.filterwarnings("ignore:Skipping nested container")  # It holds no weights, as the outputs show.
 def test_a_vit_at_another_size_has_its_positions_resampled(kind, width, leading, tmp_path):
     build = getattr(pytest.importorskip("keras_hub").models, f"{kind}Backbone")
     sizes = {"patch_size": 8, "num_layers": 1, "hidden_dim": 8, "num_heads": 2, width: 8}

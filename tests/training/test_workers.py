@@ -37,6 +37,8 @@ def workers(records, run):
     finally:
         for process in processes:
             process.kill()
+            process.wait()
+            process.stderr.close()
 
 
 def test_two_workers_agree_score_each_image_once_and_resume(cohort, tmp_path):
