@@ -48,7 +48,7 @@ def atomic_write(path: Path, *, repair: bool = False) -> Iterator[Path]:
         if filling:
             _move_entries(draft, path)
         else:
-            if draft.is_dir():
+            if path.is_dir():
                 require_unused(path)  # The caller may have moved an earlier folder aside meanwhile.
             draft.replace(path)
     finally:

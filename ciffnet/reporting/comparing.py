@@ -53,6 +53,7 @@ def compare(
             "comparison.html.j2",
             Path(report),
             result=result,
+            thumbnails={},
             tables=tables.comparison_tables(result),
             figures=[plots.forest(models)],
             synthetic=rows["image_name"].str.startswith("SYNTHETIC").all(),
