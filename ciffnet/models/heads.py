@@ -37,8 +37,8 @@ def build_head(features: int, config: Config, uses_context: bool) -> keras.Model
     standardise = Standardise(dtype="float32", name="standardise")
 
     def project(role: str) -> Tensor:
-        dropped = Dropout(config.dropout, name=f"drop_{role}")(standardise(inputs[role]))
-        return Dense(width, name=f"project_{role}")(dropped)
+        dense, dropout = Dense(width, name=f"project_{role}"), Dropout(config.dropout, name=f"drop_{role}")
+        return dense(dropout(standardise(inputs[role])))
 
     def hidden(x: Tensor, name: str) -> Tensor:
         return Dense(width, "relu", kernel_initializer="he_normal", name=name)(x)
