@@ -14,8 +14,8 @@ from ciffnet.blending import job as blending
 from ciffnet.config import LARGEST_CONTEXT
 from ciffnet.inference.saved_model import export
 from ciffnet.inference.submission import open_inputs, remark
-from ciffnet.reporting.comparing import compare
-from ciffnet.reporting.job import evaluate
+from ciffnet.reporting import comparing
+from ciffnet.reporting import job as reporting
 from ciffnet.reporting.report import write_patient_report
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.members import read_members
@@ -27,9 +27,10 @@ from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
+from tfrecords_tools import preparation
 from tfrecords_tools.delimited import column_key, to_csv
+from tfrecords_tools.in_memory import takes_data
 from tfrecords_tools.labels import Positive
-from tfrecords_tools.preparation import prepare
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import read_table
 
@@ -39,12 +40,18 @@ __all__ = [
 ]  # fmt: skip
 _NOT_IN_TESTS = ("score", "target", "diagnosis", "fold")
 
+prepare = takes_data(preparation.prepare)
+evaluate = takes_data(reporting.evaluate)
+compare = takes_data(comparing.compare)
 
+
+@takes_data
 def predict(
     run: PathLike,
     *,
     records: PathLike | None = None,
     images: PathLike | None = None,
+    features: PathLike | None = None,
     table: PathLike | Sequence[PathLike] = (),
     out: PathLike | None = None,
     phase: int | None = None,
@@ -58,8 +65,8 @@ def predict(
 ) -> pd.DataFrame:
     """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
     opened, tables = Run(run), as_paths(table)
-    if (records is None) == (images is None) or (records and tables):
-        raise InputError("Give either --records, or --images with an optional --table.")
+    if sum(one is not None for one in (records, images, features)) != 1 or (records and tables):
+        raise InputError("Give either --records, or --images or --features with an optional --table.")
     if columns and not tables:
         raise InputError("--column names a column of --table. Give --images with --table, or leave it out.")
     if name_column == "target" or not re.fullmatch(r"\w[\w .-]*", name_column):
@@ -72,13 +79,13 @@ def predict(
         raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
     if patient is not None and not report:
         raise InputError("--patient chooses whom --report shows. Give --report too.")
-    guard_outputs(files={"--out": out, "--report": report}, inputs=[run, records, images, *tables])
+    guard_outputs(files={"--out": out, "--report": report}, inputs=[run, records, images, features, *tables])
     chosen = opened.trained(fold, phase)
     if asked_for_context and not opened.uses_context(chosen):
         note(f"Warning: --context has no effect, since {describe_choice(chosen)} judges each lesion alone.")
     for role in sorted({"target", "fold"}.intersection(map(column_key, columns or {}))):
         note(f"Warning: --column {role} has no effect, since scoring reads neither labels nor folds.")
-    with open_inputs(opened, records, images, tables, columns or {}) as inputs:
+    with open_inputs(opened, records, images, features, tables, columns or {}) as inputs:
         rows = inputs.rows
         if patient is not None and patient not in set(rows["patient_id"]):
             raise InputError(f"--patient: there is no patient {patient!r}.")
@@ -101,6 +108,7 @@ def predict(
     return submission
 
 
+@takes_data
 def blend(
     run: PathLike | Sequence[PathLike] = (),
     *,

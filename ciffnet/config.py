@@ -22,6 +22,7 @@ APPLICATIONS = (
     *("densenet121", "resnet50", "vgg16"),
 )
 LARGEST_CONTEXT = 1000
+FEATURES = "features"  # the backbone of a run on users' own vectors
 
 # Which stages a setting affects. Each stage says which of the middle three scopes it reads.
 Scope = Literal["every stage", "extractor", "fusion", "fine-tuning", "cache", "each its own", "hardware"]
@@ -51,9 +52,17 @@ class Config(BaseModel):
     comparator: Literal["none", "se", "cbam"] = _setting(
         "none", "every stage", "An `se` or `cbam` block on the last map, for Table II"
     )
+    probe: bool = _setting(
+        False,
+        "extractor",
+        "Start the classifier as a [logistic regression](method.md#the-probe) on the vectors",
+    )
 
     cff: bool = _setting(True, "fusion", "Fuse the siblings' features")
     ccff: bool = _setting(True, "fusion", "Fuse their comparisons. With both false, there is no context")
+    contrast: bool = _setting(
+        False, "fusion", "With CCFF, also each feature's distance from the siblings' mean"
+    )
     bfus: int = _setting(3, "fusion", "BFUs in the cascade", ge=1, le=16)
     width: int = _setting(256, "fusion", "Width of the fusion", ge=4, le=8192)
     residual: bool = _setting(True, "fusion", "Add the fusion's logit to phase 1's")
@@ -76,6 +85,12 @@ class Config(BaseModel):
     warmup_epochs: NonNegativeInt = _setting(0, "extractor", "Epochs in which the backbone is held still")
     backbone_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on the backbone's rate")
     mksa_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on MKSA's rate")
+    weight_decay: float = _setting(0.0, "every stage", "Of kernels, times the rate, as in AdamW", ge=0)
+    weight_average: Rate = _setting(0.0, "every stage", "Keep the weights' moving average, of this momentum")
+    schedule: Literal["plateau", "cosine"] = _setting(
+        "plateau", "every stage", "Lower the rate on a `plateau`, or along a `cosine` to 0"
+    )
+    ramp: Rate = _setting(0.1, "every stage", "Share of the cosine schedule in which the rate rises from 0")
     plateau_factor: float = _setting(0.5, "every stage", "Of ReduceLROnPlateau", gt=0, lt=1)
     plateau_patience: NonNegativeInt = _setting(2, "every stage", "Of ReduceLROnPlateau")
     monitor: Literal["inner", "train", "fold"] = _setting(
@@ -122,6 +137,10 @@ class Config(BaseModel):
         return [name for name, d in declared.items() if d["resumable"] == resumable and d["scope"] in scopes]
 
     @property
+    def on_features(self) -> bool:
+        return self.backbone == FEATURES
+
+    @property
     def only_averages(self) -> bool:
         """Whether the backbone's map is averaged with nothing learnt on the way."""
         return not self.mksa and self.comparator == "none"
@@ -163,6 +182,30 @@ def check_backbone(config: Config) -> None:
         raise InputError(f"Noisy-student weights exist for efficientnet-b0 to -b7 only, not for {name}.")
     if weights not in ("imagenet", "noisy-student", "none") and not Path(weights).is_file():
         raise InputError(f"--weights {weights}: not imagenet, noisy-student, none or a file that exists.")
+
+
+# On vectors there is no image to encode or augment, so these settings are fixed.
+WITHOUT_IMAGES: dict[str, Any] = {
+    **{"backbone": FEATURES, "weights": "none", "size": None, "freeze_backbone": True, "mksa": False},
+    **{"comparator": "none", "flip": False, "rotation": 0.0, "shift": 0.0, "zoom": 0.0, "views": 1},
+}
+
+
+def feature_defaults(images: int, dimensions: int) -> Config:
+    """The defaults of a run on vectors. On a few, dropout is only noise, so it grows with their number."""
+    return Config(
+        **WITHOUT_IMAGES,
+        probe=True,
+        contrast=True,
+        width=64,
+        dropout=round(min(dimensions / 1024, 0.5), 2),
+        batch_size=min(max(images // 100, 32), 256),
+        epochs=(0, 12, 0),
+        learning_rates=(1e-4, 1e-3, 1e-5),
+        schedule="cosine",
+        weight_decay=0.1,
+        precision="float32",
+    )
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:

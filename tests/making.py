@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 
 from ciffnet import api
 from ciffnet.data.synthetic import generate
@@ -26,3 +27,15 @@ def scramble(model, seed=0):
     for variable in model.trainable_weights:
         variable.assign(variable.numpy() + rng.normal(0, 0.05 if variable.shape else 1, variable.shape))
     return model
+
+
+def odd_vectors(patients, dimensions, seed=0, spread=0.4):
+    """A table and vectors in which a melanoma is an ordinary lesion of some other patient."""
+    rng = np.random.default_rng(seed)
+    patient = np.repeat(np.arange(patients), rng.integers(5, 15, patients))
+    target = (rng.random(len(patient)) < 0.1).astype(int)
+    vectors = rng.normal(size=(patients, dimensions))[patient]
+    vectors[target == 1] = rng.normal(size=(target.sum(), dimensions))
+    names = [f"SYNTHETIC_{n}" for n in range(len(patient))]
+    table = pd.DataFrame({"image_name": names, "patient_id": patient, "target": target})
+    return table, vectors + rng.normal(0, spread, vectors.shape)

@@ -29,11 +29,12 @@ PositiveFlag = Annotated[Literal["melanoma", "malignant"], Option(help="What cou
 
 
 def prepare(
-    images: Annotated[
-        Path, Option(help="A folder of images (nested or not), or a zip, TFRecord or HDF5 file.")
-    ],
     table: Annotated[list[Path], Option(help="The CSV table. Repeat it to join labels and metadata.")],
     out: Annotated[Path, Option(help="The folder to write.")],
+    images: Annotated[
+        Path | None, Option(help="A folder of images (nested or not), or a zip, TFRecord or HDF5 file.")
+    ] = None,
+    features: Annotated[Path | None, Option(help="Or your own model's vectors, as .npz or CSV.")] = None,
     size: Annotated[int, Option(help="Side of the stored images, in pixels.")] = 384,
     folds: Annotated[int, Option(help="Number of folds, unless the table has a fold column.")] = 5,
     seed: Annotated[int, Option(help="Seed of the folds.")] = 0,
@@ -43,7 +44,7 @@ def prepare(
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out missing and broken images.")] = False,
     diagnosis: DiagnosisFlags = None,
 ) -> None:
-    """Turn a table and its images into patient-grouped TFRecords with fixed folds."""
+    """Turn a table and its images or features into patient-grouped TFRecords with fixed folds."""
     from tfrecords_tools import preparation
     from tfrecords_tools.table import parse_columns, parse_diagnoses
 
@@ -51,6 +52,7 @@ def prepare(
         images,
         table,
         out,
+        features=features,
         size=size,
         folds=folds,
         seed=seed,
@@ -73,7 +75,12 @@ def _summarise(records: "Records", out: Path) -> None:
         positives = (part["target"] == 1).sum() if records.labelled else "-"
         lines.append([name, len(sizes), len(part), positives, f"{sizes.median():g}", sizes.max()])
     header = ["fold", "patients", "images", manifest.positive, "median lesions", "most lesions"]
-    show_table(header, lines, f"{out}: {manifest.size} px, {manifest.geometry}")
+    content = (
+        counted(manifest.features, "feature")
+        if manifest.features
+        else f"{manifest.size} px, {manifest.geometry}"
+    )
+    show_table(header, lines, f"{out}: {content}")
     if records.labelled:
         say(f"Labels ({manifest.positive}) are from column {manifest.label_source}.")
         if manifest.diagnoses:
@@ -102,7 +109,10 @@ def _summarise(records: "Records", out: Path) -> None:
     if bad := [name for name, reason in manifest.skipped.items() if reason != MARKED]:
         say(f"Skipped {counted(len(bad), 'image')}, which the manifest lists: {listing(bad)}.")
     if manifest.unnamed_files:
-        say(f"Left out {counted(manifest.unnamed_files, 'image file')} that no row names.")
+        unnamed = counted(manifest.unnamed_files, "vector" if manifest.features else "image file")
+        say(f"Left out {unnamed} that no row names.")
+    if manifest.features and records.labelled:
+        say("If a model was fitted on these labels, its features must be out of fold, on these very folds.")
     step = (
         "train --run runs/default --phase all --fold all"
         if records.labelled

@@ -1,12 +1,14 @@
-"""From tables and images to a record set."""
+"""From tables, and images or their features, to a record set."""
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import pandas as pd
 from filelock import FileLock, Timeout
@@ -26,6 +28,7 @@ from ciffnet_support.terminal import note, progress
 from tfrecords_tools import folds as folding
 from tfrecords_tools import limits, schema, sources, staging
 from tfrecords_tools.delimited import column_key, to_csv
+from tfrecords_tools.features import checked, read_features
 from tfrecords_tools.labels import Positive, count_words
 from tfrecords_tools.names import UNREAD_FORMATS, image_key
 from tfrecords_tools.pixels import Geometry
@@ -37,11 +40,21 @@ _SKIP_HINT = "--skip-bad leaves such images out, and records that it did."
 MARKED = "a duplicate, by the table's tfrecord = -1"
 
 
+class _Content(NamedTuple):
+    """What the records will hold for each row of the table."""
+
+    files: Sequence[sources.ImageFile]
+    flag: str
+    stage: Callable[..., list[staging.Staged]]
+    settings: dict[str, Any]
+
+
 def prepare(
-    images: PathLike,
-    table: PathLike | Sequence[PathLike],
-    out: PathLike,
+    images: PathLike | None = None,
+    table: PathLike | Sequence[PathLike] = (),
+    out: PathLike | None = None,
     *,
+    features: PathLike | None = None,
     size: int = 384,
     folds: int = 5,
     seed: int = 0,
@@ -52,36 +65,65 @@ def prepare(
     skip_bad: bool = False,
 ) -> Records:
     """Write patient-grouped records with fixed folds. The arguments are the flags of `ciffnet prepare`."""
+    if (images is None) == (features is None) or out is None:
+        raise InputError("Give either --images or --features, with --table and --out.")
+    if features and (size, geometry) != (384, "crop"):
+        raise InputError("--size and --geometry have no use with --features. Leave them out.")
     if not limits.SMALLEST_SIZE <= size <= limits.LARGEST_SIZE:
         raise InputError(f"--size must be from {limits.SMALLEST_SIZE} to {limits.LARGEST_SIZE}, not {size}.")
     if folds < 1 or seed < 0:
         raise InputError(f"--folds must be 1 or more and --seed 0 or more, not {folds} and {seed}.")
     if geometry not in get_args(Geometry) or positive not in get_args(Positive):
         raise InputError("--geometry must be crop or squash, and --positive melanoma or malignant.")
-    guard_outputs(folders={"--out": out}, inputs=[images, *as_paths(table)])
+    guard_outputs(folders={"--out": out}, inputs=[images, features, *as_paths(table)])
     parsed = read_table(table, positive, columns, diagnoses=diagnoses, drop_marked=True)
     _check_name_column(parsed, columns or {})
     if "fold" in parsed.rows:
         folding.check_given_folds(parsed.rows, folding.linked(parsed.rows, ["patient_id", "lesion_id"]))
     elif not parsed.label_source:
         folds = 1
-    with sources.open_source(Path(images)) as files:
-        return _build(parsed, files, Path(out), size, geometry, positive, folds, seed, skip_bad)
+    with _open(images, features, size, geometry, parsed) as content:
+        return _build(parsed, content, Path(out), positive, folds, seed, skip_bad)
 
 
 def prepare_for_scoring(
-    images: Path, tables: Sequence[Path], out: Path, size: int, geometry: Geometry, columns: Mapping[str, str]
+    images: PathLike | None,
+    features: PathLike | None,
+    tables: Sequence[Path],
+    out: Path,
+    size: int,
+    geometry: Geometry,
+    columns: Mapping[str, str],
 ) -> Records:
     """Records without labels or folds. With no table, all the images are one patient's."""
-    with sources.open_source(images) as files:
-        if not files:
+    parsed = read_table(tables, None, columns) if tables else None
+    with _open(images, features, size, geometry, parsed) as content:
+        if not content.files:
             raise InputError(f"Found no JPEG, PNG, BMP, TIFF, WebP or DICOM images in {images}.")
-        if tables:
-            parsed = read_table(tables, None, columns)
+        if parsed:
             _check_name_column(parsed, columns)
+        elif images:
+            parsed = one_patient(_own_names(content.files, Path(images)))
         else:
-            parsed = one_patient(_own_names(files, images))
-        return _build(parsed, files, out, size, geometry, "melanoma", 1, 0, skip_bad=None)
+            parsed = one_patient([str(file.path) for file in content.files])
+        return _build(parsed, content, out, "melanoma", 1, 0, skip_bad=None)
+
+
+@contextmanager
+def _open(
+    images: PathLike | None, features: PathLike | None, size: int, geometry: Geometry, table: Table | None
+) -> Iterator[_Content]:
+    if features:
+        read = read_features(Path(features), table.name_columns[0] if table else None)
+        if table:
+            read.refuse_labels(table.rows)
+        stage = partial(staging.stage_with, checked, (), label="Checking")
+        settings = {"size": 0, "geometry": "crop", "features": read.vectors.shape[1]}
+        yield _Content(read.files(), "--features", stage, settings)
+    else:
+        with sources.open_source(Path(images or "")) as files:
+            stage = partial(staging.stage, size=size, geometry=geometry)
+            yield _Content(files, "--images", stage, {"size": size, "geometry": geometry})
 
 
 def _check_name_column(table: Table, columns: Mapping[str, str]) -> None:
@@ -112,32 +154,33 @@ def _misencoded(files: Sequence[sources.ImageFile]) -> str:
 
 def _build(
     table: Table,
-    files: Sequence[sources.ImageFile],
+    content: _Content,
     out: Path,
-    size: int,
-    geometry: Geometry,
     positive: Positive,
     folds: int,
     seed: int,
     skip_bad: bool | None,  # None where the command has no such flag
 ) -> Records:
-    hint = "" if skip_bad is None else _SKIP_HINT
-    rows = table.rows.sort_values(["patient_id", "image_name"])
+    hint, files = "" if skip_bad is None else _SKIP_HINT, content.files
+    rows = table.rows.assign(diagnosis="" if table.diagnoses is None else table.diagnoses["code"])
+    rows = rows.sort_values(["patient_id", "image_name"])
     found = sources.match(rows["image_name"].tolist(), files)
     skipped = {name: "missing" for name, file in zip(rows["image_name"], found, strict=True) if not file}
     if skipped and not skip_bad:
         raise InputError(
             f"Of the table's {counted(len(rows), 'image')}, {len(skipped)} "
-            f"{'is' if len(skipped) == 1 else 'are'} missing from the {len(files)} under --images: "
+            f"{'is' if len(skipped) == 1 else 'are'} missing from the {len(files)} under {content.flag}: "
             f"{listing(skipped, 50)}. {_misencoded(files)}{hint}"
         )
     skipped |= dict.fromkeys(table.marked, MARKED)
     unnamed = len(sources.unnamed([*rows["image_name"], *table.marked], files))
-    settings = {"size": size, "geometry": geometry, "positive": positive, "seed": seed}
-    request = schema.content_hash(
-        repr((settings, folds, to_csv(table.rows), staging.describe(found))).encode()
+    settings = content.settings | {"positive": positive, "seed": seed}
+    asked = repr((settings, folds, to_csv(table.rows), staging.describe(found)))
+    # Version 1 held no diagnoses, so its digest leaves them out.
+    earlier, request = (
+        schema.content_hash((asked + more).encode()) for more in ("", ",".join(rows["diagnosis"]))
     )
-    if (out / schema.MANIFEST).is_file() and (done := Records(out)).manifest.request == request:
+    if (out / schema.MANIFEST).is_file() and (done := Records(out)).manifest.request in (earlier, request):
         done.verify()
         done.manifest.unnamed_files = unnamed
         note(f"{out} is already prepared from these inputs.")
@@ -150,15 +193,18 @@ def _build(
         with FileLock(work / "lock", timeout=0):
             remove_drafts(out.parent, out.name)
             rows = rows[[file is not None for file in found]]
-            staged = staging.stage([file for file in found if file], size, geometry, work)
+            staged = content.stage([file for file in found if file], folder=work)
             rows = rows.join(pd.DataFrame(staged, index=rows.index, columns=staging.Staged._fields))
+            rows["features_hash"] = ""
+            if "features" in settings:  # Equal JPEGs are duplicates, but equal vectors need not be.
+                rows = rows.assign(features_hash=rows["jpeg_hash"], jpeg_hash="")
             broken = rows[rows["fault"] != ""].set_index("image_name")["fault"].to_dict()
             if broken and not skip_bad:
                 faults = listing((f"{name}: {fault}" for name, fault in broken.items()), 200, "\n  ")
                 raise InputError(f"{counted(len(broken), 'image')} cannot be read:\n  {faults}\n{hint}")
             rows = rows[rows["fault"] == ""]
             if rows.empty:
-                raise InputError("None of the table's images could be read from --images.")
+                raise InputError(f"None of the table's images could be read from {content.flag}.")
             rows["fold"] = folding.assign_folds(rows, folds, seed)
             described = {"label_source": table.label_source, "skipped": skipped | broken, "request": request}
             inputs: dict[str, object] = {"name_column": table.name_columns[0], "unnamed_files": unnamed}

@@ -12,6 +12,7 @@ from ciffnet_support.atomic import read_versioned
 from ciffnet_support.errors import InputError
 from tfrecords_tools import folds, schema
 from tfrecords_tools.delimited import from_csv
+from tfrecords_tools.features import STORED_TYPE
 from tfrecords_tools.sources import read_span
 
 
@@ -35,6 +36,7 @@ class Records:
         if not index.is_file() or schema.file_sha256(index) != self.manifest.index_sha256:
             raise self._damaged(schema.INDEX, "is missing or fails its checksum")
         rows = from_csv(index, schema.INDEX_TEXTS).rename_axis("row").reset_index()
+        rows = rows.assign(**{k: v for k, v in schema.SINCE_VERSION_2.items() if k not in rows})
         rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
         for name in rows["shard"].unique():
             shard, expected = self.path / name, self.manifest.shards.get(name)
@@ -48,7 +50,8 @@ class Records:
             group=folds.split_groups(rows),
         )
         self.rows["family"] = self.rows["group"]  # the name under which release 0.1 gave this column
-        self._spans = list(rows[["shard", "offset", "length", "jpeg_hash"]].itertuples(index=False))
+        self._hash = "features_hash" if self.manifest.features else "jpeg_hash"
+        self._spans = list(rows[["shard", "offset", "length", self._hash]].itertuples(index=False))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -60,11 +63,24 @@ class Records:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for record sets with the same images, patients, labels and folds, wherever they lie."""
-        content = self.rows[["image_name", "patient_id", "fold", "target", "lesion", "jpeg_hash"]]
+        content = self.rows[["image_name", "patient_id", "fold", "target", "lesion", self._hash]]
         return schema.content_hash(content.to_csv(index=False, lineterminator="\n").encode())
 
     def jpeg(self, position: int) -> bytes:
         """The JPEG of `rows.iloc[position]`, checked against its checksum."""
+        if self.manifest.features:
+            raise InputError(f"{self.path} holds features, and this needs images.")
+        return self._read(position)
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        """The features of all `rows`."""
+        vectors = np.empty((len(self), self.manifest.features), np.float32)
+        for position, vector in enumerate(vectors):
+            vector[:] = np.frombuffer(self._read(position), STORED_TYPE)
+        return vectors
+
+    def _read(self, position: int) -> bytes:
         shard, offset, length, expected = self._spans[position]
         data = read_span(self.path / shard, offset, length)
         if schema.content_hash(data) != expected:

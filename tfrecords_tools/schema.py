@@ -12,14 +12,17 @@ from tfrecords_tools import example, limits
 from tfrecords_tools.labels import Positive, WordCount
 from tfrecords_tools.pixels import Geometry
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 INDEX = "index.csv"
-INDEX_TEXTS = ("image_name", "patient_id", "lesion_id", "sex", "site", "source_hash", "jpeg_hash", "shard")
 INDEX_COLUMNS = (
-    "image_name", "patient_id", "fold", "target", "lesion_id", "sex", "age", "site",
-    "source_hash", "jpeg_hash", "shard", "offset", "length",
+    "image_name", "patient_id", "fold", "target", "diagnosis", "lesion_id", "sex", "age", "site",
+    "source_hash", "jpeg_hash", "features_hash", "shard", "offset", "length",
 )  # fmt: skip
+INDEX_TEXTS = tuple(
+    name for name in INDEX_COLUMNS if name not in ("fold", "target", "age", "offset", "length")
+)
+SINCE_VERSION_2 = {"diagnosis": "", "features_hash": ""}
 
 
 class Shard(BaseModel):
@@ -29,7 +32,8 @@ class Shard(BaseModel):
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
-    size: int
+    size: int  # 0 where the records hold features
+    features: int = 0  # the length of each vector, or 0 where they hold images
     geometry: Geometry
     positive: Positive
     label_source: str
@@ -62,7 +66,7 @@ def shard_name(fold: int, number: int) -> str:
 
 
 def write_shard(path: Path, patients: Iterable[tuple[Sequence[Any], Sequence[bytes]]]) -> list[int]:
-    """Write an Example of each patient's rows and JPEGs, and return each JPEG's offset in the file."""
+    """Write an Example of each patient's rows and JPEGs or vectors, and return the offset of each."""
     offsets = []
     with path.open("wb") as shard:
         for rows, jpegs in patients:
@@ -80,10 +84,10 @@ def _example(rows: Sequence[Any], jpegs: Sequence[bytes]) -> bytes:
     patient = rows[0].patient_id
     if sum(map(len, jpegs)) > limits.PATIENT_BYTES:
         raise InputError(f"Patient {patient!r} has over 2 GB of resized images. Use a smaller --size.")
-    texts = ("image_name", "lesion_id", "sex", "site")
+    texts = ("image_name", "diagnosis", "lesion_id", "sex", "site")
     return example.serialise(
         patient_id=example.bytes_list([patient.encode()]),
-        image=example.bytes_list(jpegs),
+        **{"features" if rows[0].features_hash else "image": example.bytes_list(jpegs)},
         target=example.int64_list(row.target for row in rows),
         age=example.float_list([row.age for row in rows]),
         **{name: example.bytes_list(getattr(row, name).encode() for row in rows) for name in texts},

@@ -201,4 +201,4 @@ def _preference(name: str, file: ImageFile) -> tuple[bool, bool, bool, bool, int
     )
     suffix = path.suffix.lower()
     spelling = spelled != path, spelled.name != path.name, spelled.name != path.stem
-    return suffix not in READ_FORMATS, *spelling, FORMATS.index(suffix)
+    return suffix not in READ_FORMATS, *spelling, (*FORMATS, suffix).index(suffix)

@@ -1,8 +1,8 @@
-"""Resizing images on all cores, into work shards that outlive an interruption."""
+"""Converting files on all cores, into work shards that outlive an interruption."""
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -47,6 +47,18 @@ def describe(files: Sequence[ImageFile | None]) -> list[tuple[str, int, int] | N
 
 def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, folder: Path) -> list[Staged]:
     """Resize every file, reusing the work shards in `folder` that hold the same files and settings."""
+    resize = partial(_convert, size=size, geometry=geometry)
+    return stage_with(resize, (size, geometry), files, folder, "Resizing")
+
+
+def stage_with(
+    convert: Callable[[ImageFile], tuple[bytes, str, str]],
+    settings: tuple[object, ...],
+    files: Sequence[ImageFile],
+    folder: Path,
+    label: str,
+) -> list[Staged]:
+    """`convert` gives the bytes to store, the hash of their source, and any fault."""
     staged: list[Staged] = []
     kept = 0
     # Threads are enough: Pillow and hashlib release the GIL.
@@ -54,11 +66,11 @@ def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, fold
     blocks = Image.core.get_blocks_max()
     Image.core.set_blocks_max(min(4 * cpu_count(), _MOST_SPARE_BLOCKS))  # Pillow then reuses images' memory
     try:
-        with progress("Resizing", len(files)) as advance, warnings.catch_warnings():
+        with progress(label, len(files)) as advance, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit applies
             for start in range(0, len(files), IMAGES_PER_PIECE):
                 part = files[start : start + IMAGES_PER_PIECE]
-                piece = content_hash(repr((describe(part), size, geometry)).encode())
+                piece = content_hash(repr((describe(part), *settings)).encode())
                 contents = folder / f"{piece}.json"
                 if contents.exists():
                     entries = [Staged(*entry) for entry in json.loads(contents.read_bytes())]
@@ -69,9 +81,7 @@ def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, fold
                         continue
                 entries = []
                 with atomic_write(folder / piece) as draft, draft.open("wb") as handle:
-                    for jpeg, source, fault in pool.map(
-                        partial(_convert, size=size, geometry=geometry), part
-                    ):
+                    for jpeg, source, fault in pool.map(convert, part):
                         entries.append(
                             Staged(piece, handle.tell(), len(jpeg), source, content_hash(jpeg), fault)
                         )

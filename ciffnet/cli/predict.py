@@ -15,6 +15,7 @@ def predict(
     run: Annotated[Path, Option(help="A trained run.")] = Path("runs/default"),
     records: Annotated[Path | None, Option(help="Records to score.")] = None,
     images: Annotated[Path | None, Option(help="Or images: a folder, a zip file or TFRecords.")] = None,
+    features: Annotated[Path | None, Option(help="Or vectors, for a run on features.")] = None,
     table: Annotated[
         list[Path] | None, Option(help="The table of --images. Without one, they are all one patient's.")
     ] = None,
@@ -36,6 +37,7 @@ def predict(
         run,
         records=records,
         images=images,
+        features=features,
         table=table or [],
         out=out,
         phase=phase,

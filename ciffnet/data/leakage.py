@@ -51,7 +51,7 @@ def tally(reasons: np.ndarray) -> str:
 @lru_cache(maxsize=1)  # Every fold asks, and the answer takes a pass over all the pictures.
 def between(known: Records, other: Records) -> Overlap:
     """Compare two record sets by content, name, picture, lesion and patient."""
-    return by_ids(known.rows, other.rows, copies_between(known, other))
+    return by_ids(known.rows, other.rows, None if known.manifest.features else copies_between(known, other))
 
 
 def with_itself(records: Records) -> Overlap:

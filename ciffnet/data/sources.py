@@ -1,4 +1,4 @@
-"""Model inputs by row number: images decoded from records, or arrays from a cache."""
+"""Model inputs by row number: images or vectors from records, or arrays from a cache."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -81,16 +81,41 @@ class Arrays:
     """Cached feature maps or vectors. Each part is `(rows, array)`, the array of shape (views, rows, ...)."""
 
     def __init__(self, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        self._places = {
-            row: (array, position)
-            for rows, mapped in parts
-            for array in [np.asarray(mapped)]  # indexing a memmap object is several times slower
-            for position, row in enumerate(rows.tolist())
-        }
+        self._arrays = [np.asarray(array) for _, array in parts]  # Indexing a memmap object is slower.
+        # Each row's part and its place there. The last entry is that of BLACK.
+        self._places = np.full((2, max(rows.max() for rows, _ in parts) + 2), np.iinfo(np.int32).max)
+        for number, (rows, _) in enumerate(parts):
+            self._places[:, rows] = np.full(len(rows), number), np.arange(len(rows))
 
     def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
-        places = (self._places[row] for row in rows.tolist())
-        picked = [
-            array[view % len(array), at] for (array, at), view in zip(places, views.tolist(), strict=True)
+        part, place = self._places[:, rows]
+        picked = np.empty((len(rows), *self._arrays[0].shape[2:]), self._arrays[0].dtype)
+        for number in np.unique(part):
+            array, own = self._arrays[number], part == number
+            picked[own] = array[views[own] % len(array), place[own]]
+        return tf.cast(tf.constant(picked), tf.float32)
+
+
+class Vectors(Arrays):
+    """The users' own features in several record sets, numbered in a row. Zeros stand for the black image."""
+
+    def __init__(self, sets: Sequence[Records]) -> None:
+        starts = np.cumsum([0, *map(len, sets)])
+        parts = [
+            (start + np.arange(len(one)), one.vectors[None]) for start, one in zip(starts, sets, strict=False)
         ]
-        return tf.cast(tf.constant(np.stack(picked)), tf.float32)
+        super().__init__(
+            [*parts, (np.array([BLACK]), np.zeros((1, 1, sets[0].manifest.features), np.float32))]
+        )
+
+    def checksums(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(vector_order(self.take(rows, np.zeros_like(rows))))
+
+
+def vector_order(vectors: tf.Tensor) -> tf.Tensor:
+    """Serves as the checksums of images do, but keeps equal vectors apart, since they need not be copies."""
+    return tf.argsort(tf.argsort(augment.pixel_checksum(vectors), stable=True))
+
+
+def stored_inputs(sets: Sequence[Records], config: Config) -> Images | Vectors:
+    return Vectors(sets) if sets[0].manifest.features else Images(sets, config.size or 0, config)

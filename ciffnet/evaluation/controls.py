@@ -79,10 +79,12 @@ def by_context_size(rows: pd.DataFrame, context: int, resamples: int, seed: int)
     return [{"images": size, **compared.figures(name)} for name, size in sizes.items()]
 
 
-def signed(gain: float | None, bounds: Interval) -> str:
+def signed(gain: float | None, bounds: Interval, digits: int = 3) -> str:
     if gain is None:
         return "undefined"
-    return f"{gain:+.3f}" + (f" ({bounds[0]:+.3f} to {bounds[1]:+.3f})" if bounds else "")
+    return f"{gain:+.{digits}f}" + (
+        f" ({bounds[0]:+.{digits}f} to {bounds[1]:+.{digits}f})" if bounds else ""
+    )
 
 
 def verdict(controls: dict[str, Any], uses_context: bool) -> dict[str, Any]:

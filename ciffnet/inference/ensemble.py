@@ -9,7 +9,7 @@ import tensorflow as tf
 from scipy.special import expit
 
 from ciffnet.data.context import EMPTY, ring
-from ciffnet.data.sources import Images
+from ciffnet.data.sources import stored_inputs
 from ciffnet.models.network import Network
 from ciffnet.runtime.cluster import cluster
 from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, with_black
@@ -30,7 +30,7 @@ class Ensemble:
     def __init__(self, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
         self.networks, self.records, self.tta = networks, records, tta
         config = networks[0].config
-        self.images = Images([records], networks[0].spec.size, config)
+        self.images = stored_inputs([records], config)
         self.scorers = [Scorer(network) for network in networks]
         calls = cluster().backbone_calls(config)
         self.encoder = Encoder(

@@ -32,6 +32,7 @@ def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int 
     description = {
         "format_version": FORMAT_VERSION,
         **known.model_dump(include={"size", "geometry", "positive"}),
+        **({"features": known.features} if known.features else {}),
         "context": opened.config.context if opened.uses_context(chosen) else 0,
         "folds": [
             {"fold": k, "phase": last, "weights_digest": summaries[k]["weights_digest"]}

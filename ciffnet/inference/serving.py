@@ -1,4 +1,4 @@
-"""The exported graph: one patient's pixels to probabilities, as `predict` computes them."""
+"""The exported graph: one patient's pixels or features to probabilities, as `predict` computes them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from ciffnet.data import augment
 from ciffnet.data.context import EMPTY
+from ciffnet.data.sources import vector_order
 from ciffnet.models.network import Network
 from ciffnet.runtime.backbones import BackboneCalls
 from ciffnet.runtime.scoring import encode_all, fills_with_black
@@ -16,7 +17,7 @@ _IMAGES_AT_ONCE = 32
 
 
 def save(networks: Sequence[Network], size: int, geometry: Geometry, path: Path) -> None:
-    """Write a SavedModel that takes images as records of this `size` and `geometry` hold them."""
+    """Write a SavedModel for what records of this `size` and `geometry` hold: with size 0, features."""
 
     @tf.function(input_signature=[tf.TensorSpec([None, size, size, 3], tf.uint8, "images")], autograph=False)
     def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -29,15 +30,23 @@ def save(networks: Sequence[Network], size: int, geometry: Geometry, path: Path)
             tf.map_fn(lambda j: _as_stored(j, size, geometry), jpegs, fn_output_signature=stored)
         )
 
+    signatures = {"serving_default": from_pixels, "serving_jpeg": from_jpegs}
+    if not size:
+        vectors = tf.TensorSpec([None, *networks[0].spec.input_shape], tf.float32, "features")
+        score = tf.function(
+            lambda features: {"probability": _probability(networks, features)}, autograph=False
+        )
+        signatures = {"serving_default": score.get_concrete_function(vectors)}
     module = tf.Module()
     used = {id(v): v.value for network in networks for part in network.parts.values() for v in part.variables}
     module.weights = list(used.values())
-    tf.saved_model.save(module, str(path), {"serving_default": from_pixels, "serving_jpeg": from_jpegs})
+    tf.saved_model.save(module, str(path), signatures)
 
 
 def _probability(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
     count = tf.shape(images)[0]
-    index = _ring(augment.pixel_checksum(images), networks[0].config.context)
+    order = vector_order if networks[0].config.on_features else augment.pixel_checksum
+    index = _ring(order(images), networks[0].config.context)
     if any(map(fills_with_black, networks)):
         images = tf.concat([images, tf.zeros_like(images[:1])], axis=0)
         index = tf.where(index == EMPTY, count, index)
@@ -57,7 +66,8 @@ def _vectors(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
     calls = BackboneCalls(networks[0].config.model_copy(update={"xla": False}), on_cpu=False)
 
     def step(n: tf.Tensor, done: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
-        part = augment.to_size(images[n * _IMAGES_AT_ONCE : (n + 1) * _IMAGES_AT_ONCE], networks[0].spec.size)
+        part, size = images[n * _IMAGES_AT_ONCE : (n + 1) * _IMAGES_AT_ONCE], networks[0].spec.size
+        part = augment.to_size(part, size) if size else part
         return n + 1, done.write(n, tf.concat(encode_all(networks, part, calls), axis=1))
 
     empty = tf.TensorArray(tf.float32, steps, infer_shape=False, element_shape=shape)

@@ -21,6 +21,7 @@ def open_inputs(
     run: Run,
     records: PathLike | None,
     images: PathLike | None,
+    features: PathLike | None,
     tables: Sequence[Path],
     columns: Mapping[str, str],
 ) -> Iterator[Records]:
@@ -29,10 +30,16 @@ def open_inputs(
     if records:
         known.check_compatible(inputs := Records(records))
         yield inputs
+    elif bool(known.features) != bool(features):
+        raise InputError(
+            f"{run.path} scores {'--features' if known.features else '--images'}, or --records of those."
+        )
     else:
         with TemporaryDirectory() as scratch:
             place = Path(scratch, "records")
-            yield prepare_for_scoring(Path(images or ""), tables, place, known.size, known.geometry, columns)
+            inputs = prepare_for_scoring(images, features, tables, place, known.size, known.geometry, columns)
+            known.check_compatible(inputs, "--features")
+            yield inputs
 
 
 def remark(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:

@@ -5,6 +5,7 @@ from ciffnet.layers.bfu import BFU
 from ciffnet.layers.cbam import CBAM
 from ciffnet.layers.ccff import CCFF
 from ciffnet.layers.cff import CFF
+from ciffnet.layers.contrast import Contrast
 from ciffnet.layers.gather_context import GatherContext
 from ciffnet.layers.input_scaling import InputScaling
 from ciffnet.layers.mksa import MKSA
@@ -15,5 +16,5 @@ from ciffnet.layers.standardise import Standardise
 
 __all__ = [
     "BFF", "BFU", "CBAM", "CCFF", "CFF", "MKSA", "SA", "SE",
-    "GatherContext", "InputScaling", "PatchGrid", "Standardise",
+    "Contrast", "GatherContext", "InputScaling", "PatchGrid", "Standardise",
 ]  # fmt: skip

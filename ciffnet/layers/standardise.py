@@ -22,13 +22,16 @@ class Standardise(Module):
         self.mean = self.add_weight(input_shape[-1:], "zeros", trainable=False, name="mean")
         self.deviation = self.add_weight(input_shape[-1:], "ones", trainable=False, name="deviation")
 
-    def adapt(self, features: np.ndarray) -> None:
-        """Take the statistics of `features`, of shape `(samples, features)`."""
+    def adapt(self, features: np.ndarray, floor: float = 0.05) -> None:
+        """Take the statistics of `features`, of shape `(samples, features)`.
+
+        No deviation is taken to be under `floor` times the mean one, so that a channel which is all but dead
+        in training cannot explode on a new image. A feature that never varies is scaled by its size.
+        """
         deviation = features.std(axis=0, dtype=np.float64)
-        # A floor, so that a channel which is all but dead in training cannot explode on a new image.
-        floor = max(0.05 * deviation.mean(), 1e-6)
+        least = max(floor * deviation.mean(), 1e-6) if floor else (deviation == 0) * (1 + np.abs(features[0]))
         self.mean.assign(features.mean(axis=0, dtype=np.float64).astype(np.float32))
-        self.deviation.assign(np.maximum(deviation, floor).astype(np.float32))
+        self.deviation.assign(np.maximum(deviation, least).astype(np.float32))
 
     def call(self, inputs: Tensor) -> Tensor:
         return ops.divide(ops.subtract(inputs, self.mean), self.deviation)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from ciffnet.config import FEATURES
 from ciffnet_support.errors import InputError
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -31,6 +32,15 @@ class BackboneSpec(BaseModel):
     hub_class: str = ""
     hub_config: dict[str, Any] = {}
     map_shape: tuple[int, ...] = ()
+
+    @classmethod
+    def of_features(cls, dimensions: int) -> "BackboneSpec":
+        """Stands in for the user's own model, whose vectors take the place of maps."""
+        return cls(name=FEATURES, size=0, scaling={}, map_shape=(dimensions,))
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.size, self.size, 3) if self.size else self.map_shape
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -4,12 +4,18 @@ import keras
 from keras.layers import Concatenate, Dense, Dropout, Reshape
 
 from ciffnet.config import Config
-from ciffnet.layers import CBAM, CCFF, CFF, MKSA, SE, GatherContext, Standardise
+from ciffnet.layers import CBAM, CCFF, CFF, MKSA, SE, Contrast, GatherContext, Standardise
 from ciffnet.layers.base import Tensor
+
+_MOST_DEVIATIONS = 8.0
 
 
 def build_neck(map_shape: tuple[int, ...], config: Config, name: str = "neck") -> keras.Model:
     """Feature map to feature vector. A backbone and its neck are the paper's feature extractor."""
+    if config.on_features:  # They may have any scale and any tails.
+        vectors = keras.Input(map_shape, name="vectors")
+        x = Standardise(dtype="float32", name="standardise")(vectors)
+        return keras.Model(vectors, keras.ops.clip(x, -_MOST_DEVIATIONS, _MOST_DEVIATIONS), name=name)
     x = maps = keras.Input((None, None, map_shape[-1]) if config.only_averages else map_shape, name="maps")
     if config.comparator != "none":
         x = {"se": SE, "cbam": CBAM}[config.comparator](name=config.comparator)(x)
@@ -53,6 +59,12 @@ def build_head(features: int, config: Config, uses_context: bool) -> keras.Model
         if config.ccff:
             fused.append(CCFF(width, config.bfus, name="ccff")(evidence[0], context, present))
         evidence += [vector for vector, _ in fused]
+        if config.ccff and config.contrast:
+            siblings, _ = GatherContext(name="gather_features")(
+                standardise(inputs["context"]), inputs["index"]
+            )
+            contrast = Contrast(name="contrast")(standardise(inputs["primary"]), siblings, present)
+            evidence.append(Dense(width, kernel_initializer="zeros", name="project_contrast")(contrast))
         outputs["attention"] = fused[-1][1]
         outputs["context_logit"] = _logit(hidden(pool, "context_hidden"), "context_logit")
     joined = Concatenate(name="evidence")(evidence) if len(evidence) > 1 else evidence[0]

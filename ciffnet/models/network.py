@@ -43,7 +43,9 @@ class Network:
                 raise InputError(
                     f"Bad setting {key} = {given}: needs {len(stages)} values, one for each phase."
                 )
-        return config.updated({key: values for key, values in defaults.items() if not getattr(config, key)})
+        config = config.updated({key: values for key, values in defaults.items() if not getattr(config, key)})
+        epochs = [count * bool(stage.trains) for count, stage in zip(config.epochs, stages, strict=True)]
+        return config.updated({"epochs": epochs})
 
     def grow(self) -> None:
         """Go on to the next stage, and add its parts."""
@@ -93,7 +95,7 @@ class Network:
 
     def compose(self) -> keras.Model:
         """One functional model of the parts, which shares their weights."""
-        image = (self.spec.size, self.spec.size, 3)
+        image = self.spec.input_shape
         inputs = {"primary": keras.Input(image, name="primary")}
         if self.uses_context:
             inputs["context"] = keras.Input(image, name="context")

@@ -2,13 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ciffnet.config import Config, Scope
 from ciffnet.layers.base import Tensor
 from ciffnet.models.loss import ClassWeights, lesion_loss
+
+
+class TrainingSet(NamedTuple):
+    """What a stage may set its first weights from. The arrays have a value for each training row."""
+
+    inputs: Callable[[], np.ndarray]  # what the extractor is given
+    vectors: Callable[[], np.ndarray]  # of shape (views, rows, features); view 0 is the plain image
+    labels: np.ndarray
+    weights: np.ndarray  # in the loss
+    groups: np.ndarray  # rows that no split may part
+    positive_share: float  # of the loss
 
 
 def primary_loss(
@@ -25,10 +36,10 @@ class Stage:
         batches: "images" are shuffled across patients, and include `--extra`. "cached features" are those
             of the extractor as the earlier stages left it. "patient groups" are images of whole patients.
         trains: The names of the parts that learn. Those that the network lacks are passed over.
+            With none, the stage repeats the result of the one before it.
         epochs, learning_rate: The defaults.
         build: Adds this stage's parts to the network.
-        start: Sets weights from the training data, before the first epoch. It gets the network, a function
-            that gives the training features, and the positives' share of the loss.
+        start: Sets the network's weights from the training set, before the first epoch.
         loss: Each primary's loss, from the config, the batch, the network's outputs and the class weights.
         uses_context: Whether `classify` takes the primary's siblings from this stage on.
         rate_factors: Factors on the learning rate, by part.
@@ -41,7 +52,7 @@ class Stage:
     epochs: int
     learning_rate: float
     build: Callable[[Any], None] | None = None
-    start: Callable[[Any, Callable[[], np.ndarray], float], None] | None = None
+    start: Callable[[Any, TrainingSet], None] | None = None
     loss: Callable[..., Tensor] = primary_loss
     uses_context: bool = False
     rate_factors: Mapping[str, float] = field(default_factory=dict)

@@ -53,7 +53,7 @@ class Gallery:
         return Case(self._lesion(row), patient, score, alone, shown)
 
     def _lesion(self, row: int, attention: float = 0.0) -> Lesion:
-        if row not in self.thumbnails:
+        if row not in self.thumbnails and not self.records.manifest.features:
             buffer, side = io.BytesIO(), min(_THUMBNAIL, self.records.manifest.size)
             pixels.square(self.records.jpeg(row), side, "squash").save(buffer, "JPEG", quality=85)
             self.thumbnails[row] = base64.b64encode(buffer.getvalue()).decode()

@@ -42,10 +42,14 @@ def write_report(
             [plots.gains(result["controls"])] if run and result["controls"]["model"]["gain_ci"] else []
         )
         + ([plots.context_sizes(result["context_sizes"])] if defined and result.get("context_sizes") else []),
-        "training": [plots.training(run, phase) for phase in range(1, result["phase"] + 1)] if run else [],
+        "training": [
+            plots.training(run, n) for n in run.phases[: result["phase"]] if run.config.epochs[n - 1]
+        ]
+        if run
+        else [],
     }
     cases, thumbnails, absent = {}, {}, ""
-    if run and "masked" in scores:
+    if run and "masked" in scores and not run.config.on_features:
         try:
             gallery = Gallery(run.find(run.description.records, records))
             cases = gallery.most_moved(run, result["phase"], rows, scores.get("no_context", scores["masked"]))

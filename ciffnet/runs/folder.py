@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from ciffnet import __version__
 from ciffnet.config import Config
 from ciffnet_support.atomic import read_versioned, write_json, write_text
-from ciffnet_support.errors import InputError, listing
+from ciffnet_support.errors import InputError, counted, listing
 from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.pixels import Geometry
@@ -41,19 +41,25 @@ class RecordsNote(BaseModel):
     positive: Positive
     folds: int
     images: int | None = None
+    features: int = 0
 
     @classmethod
     def of(cls, records: Records, run: Path) -> "RecordsNote":
         place = records.path.resolve()
-        kept = records.manifest.model_dump(include={"size", "geometry", "positive", "folds", "images"})
+        kept = records.manifest.model_dump(include=set(cls.model_fields))
         try:
             relative = os.path.relpath(place, run.resolve())
         except ValueError:  # On Windows, no relative path leads from one drive to another.
             relative = str(place)
         return cls(places=[relative, str(place)], fingerprint=records.fingerprint, **kept)
 
-    def check_compatible(self, other: Records) -> None:
-        """Refuse images that were cut, or labelled, by another rule."""
+    def check_compatible(self, other: Records, name: str = "") -> None:
+        """Refuse images that were cut, or labelled, by another rule, and vectors of another length."""
+        if self.features != other.manifest.features:
+            held = [
+                counted(n, "feature") if n else "images" for n in (other.manifest.features, self.features)
+            ]
+            raise InputError(f"The run's records hold {held[1]}, but {name or other.path} has {held[0]}.")
         for key in ("geometry", "positive") if other.labelled else ("geometry",):
             ours, theirs = getattr(self, key), getattr(other.manifest, key)
             if ours != theirs:

@@ -41,7 +41,11 @@ def store_backbone(run: Run) -> None:
     """Fetch the starting weights once, so that every fold and every later command has the same."""
     config = run.config
     with FileLock(lock_path(run.path, "run")):
-        if not run.backbone_spec.exists():
+        if config.on_features and not run.backbone_spec.exists():
+            write_json(
+                run.backbone_spec, BackboneSpec.of_features(run.description.records.features).model_dump()
+            )
+        elif not run.backbone_spec.exists():
             keras.utils.set_random_seed(config.seed)
             backbone, spec = fetch_backbone(config.backbone, config.weights, config.size or 0)
             if _keeps_starting_weights(run):
@@ -83,6 +87,6 @@ def load_network(run: Run, fold: int, phases: int, frozen: keras.Model | None = 
 
 
 def load_networks(run: Run, chosen: Mapping[int, int]) -> list[Network]:
-    """Networks that take images, for the chosen phase of each fold."""
-    frozen = starting_backbone(run) if run.config.freeze_backbone else None
+    """Networks that take what the records hold, for the chosen phase of each fold."""
+    frozen = starting_backbone(run) if run.config.freeze_backbone and not run.config.on_features else None
     return [load_network(run, fold, phase, frozen) for fold, phase in chosen.items()]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from ciffnet.config import Config, check_backbone
+from ciffnet.config import WITHOUT_IMAGES, Config, check_backbone, feature_defaults
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Description, RecordsNote, Run
 from ciffnet_support.atomic import atomic_write, is_unused, remove_drafts
@@ -154,10 +154,7 @@ def _resolve(
 ) -> Run:
     old = existing(path)
     resumed = old if old and (bound or _resumes(old, records, settings)) else source
-    base = resumed.config if resumed else Config()
-    config = base.updated(settings)
-    config = config.updated({"size": config.size or records.manifest.size})
-    config = architecture_of(config).with_defaults(config)
+    config = _on_records(resumed.config if resumed else None, settings, records)
     if source:
         _refuse_differences(
             source, config, inherited_settings(config), "A run shares these with its --init-from."
@@ -176,12 +173,26 @@ def _resolve(
         if source:
             _refuse_other_origin(old, source)
         described = _continuing(old, described)
-    elif not source:
+    elif not (source or records.manifest.features):
         check_backbone(config)
     most = 0.99 if config.imbalance == "oversample" else 0.9999
     if not (bound or 0.0001 <= config.positive_share <= most):
         raise InputError(f"positive_share must be from 0.0001 to {most}, not {config.positive_share}.")
     return Run(path, described)
+
+
+def _on_records(base: Config | None, settings: Mapping[str, Any], records: Records) -> Config:
+    """The settings over `base`, or over the defaults for what the records hold."""
+    if not records.manifest.features:
+        config = (base or Config()).updated(settings)
+        config = config.updated({"size": config.size or records.manifest.size})
+        return architecture_of(config).with_defaults(config)
+    config = (base or feature_defaults(len(records), records.manifest.features)).updated(settings)
+    if idle := [key for key, value in WITHOUT_IMAGES.items() if getattr(config, key) != value]:
+        raise InputError(
+            f"{records.path} holds features, so these have no use: {listing(idle)}. Leave them out."
+        )
+    return architecture_of(config).with_defaults(config)
 
 
 def _continuing(old: Run, asked: Description) -> Description:

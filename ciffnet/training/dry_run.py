@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from ciffnet.data import cache
-from ciffnet.data.sources import Images, Source
+from ciffnet.data.sources import Source, stored_inputs
 from ciffnet.data.splits import Split, all_rows
 from ciffnet.models import architectures
+from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.runs.folder import Run
 from ciffnet.runs.networks import precision
@@ -51,19 +52,21 @@ def estimate(
     """Print each phase's memory plan, time and disk space. Times are measured on the first fold's rows."""
     config, split, table = cluster.resolve(run.config), splits[0], all_rows(records, extra)
     with cluster.strategy.scope(), precision(config.precision):
-        backbone, spec = fetch_backbone(config.backbone, "none", config.size or 0)
+        backbone, spec = None, BackboneSpec.of_features(records.manifest.features)
+        if not config.on_features:
+            backbone, spec = fetch_backbone(config.backbone, "none", config.size or 0)
         network = architectures.find(config.architecture)(
             config, spec, None if config.freeze_backbone else backbone
         )
         network.grow()
-    source: Source = Images([records, extra] if extra else [records], spec.size, config)
+    source: Source = stored_inputs([records, extra] if extra else [records], config)
 
     def seconds_per_image(function: Callable[[tf.Tensor], tf.Tensor]) -> float:
         encoder = Encoder(cluster, function, source, config.batch_size)
         return _seconds(lambda: encoder(split.train[: config.batch_size]))[1] / config.batch_size
 
     lines, seconds, disk, views = [], 0.0, 0, cache.view_count(config)
-    if config.freeze_backbone:
+    if backbone is not None and config.freeze_backbone:
         calls, shape = cluster.backbone_calls(config), cache.cached_map_shape(spec.map_shape, config)
         seconds = views * len(table) * seconds_per_image(lambda x: calls.predict(backbone, x))
         source, disk = Zeros(shape), 2 * views * len(table) * int(np.prod(shape))
@@ -91,7 +94,11 @@ def estimate(
         seconds, disk = seconds + len(splits) * took, disk + len(splits) * stored
         process.release_memory()
     header = ["", "memory plan", "peak GB", "an epoch", "in all", "disk GB"]
-    show_table(header, lines, f"Estimates for one fold of {config.backbone} at {config.size} px")
+    show_table(
+        header,
+        lines,
+        f"Estimates for one fold of {config.backbone}" + f" at {spec.size} px" * bool(spec.size),
+    )
     say(
         f"{len(splits)} fold(s) from the start, without controls, take about {clock(seconds)} and "
         f"{disk / 1e9:.1f} GB of disk, where {cache.free_bytes(run.path) / 1e9:.1f} GB are free. "

@@ -3,7 +3,8 @@
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +65,11 @@ class Loop:
             hooks.on_epoch_begin(epoch)
             logs = self._epoch(epoch, batches, hooks if callbacks else None)
             self.history.append(logs)
-            if self.validate and self.chosen_epoch == epoch + 1:
-                self.best = weights.snapshot(self.trained)
-            logs = {
-                name: value for name, value in logs.items() if name != "epoch"
-            }  # Keras passes that apart.
-            self.plateau.on_epoch_end(epoch, dict(logs))
+            if (self.validate or self.step.averages) and self.chosen_epoch == epoch + 1:
+                self.best = weights.snapshot(self.trained | self.step.averages)
+            logs = {name: value for name, value in logs.items() if name != "epoch"}  # Keras passes it apart.
+            if self.task.config.schedule == "plateau":
+                self.plateau.on_epoch_end(epoch, dict(logs))
             self._save()
             hooks.on_epoch_end(epoch, logs)
         hooks.on_train_end()
@@ -85,12 +85,14 @@ class Loop:
 
     def _epoch(self, epoch: int, batches: list[Any], hooks: Any) -> dict[str, Any]:
         started, label = time.monotonic(), f"{self.label} epoch {epoch + 1}/{self.epochs}"
-        measured = {"loss": self.task.run_epoch(self.step, batches, label, hooks)}
+        rates = self._cosine(epoch, len(batches)) if self.task.config.schedule == "cosine" else None
+        measured = {"loss": self.task.run_epoch(self.step, batches, label, hooks, rates)}
         finite = math.isfinite(measured["loss"]) and all(
             np.isfinite(variable.numpy()).all() for variable in self.trained.values()
         )
         if finite and self.validate:
-            measured |= self.validate()
+            with self._averaged():
+                measured |= self.validate()
         if not (finite and math.isfinite(measured.get("val_loss", 0))):
             kept = f"The state after epoch {epoch} is kept." if epoch else "Earlier phases are kept."
             raise RunError(
@@ -102,6 +104,23 @@ class Loop:
         note(f"{label}  {figures}  rate {rate:.2g}  {clock(seconds * (self.epochs - epoch - 1))} left")
         costs = {"seconds": round(seconds, 2), "traces": self.step.function.experimental_get_tracing_count()}
         return {"epoch": epoch + 1, **measured, "learning_rate": rate, **costs}
+
+    def _cosine(self, epoch: int, steps: int) -> np.ndarray:
+        """The rate of each of an epoch's steps. It rests on the epoch alone, so a resume finds it again."""
+        config, done = self.task.config, (epoch + (np.arange(steps) + 0.5) / steps) / self.epochs
+        falling = (1 + np.cos(np.pi * (done - config.ramp) / (1 - config.ramp))) / 2
+        factor = np.where(done < config.ramp, done / (config.ramp or 1), falling)
+        return np.asarray(config.learning_rates[self.phase - 1] * factor)
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """Put the moving averages in the place of the weights."""
+        own = weights.snapshot({name: self.trained[name] for name in self.step.averages})
+        for name, average in weights.snapshot(self.step.averages).items():
+            self.trained[name].assign(average)
+        yield
+        for name, value in own.items():
+            self.trained[name].assign(value)
 
     def _variables(self) -> weights.Variables:
         """With the optimiser's, and dropout's seeds, which also move in parts that do not learn."""

@@ -15,14 +15,17 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7  # Keras's defaults
 
 
 class ScaledAdam(keras.optimizers.Optimizer):
-    """Adam with a factor on each variable's rate, in the order in which it was built.
+    """AdamW with a factor on each variable's rate, in the order in which it was built.
 
+    Keras's own weight decay would ignore the factors, and its average would linger on the first weights.
     TensorFlow's fused kernel does the arithmetic of Keras's Adam in one pass, and is much quicker to trace.
     """
 
-    def __init__(self, factors: Sequence[float], **kwargs: Any) -> None:
+    def __init__(
+        self, factors: Sequence[float], shrink: float = 0, average: float = 0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.factors = tuple(factors)
+        self.factors, self.shrink, self.average = tuple(factors), shrink, average
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.built:
@@ -30,10 +33,13 @@ class ScaledAdam(keras.optimizers.Optimizer):
             self.momentums, self.velocities = self.add_optimizer_variables(
                 variables, ["momentum", "velocity"]
             )
+            self.averages = self.add_optimizer_variables(variables, "average") if self.average else []
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         # Keras has no public way to find the slots of a variable, or of its copy on a replica.
         n, step = self._get_variable_index(variable), tf.cast(self.iterations.value + 1, tf.float32)
+        if self.shrink and len(variable.shape) > 1:
+            self.assign_sub(variable, variable * (learning_rate * self.factors[n] * self.shrink))
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
             m=self.momentums[n].value.handle,
@@ -46,6 +52,9 @@ class ScaledAdam(keras.optimizers.Optimizer):
             epsilon=_EPSILON,
             grad=gradient,
         )
+        if self.average:
+            kept = tf.minimum(self.average, (step - 1) / (step + 9))
+            self.assign_add(self.averages[n], (1 - kept) * (variable - self.averages[n]))
 
 
 def gather_pool(vectors: tf.Tensor) -> tf.Tensor:
@@ -79,7 +88,9 @@ class Step:
         self.scaled = config.precision == "mixed_float16"
         with cluster.strategy.scope():
             rates = [factors.get(weights.group_of(name), 1.0) for name in self.named]
-            self.optimizer = self.adam = ScaledAdam(rates, learning_rate=rate)
+            self.optimizer = self.adam = ScaledAdam(
+                rates, config.weight_decay, config.weight_average, learning_rate=rate
+            )
             if self.scaled:
                 self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
             self.optimizer.build(self.variables)
@@ -118,6 +129,11 @@ class Step:
         for variable, mean in zip(self._statistics, means, strict=True):
             variable.assign(mean)
 
+    @property
+    def averages(self) -> weights.Variables:
+        """The moving average of each weight that learns, if the config asks for it."""
+        return dict(zip(self.named, self.adam.averages, strict=False))
+
     def state(self) -> weights.Variables:
         """The optimiser's variables by name, in the order in which version 1 numbered them."""
         found = {
@@ -128,6 +144,7 @@ class Step:
             self.named, self.adam.momentums, self.adam.velocities, strict=True
         ):
             found |= {f"optimizer/{name}/momentum": momentum, f"optimizer/{name}/velocity": velocity}
+        found |= {f"optimizer/{name}/average": average for name, average in self.averages.items()}
         if self.scaled:
             found |= {
                 "loss_scale/steps": self.optimizer.step_counter,

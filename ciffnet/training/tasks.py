@@ -87,9 +87,14 @@ class Task:
         return network.stage.loss(self.config, shard, outputs, self.class_weights)
 
     def run_epoch(
-        self, step: Step, planned: list[Batch], label: str, hooks: keras.callbacks.CallbackList | None = None
+        self,
+        step: Step,
+        planned: list[Batch],
+        label: str,
+        hooks: keras.callbacks.CallbackList | None = None,
+        rates: np.ndarray | None = None,
     ) -> float:
-        """Train on each batch once, and return the mean loss of the real primaries."""
+        """Train on each batch once, at its rate in `rates` if given. Return the real primaries' mean loss."""
         accumulate, counts = self.config.accumulate, np.array([batch["real"].sum() for batch in planned])
         update = np.arange(len(planned)) // min(accumulate, len(planned))
         together = np.bincount(update, counts).astype(np.float32)[update]  # the primaries in a batch's update
@@ -98,6 +103,8 @@ class Task:
         total, pending = 0.0, 0.0
         with progress(label, len(planned)) as advance:
             for n, shards in enumerate(loaded):
+                if rates is not None:
+                    step.adam.learning_rate.assign(rates[n])
                 if hooks:
                     hooks.on_train_batch_begin(n)
                 loss = step(shards, update=(n + 1) % accumulate == 0 or n + 1 == len(planned)) * together[n]

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import shutil
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,12 +12,15 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from ciffnet.data.cache import FeatureCache, cached_map_shape
+from ciffnet.data.batches import class_weights
+from ciffnet.data.cache import FeatureCache, cached_map_shape, view_count
 from ciffnet.data.context import BLACK
-from ciffnet.data.sources import Arrays, Images, Source
+from ciffnet.data.sources import Arrays, Images, Source, stored_inputs
 from ciffnet.data.splits import Split, all_rows
 from ciffnet.evaluation.metrics import auc, shown
+from ciffnet.models import architectures
 from ciffnet.models.network import Network
+from ciffnet.models.stage import TrainingSet
 from ciffnet.runs import folder, networks, weights
 from ciffnet.runs.folder import Run
 from ciffnet.runtime import process
@@ -30,8 +34,11 @@ from ciffnet_support.atomic import atomic_write, write_json, write_text
 from ciffnet_support.errors import RunError
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.folds import split_groups
 from tfrecords_tools.records import Records
 from tfrecords_tools.schema import file_sha256
+
+_MOST_STARTING_VALUES = 80_000_000  # A stage starts from as many cached views as stay under this.
 
 
 class Trainer:
@@ -44,10 +51,10 @@ class Trainer:
             networks.store_backbone(run)
         cluster.exchange()
         self.spec = networks.read_spec(run)
-        self.images = Images(self.sets, self.spec.size, self.config)
+        self.images = stored_inputs(self.sets, self.config)
         self.cache = FeatureCache(run.cache, self.config, cluster.chief, cluster.exchange)
-        frozen = self.config.freeze_backbone
-        self._backbone_identity = self.spec.scaling, frozen and file_sha256(run.backbone_weights)
+        self.caches_maps = self.config.freeze_backbone and not self.config.on_features
+        self._backbone_identity = self.spec.scaling, self.caches_maps and file_sha256(run.backbone_weights)
 
     @cached_property
     def _frozen_backbone(self) -> keras.Model:
@@ -57,7 +64,7 @@ class Trainer:
     @cached_property
     def source(self) -> Source:
         """What extractors are given: images, or a frozen backbone's maps, which all folds share."""
-        if not self.config.freeze_backbone:
+        if not self.caches_maps:
             return self.images
         calls, parts, start = self.cluster.backbone_calls(self.config), [], 0
         shape = cached_map_shape(self.spec.map_shape, self.config)
@@ -84,10 +91,25 @@ class Trainer:
         return Arrays(parts)
 
     def train(self, fold: int, phase: int, split: Split, callbacks: Sequence[Any] = ()) -> None:
+        if not architectures.find(self.config.architecture).stages_for(self.config)[phase - 1].trains:
+            return self._repeat(fold, phase)
         self._train(fold, phase, split, callbacks)
         keras.backend.clear_session(free_memory=False)
         gc.collect()
         process.release_memory()
+
+    def _repeat(self, fold: int, phase: int) -> None:
+        if self.cluster.chief:
+            with atomic_write(self.run.phase(fold, phase)) as draft:
+                left_out = shutil.ignore_patterns(folder.CURVES)
+                shutil.copytree(self.run.phase(fold, phase - 1), draft, ignore=left_out)
+                no_epochs = dict.fromkeys(("epochs", "epochs_trained", "chosen_epoch"), 0)
+                write_json(draft / folder.SUMMARY, (self.run.summary(fold, phase - 1) or {}) | no_epochs)
+                write_text(draft / folder.HISTORY, "epoch\n")
+        self.cluster.exchange()
+        note(
+            f"Fold {fold} phase {phase} has nothing more to train, and keeps the result of phase {phase - 1}."
+        )
 
     def _train(self, fold: int, phase: int, split: Split, callbacks: Sequence[Any]) -> None:
         source = self.source
@@ -152,18 +174,32 @@ class Trainer:
             vectors = self.cache.views(identity, cached, validator.encoder.stream, shape, np.float32, label)
             source = Arrays([(cached, vectors[:, :, 0])])
 
-        def features() -> np.ndarray:
-            return validator.encoder(rows, "Standardising")[:, 0] if vectors is None else vectors[-1, :-1, 0]
+        def encoded() -> np.ndarray:
+            if vectors is not None:
+                return vectors[:, :-1, 0]
+            room = _MOST_STARTING_VALUES // (len(rows) * network.features)
+            views = (
+                min(view_count(self.config), max(room, 1)) if self.caches_maps and self.config.probe else 1
+            )
+            return np.stack([validator.encoder(rows, "Standardising", view)[:, 0] for view in range(views)])
 
+        task = Task(network, source, rows, self.table, self.cluster)
         if network.stage.start:
-            balanced = self.config.imbalance in ("weights", "oversample")
-            share = self.config.positive_share if balanced else validator.labels[rows].mean()
-            network.stage.start(network, features, share)
-        return Task(network, source, rows, self.table, self.cluster)
+            labels, balanced = validator.labels[rows], self.config.imbalance in ("weights", "oversample")
+            training = TrainingSet(
+                lambda: np.asarray(source.take(rows, 0 * rows)),
+                encoded,
+                labels,
+                np.take(class_weights(labels, self.config), labels),
+                split_groups(self.table.iloc[rows]),
+                self.config.positive_share if balanced else labels.mean(),
+            )
+            network.stage.start(network, training)
+        return task
 
     def _whole_model(self, network: Network) -> keras.Model:
         """The model from images to scores, with the backbone that a run on cached maps leaves out."""
-        if "backbone" not in network.parts:
+        if self.caches_maps:
             network = copy.copy(network)
             network.parts = {"backbone": self._frozen_backbone, **network.parts}
         return network.compose()

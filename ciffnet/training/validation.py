@@ -6,7 +6,7 @@ from scipy.special import expit
 
 from ciffnet.data.batches import class_weights
 from ciffnet.data.context import EMPTY, from_other_patients, ring
-from ciffnet.data.sources import Images, Source
+from ciffnet.data.sources import Images, Source, Vectors
 from ciffnet.evaluation.metrics import auc
 from ciffnet.models.loss import lesion_loss
 from ciffnet.models.network import Network
@@ -22,7 +22,12 @@ class Validator:
     """Scores rows as `predict` would. A stage on cached features cannot change the vectors, so keeps them."""
 
     def __init__(
-        self, network: Network, cluster: Cluster, source: Source, images: Images, table: pd.DataFrame
+        self,
+        network: Network,
+        cluster: Cluster,
+        source: Source,
+        images: Images | Vectors,
+        table: pd.DataFrame,
     ) -> None:
         self.network, self.config, self.images, self.table = network, network.config, images, table
         self.fixed = network.stage.batches == "cached features"

@@ -20,6 +20,7 @@ CASES = {
     "BFF": ({"width": 5, "bfus": 2}, [VECTORS, VECTORS]),
     "CFF": ({"reduction": 2}, [SLOTS, PRESENT]),
     "CCFF": ({"width": 5, "bfus": 1}, [VECTORS, SLOTS, PRESENT]),
+    "Contrast": ({}, [VECTORS, SLOTS, PRESENT]),
     "GatherContext": ({}, [VECTORS, np.array([[1, -1], [0, 1]], "int32")]),
     "InputScaling": ({"scale": [1, 2, 3], "offset": [0, 1, 0], "bgr": True}, [MAPS]),
     "PatchGrid": ({"side": 1}, [SLOTS]),

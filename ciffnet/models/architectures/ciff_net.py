@@ -1,6 +1,6 @@
 """CIFF-Net and its three phases (section III-G)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ from ciffnet.models.backbones import freeze_statistics, rebuild_backbone
 from ciffnet.models.heads import build_classifier, build_head, build_neck
 from ciffnet.models.loss import ClassWeights, compound_loss
 from ciffnet.models.network import Network
-from ciffnet.models.stage import Stage, primary_loss
+from ciffnet.models.probe import fit_probe
+from ciffnet.models.stage import Stage, TrainingSet, primary_loss
 
 
 class CiffNet(Network):
     """Phase 1 has `backbone`, `neck` and `classifier`, and phase 2 adds the fusion `head`.
 
     Both extractors equal phase 1's until phase 3, so only that phase adds `context_backbone` and
-    `context_neck`. A frozen backbone serves both roles.
+    `context_neck`. A frozen backbone serves both roles. Users' own features leave phase 3 nothing to train.
     """
 
     @staticmethod
@@ -42,9 +43,9 @@ class CiffNet(Network):
             "cached features", ("head",), 20, 1e-4, _add_head, _start_head, reads=("fusion",), **fusion
         )
         parts = ("backbone", "neck", "context_backbone", "context_neck", "head")
-        parts_and_residual = (*parts, "classifier") if config.residual else parts
+        learning = () if config.on_features else (*parts, "classifier") if config.residual else parts
         everything = Stage(
-            "patient groups", parts_and_residual, 5, 1e-5, _split, reads=("fusion", "fine-tuning"), **fusion
+            "patient groups", learning, 5, 1e-5, _split, reads=("fusion", "fine-tuning"), **fusion
         )
         return [extractor, head, everything]
 
@@ -69,11 +70,22 @@ def _add_classifier(network: Network) -> None:
     network.parts["classifier"] = build_classifier(network.features, network.config)
 
 
-def _start_classifier(network: Network, features: Callable[[], np.ndarray], positive_share: float) -> None:
-    classifier = network.parts["classifier"]
-    if network.config.freeze_backbone:  # The features will hardly move, so their statistics can be fixed now.
-        classifier.get_layer("standardise").adapt(features())
-    classifier.get_layer("logit").bias.assign([np.log(positive_share / (1 - positive_share))])
+def _start_classifier(network: Network, training: TrainingSet) -> None:
+    config, classifier, share = network.config, network.parts["classifier"], training.positive_share
+    standardise, logit = classifier.get_layer("standardise"), classifier.get_layer("logit")
+    logit.bias.assign([np.log(share / (1 - share))])
+    # Elsewhere the vectors will move far in training, so their statistics cannot be fixed now.
+    if not (config.freeze_backbone or config.probe):
+        return
+    if config.on_features:
+        network.parts["neck"].get_layer("standardise").adapt(training.inputs(), floor=0)
+    vectors = training.vectors()
+    standardise.adapt(vectors[0])
+    if config.probe:
+        vectors -= standardise.mean.numpy()
+        vectors /= standardise.deviation.numpy()
+        kernel, bias = fit_probe(vectors, training.labels, training.weights, training.groups)
+        logit.set_weights([kernel[:, None], np.array([bias])])
 
 
 def _add_head(network: Network) -> None:
@@ -82,14 +94,14 @@ def _add_head(network: Network) -> None:
         freeze_statistics(network.parts["backbone"])
 
 
-def _start_head(network: Network, features: Callable[[], np.ndarray], positive_share: float) -> None:
-    network.parts["head"].get_layer("standardise").adapt(features())
+def _start_head(network: Network, training: TrainingSet) -> None:
+    network.parts["head"].get_layer("standardise").adapt(training.vectors()[-1])
 
 
 def _split(network: Network) -> None:
     """Give the context an extractor of its own, which starts as a copy of the primary's."""
     config, parts = network.config, network.parts
-    if network.uses_context and not config.shared_extractor:
+    if network.uses_context and not (config.shared_extractor or config.on_features):
         parts["context_neck"] = build_neck(network.spec.map_shape, config, "context_neck")
         parts["context_neck"].set_weights(parts["neck"].get_weights())
         if not config.freeze_backbone:

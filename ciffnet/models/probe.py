@@ -1,0 +1,70 @@
+"""A logistic regression on standardised vectors, solved to convergence, as a classifier's first weights.
+
+A few hundred steps of Adam with no penalty end far from this solution. docs/method.md has the figures.
+"""
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from tfrecords_tools.folds import balanced_split
+
+_PARTS = 3
+_PENALTIES = np.geomspace(1e3, 1e-4, 15)  # per dimension, from the strongest down
+_MOST_ITERATIONS = 100
+
+
+def fit_probe(
+    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """The kernel and bias for `vectors` of shape (views, rows, features).
+
+    The L2 penalty is the one under which parts of the rows best predict the other `groups`' plain views.
+    """
+    weights = weights / weights.mean()
+    held_out = [balanced_split(groups, labels, _PARTS, 0) == part for part in range(_PARTS)]
+    share = np.average(labels, weights=weights)
+    start = np.append(np.zeros(vectors.shape[-1]), np.log(share / (1 - share)))
+    solutions, best = [start] * _PARTS, (np.inf, 0.0, start)
+    for place, penalty in enumerate(_PENALTIES * vectors.shape[-1]):
+        pairs = list(zip(held_out, solutions, strict=True))
+        solutions = [solve(vectors, labels, weights * ~own, penalty, begin) for own, begin in pairs]
+        loss = sum(
+            _losses(vectors[0], labels, solution) @ (weights * own)
+            for own, solution in zip(held_out, solutions, strict=True)
+        )
+        if loss < best[0]:
+            best, best_place = (loss, penalty, np.mean(solutions, axis=0)), place
+        elif place > best_place + 1:
+            break
+    solution = solve(vectors, labels, weights, *best[1:])
+    return solution[:-1], float(solution[-1])
+
+
+def solve(
+    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, penalty: float, start: np.ndarray
+) -> np.ndarray:
+    """Minimise the weighted loss, averaged over views, plus half the penalty times the kernel's square.
+
+    scikit-learn would copy the vectors for each part. Here, a weight of 0 leaves a row out.
+    """
+    flat, views, total = vectors.reshape(-1, vectors.shape[-1]), len(vectors), max(weights.sum(), 1)
+    labels, weights = np.tile(labels, views), np.tile(weights / views, views)
+
+    def objective(solution: np.ndarray) -> tuple[float, np.ndarray]:
+        kernel, logits = solution[:-1], _logits(flat, solution)
+        errors = weights * (expit(logits) - labels)
+        loss = weights @ np.logaddexp(0, logits * (1 - 2 * labels)) + penalty * kernel @ kernel / 2
+        gradient = np.append(errors.astype(np.float32) @ flat + penalty * kernel, errors.sum())
+        return loss / total, gradient / total
+
+    options = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-7}
+    return np.asarray(minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x)
+
+
+def _logits(vectors: np.ndarray, solution: np.ndarray) -> np.ndarray:
+    return np.asarray((vectors @ solution[:-1].astype(np.float32)).astype(float) + solution[-1])
+
+
+def _losses(vectors: np.ndarray, labels: np.ndarray, solution: np.ndarray) -> np.ndarray:
+    return np.asarray(np.logaddexp(0, _logits(vectors, solution) * (1 - 2 * labels)))
