@@ -21,6 +21,9 @@ APPLICATIONS = (
     *(f"convnext-{n}" for n in ("tiny", "small", "base", "large", "xlarge")),
     *("densenet121", "resnet50", "vgg16"),
 )
+Statistic = Literal["class", "mean", "centre", "spread"]
+AUGMENTATIONS = ("flip", "rotation", "shift", "zoom", "colour_jitter", "coarse_dropout")
+RECIPES = Path(__file__).parent / "recipes"
 LARGEST_CONTEXT = 1000
 FEATURES = "features"  # the backbone of a run on users' own vectors
 
@@ -52,6 +55,15 @@ class Config(BaseModel):
     comparator: Literal["none", "se", "cbam"] = _setting(
         "none", "every stage", "An `se` or `cbam` block on the last map, for Table II"
     )
+    depths: int = _setting(
+        0, "every stage", "Also pool the backbone at so many [depths](accuracy.md)", ge=0, le=9
+    )
+    pooling: tuple[Statistic, ...] = _setting(
+        get_args(Statistic), "every stage", "What is taken at each depth"
+    )
+    metadata: bool = _setting(False, "every stage", "Age, sex and site as inputs")
+    metadata_dropout: Rate = _setting(0.1, "every stage", "Chance that each of them is unknown in training")
+    diagnosis_weight: float = _setting(0.0, "extractor", "Of the loss of a second head, over diagnoses", ge=0)
     probe: bool = _setting(
         False,
         "extractor",
@@ -101,6 +113,14 @@ class Config(BaseModel):
     withhold: Share = _setting(
         0.0, "extractor", "Share of training patients that it does not see, in twentieths. 1 leaves `--extra`"
     )
+    extra_weights: tuple[PositiveFloat, ...] = _setting(
+        (), "extractor", "In the loss, one for each `--extra`"
+    )
+    align_sources: bool = _setting(
+        False,
+        "extractor",
+        "Give each `--extra` the records' colours or features, and all one share of positives",
+    )
     seed: int = _setting(0, "each its own", "Of weights, order and augmentation", ge=0, lt=2**32)
 
     primary_weight: Share = _setting(0.8, "fusion", "The primary's share of the compound loss")
@@ -118,6 +138,9 @@ class Config(BaseModel):
     rotation: float = _setting(180.0, "every stage", "Most degrees", ge=0, le=180)
     shift: Rate = _setting(0.1, "every stage", "Most, as a share of the side")
     zoom: Rate = _setting(0.15, "every stage", "Most, as a share of the side")
+    colour_jitter: Rate = _setting(0.0, "every stage", "Most change of brightness, contrast and saturation")
+    coarse_dropout: Rate = _setting(0.0, "every stage", "Chance that each of an image's 8×8 cells is black")
+    mixup: float = _setting(0.0, "extractor", "The α of mixup's Beta distribution, or 0 for none", ge=0)
     views: int = _setting(4, "cache", "Views of each image in a cache, the plain one included", ge=1, le=64)
 
     precision: Precision = _setting(
@@ -146,6 +169,10 @@ class Config(BaseModel):
         return not self.mksa and self.comparator == "none"
 
     @property
+    def augments(self) -> bool:
+        return any(getattr(self, name) for name in AUGMENTATIONS)
+
+    @property
     def focal_exponent(self) -> float:
         return self.focal_gamma if self.imbalance == "focal" else 0.0
 
@@ -165,7 +192,8 @@ class Config(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
             key = str(fault["loc"][0])
-            reason = "needs a value for each phase" if fault["type"] == "tuple_type" else fault["msg"]
+            each = "a value for each phase" if key in ("epochs", "learning_rates") else "a list"
+            reason = f"needs {each}" if fault["type"] == "tuple_type" else fault["msg"]
             raise InputError(f"Bad setting {key} = {merged[key]!r}: {reason}.") from None
 
 
@@ -187,7 +215,7 @@ def check_backbone(config: Config) -> None:
 # On vectors there is no image to encode or augment, so these settings are fixed.
 WITHOUT_IMAGES: dict[str, Any] = {
     **{"backbone": FEATURES, "weights": "none", "size": None, "freeze_backbone": True, "mksa": False},
-    **{"comparator": "none", "flip": False, "rotation": 0.0, "shift": 0.0, "zoom": 0.0, "views": 1},
+    **{"comparator": "none", "depths": 0, "views": 1, **dict.fromkeys(AUGMENTATIONS, False)},
 }
 
 
@@ -209,12 +237,18 @@ def feature_defaults(images: int, dimensions: int) -> Config:
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
+    """Those of a TOML file or, where there is no such file, of the recipe of that name."""
     if path is None:
         return {}
+    recipes = {one.stem: one for one in sorted(RECIPES.glob("*.toml"))}
+    if not path.is_file():
+        path = recipes.get(str(path).removesuffix(".toml"), path)
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        raise InputError(f"The config file {path} does not exist.") from None
+        raise InputError(
+            f"The config file {path} does not exist. The recipes are {listing(recipes, 20)}."
+        ) from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
 
@@ -226,8 +260,7 @@ def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not equals:
             raise InputError(f"--set needs KEY=VALUE, such as cff=false, not {pair!r}.")
-        per_phase = key in ("epochs", "learning_rates")
-        settings[key] = (
-            [part.strip() for part in value.strip("[]").split(",")] if per_phase else value.strip("'\"")
-        )
+        is_list = key in Config.model_fields and isinstance(Config.model_fields[key].default, tuple)
+        parts = [part.strip(" '\"") for part in value.strip("[]").split(",")]
+        settings[key] = parts if is_list else value.strip("'\"")
     return settings

@@ -1,7 +1,7 @@
 """Runs on the same folds that share what they can, and a table that compares them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from tfrecords_tools.delimited import to_csv, to_markdown
 @dataclass
 class Study:
     records: Path
-    extra: Path | None
+    extra: Sequence[Path]
     out: Path
     fold: str
     settings: dict[str, Any]
@@ -40,13 +40,13 @@ class Study:
             first = (
                 self.out
                 / "phase1"
-                / _slug(f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}")
+                / slug(f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}")
             )
             shared = self.settings | {
                 key: settings[key] for key in (*inherited_settings(config), "cache_dir") if key in settings
             }
             api.train(self.records, first, phase=1, fold=self.fold, extra=self.extra, **shared)
-            row = self.out / _slug(name)
+            row = self.out / slug(name)
             self._trained[config] = api.train(self.records, row, fold=self.fold, init_from=first, **settings)
         return self._trained[config]
 
@@ -72,7 +72,7 @@ class Study:
                 flat |= dict(
                     zip((f"{key}_low", f"{key}_high"), (row or {}).get(f"{key}_ci") or (), strict=False)
                 )
-            paper = {_slug(f"published {c}").replace("-", "_"): value for c, value in theirs.items()}
+            paper = {slug(f"published {c}").replace("-", "_"): value for c, value in theirs.items()}
             rows.append({"row": name, "rebuilt": bool(row), **flat, **paper})
         header = ["", "pooled AUC", "gain within folds", "mean ± sd of folds", "sensitivity", "specificity"]
         if not all(row["auc_ci"] and row.get("gain_ci", True) for row in ours.values()):
@@ -86,7 +86,7 @@ class Study:
         say(f"{page}\nIt is in {self.out / stem}.md and .csv.")
 
 
-def _slug(name: str) -> str:
+def slug(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower())
 
 

@@ -64,7 +64,7 @@ def tables(
     which: Annotated[Literal["table1", "table2", "phases"], Argument()],
     records: Annotated[Path, Option(help="Labelled records.")],
     out: Annotated[Path, Option(help="The folder of runs and tables.")],
-    extra: Annotated[Path | None, Option(help="More records, for phase 1.")] = None,
+    extra: Annotated[list[Path] | None, Option(help="More records, for phase 1.")] = None,
     config: Annotated[Path | None, Option(help="Settings for all rows.")] = None,
     backbone: Annotated[str | None, Option(help="CIFF-Net's backbone.")] = None,
     fold: Annotated[str, Option(metavar="K|all")] = "all",
@@ -77,7 +77,7 @@ def tables(
     common = (
         read_settings(config) | parse_settings(settings or []) | ({"backbone": backbone} if backbone else {})
     )
-    study = Study(records, extra, out, fold, common)
+    study = Study(records, extra or [], out, fold, common)
     if which == "table2":
         table_2(study, resnet, densenet, efficientnet)
     else:

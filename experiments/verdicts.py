@@ -24,7 +24,7 @@ def verdicts(out: Annotated[Path, Option(help="The folder to work in.")], seed: 
     for scenario in RIGHT:
         records, run = out / scenario / "records", out / scenario / "run"
         cohort(records, scenario, seed=seed)
-        api.train(records, run, config=Path(__file__).parent / "configs/synthetic.toml", controls=True)
+        api.train(records, run, config="synthetic", controls=True)
         found[scenario] = api.evaluate(run)["verdict"]
     for scenario, verdict in found.items():
         say(f"{scenario}: {verdict['sentence']}")

@@ -88,6 +88,8 @@ KNOWN = (
     Diagnosis("CANCER", None, True, "malignant, malignancy"),
 )  # fmt: skip
 BY_CODE = {one.code: one for one in KNOWN}
+# What a model's head over diagnoses tells apart. A stored run relies on their order.
+CLASSES = ("MEL", "NV", "BCC", "SCC", "AKIEC", "BKL", "DF", "VASC", "OTHER")
 
 _RESPELLINGS = {
     r"\b(naev|n[aä]?v)(us|i)\b|\bnevi\b": "nevus",

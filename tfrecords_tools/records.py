@@ -66,6 +66,12 @@ class Records:
         content = self.rows[["image_name", "patient_id", "fold", "target", "lesion", self._hash]]
         return schema.content_hash(content.to_csv(index=False, lineterminator="\n").encode())
 
+    @cached_property
+    def details_fingerprint(self) -> str:
+        """Of what only some models read, and `fingerprint` leaves out."""
+        content = self.rows[["sex", "age", "site", "diagnosis"]]
+        return schema.content_hash(content.to_csv(index=False, lineterminator="\n").encode())
+
     def jpeg(self, position: int) -> bytes:
         """The JPEG of `rows.iloc[position]`, checked against its checksum."""
         if self.manifest.features:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from ciffnet.config import Config, check_backbone
+from ciffnet_support.errors import InputError
 from ciffnet_support.quiet_tensorflow import start_tensorflow
 from ciffnet_support.terminal import progress
 
@@ -61,7 +62,9 @@ class Describer(NamedTuple):
         return np.concatenate(found)
 
 
-def describer(backbone: str | None, seed: int) -> Describer:
+def describer(backbone: str | None, seed: int, depths: int = 1) -> Describer:
+    if not 1 <= depths <= (9 if backbone else 1):
+        raise InputError("--depths must be from 1 to 9, and goes with --backbone.")
     if backbone is None:
         interior = list(product(range(1, GRID - 1), range(1, GRID - 1)))
         return Describer(
@@ -74,15 +77,19 @@ def describer(backbone: str | None, seed: int) -> Describer:
     import tensorflow as tf
 
     from ciffnet.models.backbones import fetch_backbone
+    from ciffnet.models.depths import summaries
 
     keras.utils.set_random_seed(seed)
-    model, spec = fetch_backbone(backbone, config.weights, _BACKBONE_SIZE)
+    model, spec = fetch_backbone(backbone, config.weights, _BACKBONE_SIZE, depths=depths, pooling=["mean"])
+    pools = summaries(model)
+    model = keras.Model(model.input, [pool.input for pool in pools])
 
     @tf.function(input_signature=[tf.TensorSpec([None, spec.size, spec.size, 3])], autograph=False)
     def cells(images: tf.Tensor) -> tf.Tensor:
-        pooled = tf.image.resize(model(255 * images, training=False), (GRID, GRID), "area")
-        return tf.reshape(pooled, (-1, GRID**2, spec.map_shape[-1]))
+        outputs = zip(pools, keras.tree.flatten(model(255 * images, training=False)), strict=True)
+        pooled = tf.concat([tf.image.resize(pool.as_map(x), (GRID, GRID), "area") for pool, x in outputs], -1)
+        return tf.reshape(pooled, (-1, GRID**2, spec.pooled))
 
     every = list(product(range(GRID), range(GRID)))
-    name = backbone.rstrip("/").rpartition("/")[2]
+    name = backbone.rstrip("/").rpartition("/")[2] + f"-{depths}-depths" * (depths > 1)
     return Describer(name, spec.size, every, _COMPONENTS, lambda x: cells(x.astype(np.float32)).numpy())

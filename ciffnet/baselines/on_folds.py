@@ -1,5 +1,6 @@
 """The baselines on CIFF-Net's own patient folds and training data."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from ciffnet.runs.resuming import labelled_records, own_records
 from ciffnet_support.atomic import write_json, write_text
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.outputs import guard_outputs
-from ciffnet_support.paths import PathLike
+from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools import pixels
 from tfrecords_tools.delimited import to_csv
@@ -28,40 +29,44 @@ def baselines(
     *,
     records: PathLike | None = None,
     out: PathLike | None = None,
-    extra: PathLike | None = None,
+    extra: PathLike | Sequence[PathLike] | None = None,
     backbone: str | None = None,
+    depths: int = 1,
     seed: int = 0,
 ) -> dict[str, pd.DataFrame]:
     """Write and return each method's out-of-fold predictions. The arguments are the command's flags."""
+    extras = as_paths(extra or ())
     if run and not out:
         opened = Run(run)
-        (main, more), config, folder = own_records(opened, records, extra), opened.config, opened.baselines
+        (main, more), config, folder = own_records(opened, records, extras), opened.config, opened.baselines
     elif records and out and not run:
-        (main, more), config, folder = labelled_records(Records(records), extra), Config(), Path(out)
+        (main, more), config, folder = labelled_records(Records(records), extras), Config(), Path(out)
     else:
         raise InputError(
             "Give --run, which then holds the results, or --records with --out, or --ph2 with --out."
         )
     if seed < 0 or folder.is_file():
         raise InputError("--seed must be 0 or more, and --out a folder.")
-    features = describer(backbone, seed)
+    features = describer(backbone, seed, depths)
     suffix = f"+{features.name}" if backbone else ""
     if out:
         names = [f"choices{suffix}.json", f"regions{suffix}.png", *(f"{one}{suffix}.csv" for one in METHODS)]
-        guard_outputs(files={f"--out's {name}": folder / name for name in names}, inputs=[records, extra])
+        guard_outputs(files={f"--out's {name}": folder / name for name in names}, inputs=[records, *extras])
     rows = all_rows(main, more)
     labels, group, trials = rows["target"].to_numpy(), split_groups(rows), []
     for fold in range(main.manifest.folds):
         split = make_split(main, more, fold, config)
-        if more:
-            note(f"Fold {fold}: {split.remarks[-1]}")
+        for remark in split.remarks[len(split.remarks) - len(more) :]:
+            note(f"Fold {fold}: {remark}")
         train = np.setdiff1d(
             np.concatenate([split.single_images, split.train, split.validation]), split.held_out
         )
         trials += [Trial(method, train, split.held_out, group) for method in METHODS]
 
+    places = rows.groupby("source").cumcount()
+
     def image(row: int) -> np.ndarray:
-        jpeg = more.jpeg(row - len(main)) if more and row >= len(main) else main.jpeg(row)
+        jpeg = [main, *more][rows["source"][row]].jpeg(places[row])
         return np.asarray(pixels.square(jpeg, features.size, "squash"), np.float32) / 255
 
     outcomes = run_trials(trials, features.bags(image, len(rows)), labels, features.components, True, seed)

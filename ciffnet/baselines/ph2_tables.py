@@ -47,7 +47,13 @@ _PROTOCOLS = (
 
 
 def ph2_baselines(
-    ph2: PathLike, out: PathLike, *, backbone: str | None = None, repeats: int = REPEATS, seed: int = 0
+    ph2: PathLike,
+    out: PathLike,
+    *,
+    backbone: str | None = None,
+    depths: int = 1,
+    repeats: int = REPEATS,
+    seed: int = 0,
 ) -> pd.DataFrame:
     """Write both tables, and return them as one frame. The arguments are `ciffnet baselines`' flags."""
     if repeats < 1 or not 0 <= seed < 2**31 or Path(out).is_file():
@@ -55,7 +61,7 @@ def ph2_baselines(
     data = read_ph2(Path(ph2))
     if np.bincount(data.diagnosis, minlength=3).min() < _FOLDS:
         raise InputError(f"{_FOLDS} folds need {_FOLDS} images of each of PH2's three diagnoses.")
-    features, originals = describer(backbone, seed), len(data.names)
+    features, originals = describer(backbone, seed, depths), len(data.names)
     suffix = f"+{features.name}" if backbone else ""
     names = f"tables{suffix}.csv", f"tables{suffix}.md", f"regions{suffix}.png"
     table, summary, picture = places = [Path(out, name) for name in names]

@@ -16,8 +16,11 @@ def baselines(
         Path | None, Option(help="Or rebuild the MIL paper's tables from this PH2 folder.")
     ] = None,
     out: Annotated[Path | None, Option(help="The folder to write, for --records or --ph2.")] = None,
-    extra: Annotated[Path | None, Option(help="More records to train on.  [default: the run's]")] = None,
+    extra: Annotated[
+        list[Path] | None, Option(help="More records to train on.  [default: the run's]")
+    ] = None,
     backbone: Annotated[str | None, Option(help="Use this frozen backbone's map, and not colours.")] = None,
+    depths: Annotated[int, Option(help="Join the backbone's maps of so many depths.")] = 1,
     repeats: Annotated[int | None, Option(help="Repeats of PH2's 10-fold split.  [default: 3]")] = None,
     seed: Annotated[int, Option(help="Seed of the splits.")] = 0,
 ) -> None:
@@ -31,7 +34,9 @@ def baselines(
         if run or records or extra or not out:
             raise InputError("--ph2 needs --out, and goes with none of --run, --records and --extra.")
         repeats = ph2_tables.REPEATS if repeats is None else repeats
-        frame = ph2_tables.ph2_baselines(ph2, out, backbone=backbone, repeats=repeats, seed=seed)
+        frame = ph2_tables.ph2_baselines(
+            ph2, out, backbone=backbone, depths=depths, repeats=repeats, seed=seed
+        )
         for table in ph2_tables.as_tables(frame):
             show_table(*table)
         if collapsed := int(frame["collapsed_fits"].sum()):
@@ -41,7 +46,9 @@ def baselines(
         return
     if repeats is not None:
         raise InputError("--repeats goes with --ph2 alone: runs and records have fixed folds. Leave it out.")
-    found = on_folds.baselines(run, records=records, out=out, extra=extra, backbone=backbone, seed=seed)
+    found = on_folds.baselines(
+        run, records=records, out=out, extra=extra, backbone=backbone, depths=depths, seed=seed
+    )
     if run:
         show_run(Run(run))
     else:

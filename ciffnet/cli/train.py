@@ -15,7 +15,9 @@ def train(
     run: Annotated[Path, Option(help="The run folder, new or to be continued.")] = Path("runs/default"),
     phase: Annotated[str, Option(metavar="1|2|3|all", help="Train up to this phase.")] = "all",
     fold: Annotated[str, Option(metavar="K|all", help="The fold to hold out, from 0.")] = "all",
-    config: Annotated[Path | None, Option(help="A TOML file of settings. Flags override it.")] = None,
+    config: Annotated[
+        Path | None, Option(help="A TOML file of settings, or a recipe such as cpu_best. Flags override it.")
+    ] = None,
     backbone: Annotated[
         str | None,
         Option(
@@ -32,7 +34,9 @@ def train(
     batch_size: Annotated[
         int | None, Option(help="Primaries per step, over all replicas.  [default: 32]")
     ] = None,
-    extra: Annotated[Path | None, Option(help="More labelled records, for phase 1 only.")] = None,
+    extra: Annotated[
+        list[Path] | None, Option(help="More labelled records, for phase 1 only. Repeatable.")
+    ] = None,
     seed: Annotated[int | None, Option(help="Seed of weights, order and augmentation.")] = None,
     init_from: Annotated[Path | None, Option(help="Start from this run's phase 1.")] = None,
     controls: Annotated[

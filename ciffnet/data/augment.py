@@ -1,4 +1,4 @@
-"""Decoding, and the paper's four augmentations as one warp. It happens outside the model."""
+"""Decoding, the paper's four augmentations as one warp, and colour. It all happens outside the model."""
 
 import numpy as np
 import tensorflow as tf
@@ -7,6 +7,8 @@ from ciffnet.config import Config
 
 PLAIN = 0  # the view that leaves an image as it is
 DIHEDRAL = 8  # views below this are the flips and quarter turns; any other seeds a random warp
+_CELLS = 8  # along each side, for coarse dropout
+_LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def decode(jpeg: tf.Tensor) -> tf.Tensor:
@@ -40,6 +42,28 @@ def transforms(views: np.ndarray, size: int, config: Config) -> np.ndarray:
             shift = config.shift * size * random[4:]
         matrix[:] = np.column_stack([linear, centre + shift - linear @ centre]).ravel()
     return matrices
+
+
+def distortions(views: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Each view's colour transform, as a 3×3 matrix above a row of offsets, and the cells that it keeps."""
+    colours = np.tile(np.eye(4, 3, dtype=np.float32), (len(views), 1, 1))
+    kept = np.ones((len(views), _CELLS, _CELLS, 1), np.float32)
+    for n in np.flatnonzero(views >= DIHEDRAL):
+        rng = np.random.default_rng([int(views[n]), 1])
+        brightness, contrast, saturation = 1 + config.colour_jitter * rng.uniform(-1, 1, 3)
+        gains = brightness * (1 + config.colour_jitter / 4 * rng.uniform(-1, 1, 3))  # the white balance
+        colours[n, :3] = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA[:, None]) * gains
+        colours[n, 3] = 128 * (1 - contrast) * gains
+        kept[n] = rng.random(kept.shape[1:]) >= config.coarse_dropout
+    return colours, kept
+
+
+@tf.function(autograph=False, reduce_retracing=True)
+def distort(images: tf.Tensor, colours: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
+    """Keras's layers for these draw from seeds of their own, and so could not repeat a view."""
+    pixels = tf.reshape(images, (tf.shape(images)[0], -1, 3)) @ colours[:, :3] + colours[:, 3:]
+    masks = tf.image.resize(kept, tf.shape(images)[1:3], "nearest")
+    return tf.reshape(tf.clip_by_value(pixels, 0, 255), tf.shape(images)) * masks
 
 
 def warp(images: tf.Tensor, matrices: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from ciffnet.config import Config
+from ciffnet.config import AUGMENTATIONS, Config
 from ciffnet.data.batches import random_views
 from ciffnet_support.atomic import atomic_write, remove_drafts
 from ciffnet_support.errors import InputError, RunError
@@ -18,18 +18,20 @@ from ciffnet_support.terminal import note
 from tfrecords_tools.schema import content_hash
 
 _VERSION = 2
-_SETTINGS = {"size", "views", "flip", "rotation", "shift", "zoom", "precision"}
+_SETTINGS = {"size", "views", "precision", *AUGMENTATIONS}
 Stream = Callable[[np.ndarray, np.ndarray, str], Iterator[np.ndarray]]
 
 
 def view_count(config: Config) -> int:
     """Without augmentation all views are the same, so one is kept."""
-    return config.views if config.flip or config.rotation or config.shift or config.zoom else 1
+    return config.views if config.augments else 1
 
 
-def cached_map_shape(map_shape: tuple[int, ...], config: Config) -> tuple[int, ...]:
-    """Of what is kept of a frozen backbone's map: its mean, if that is all that the network reads."""
-    return (1, 1, map_shape[-1]) if config.only_averages else map_shape
+def cached_form(shape: tuple[int, ...], config: Config) -> tuple[tuple[int, ...], type]:
+    """The shape and type of what is kept of a frozen backbone's output: no map, if it would be averaged."""
+    if config.only_averages:
+        return (shape, np.float32) if config.depths else ((1, 1, shape[-1]), np.float16)
+    return shape, np.float16
 
 
 def free_bytes(place: Path) -> int:

@@ -48,7 +48,7 @@ def tally(reasons: np.ndarray) -> str:
     return ", ".join(f"{counts[reason]:,} {reason}" for reason in REASONS if counts[reason])
 
 
-@lru_cache(maxsize=1)  # Every fold asks, and the answer takes a pass over all the pictures.
+@lru_cache(maxsize=8)  # Every fold asks, and the answer takes a pass over all the pictures.
 def between(known: Records, other: Records) -> Overlap:
     """Compare two record sets by content, name, picture, lesion and patient."""
     return by_ids(known.rows, other.rows, None if known.manifest.features else copies_between(known, other))

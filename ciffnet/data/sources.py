@@ -40,7 +40,10 @@ class Images:
         with tf.device("CPU:0"):
             if not views.any():
                 return self._plain(self._jpegs(rows))
-            return self._warped(self._jpegs(rows), augment.transforms(views, self.size, self.config))
+            images = self._warped(self._jpegs(rows), augment.transforms(views, self.size, self.config))
+            if self.config.colour_jitter or self.config.coarse_dropout:
+                images = augment.distort(images, *augment.distortions(views, self.config))
+            return images
 
     def checksums(self, rows: np.ndarray) -> np.ndarray:
         """The checksum of each image's stored pixels."""

@@ -1,5 +1,6 @@
 """Which rows a fold trains on, validates on and reports. It does not depend on a run's seed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,14 +28,17 @@ class Split:
     validation: np.ndarray  # empty where the training loss is monitored
     held_out: np.ndarray
     monitor: str
-    remarks: tuple[str, ...]  # The one about `--extra` comes last.
+    remarks: tuple[str, ...]  # Those about `--extra` come last.
 
 
-def all_rows(records: Records, extra: Records | None) -> pd.DataFrame:
-    return pd.concat([records.rows, extra.rows], ignore_index=True) if extra else records.rows
+def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
+    """Numbered in a row. `source` is 0 for the records, and counts the extra sets from 1."""
+    return pd.concat(
+        [one.rows.assign(source=n) for n, one in enumerate([records, *extras])], ignore_index=True
+    )
 
 
-def make_split(records: Records, extra: Records | None, fold: int, config: Config) -> Split:
+def make_split(records: Records, extras: Sequence[Records], fold: int, config: Config) -> Split:
     folds, target, group = (records.rows[name].to_numpy() for name in ("fold", "target", "group"))
     held_out, train = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
     if not len(train):
@@ -62,13 +66,14 @@ def make_split(records: Records, extra: Records | None, fold: int, config: Confi
         single_images = train[
             balanced_split(group[train], target[train], 20, seed) >= round(20 * config.withhold)
         ]
-    if extra:
+    start = len(records)
+    for extra in extras:
         usable, remark = _usable_extra(records, extra, np.concatenate([held_out, validation]))
-        single_images = np.concatenate([single_images, len(records) + usable])
-        remarks.append(remark)
-    if len(np.unique(all_rows(records, extra)["target"].to_numpy()[single_images])) < 2:
+        single_images, start = np.concatenate([single_images, start + usable]), start + len(extra)
+        remarks.append(f"{extra.path}: " * (len(extras) > 1) + remark)
+    if len(np.unique(all_rows(records, extras)["target"].to_numpy()[single_images])) < 2:
         hint = " With withhold = 1, it trains on --extra alone." if config.withhold == 1 else ""
-        hint += f" {remarks[-1]}" if extra else ""
+        hint += f" {remarks[-1]}" if extras else ""
         raise InputError(f"Fold {fold} leaves phase 1 without both positive and negative images.{hint}")
     return Split(single_images, train, validation, held_out, monitor, tuple(remarks))
 

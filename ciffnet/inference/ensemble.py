@@ -12,7 +12,7 @@ from ciffnet.data.context import EMPTY, ring
 from ciffnet.data.sources import stored_inputs
 from ciffnet.models.network import Network
 from ciffnet.runtime.cluster import cluster
-from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, with_black
+from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, metadata_of, with_black, with_metadata
 from tfrecords_tools.records import Records
 
 _ROWS_AT_ONCE = 8192  # whole patients, of about this many images, have their vectors in memory
@@ -31,6 +31,7 @@ class Ensemble:
         self.networks, self.records, self.tta = networks, records, tta
         config = networks[0].config
         self.images = stored_inputs([records], config)
+        self.metadata = metadata_of(records.rows, config)
         self.scorers = [Scorer(network) for network in networks]
         calls = cluster().backbone_calls(config)
         self.encoder = Encoder(
@@ -60,6 +61,7 @@ class Ensemble:
         for view in range(self.tta):
             label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
             vectors = self.encoder(encoded, label + f", view {view + 1}" * (self.tta > 1), view)
+            vectors = with_metadata(vectors, self.metadata[encoded])
             for scorer, own in zip(self.scorers, np.split(vectors, ends[:-1], axis=1), strict=True):
                 scores = scorer(own, index)
                 probability += expit(scores.logit) / (self.tta * len(self.networks))

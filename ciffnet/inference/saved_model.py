@@ -84,6 +84,6 @@ def _card(run: Run, chosen: Mapping[int, int], summaries: Mapping[int, Any], fac
         config=run.config,
         models=describe_choice(chosen),
         images=run.images,
-        extra=run.description.extra is not None,
+        extra=bool(run.description.extras),
         aucs=", ".join(f"{shown(summary['auc'])} (fold {k})" for k, summary in summaries.items()),
     )

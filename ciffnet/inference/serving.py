@@ -1,7 +1,9 @@
 """The exported graph: one patient's pixels or features to probabilities, as `predict` computes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,46 +13,71 @@ from ciffnet.data.sources import vector_order
 from ciffnet.models.network import Network
 from ciffnet.runtime.backbones import BackboneCalls
 from ciffnet.runtime.scoring import encode_all, fills_with_black
+from tfrecords_tools import metadata
 from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
 
 _IMAGES_AT_ONCE = 32
+_FIELDS = {"age": tf.float32, "sex": tf.string, "site": tf.string}
 
 
 def save(networks: Sequence[Network], size: int, geometry: Geometry, path: Path) -> None:
     """Write a SavedModel for what records of this `size` and `geometry` hold: with size 0, features."""
 
-    @tf.function(input_signature=[tf.TensorSpec([None, size, size, 3], tf.uint8, "images")], autograph=False)
-    def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"probability": _probability(networks, images)}
+    def stored(jpegs: tf.Tensor) -> tf.Tensor:
+        image = tf.TensorSpec([size, size, 3], tf.uint8)
+        return tf.map_fn(lambda jpeg: _as_stored(jpeg, size, geometry), jpegs, fn_output_signature=image)
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "jpegs")], autograph=False)
-    def from_jpegs(jpegs: tf.Tensor) -> dict[str, tf.Tensor]:
-        stored = tf.TensorSpec([size, size, 3], tf.uint8)
-        return from_pixels(
-            tf.map_fn(lambda j: _as_stored(j, size, geometry), jpegs, fn_output_signature=stored)
-        )
-
-    signatures = {"serving_default": from_pixels, "serving_jpeg": from_jpegs}
+    first = tf.TensorSpec([None, size, size, 3], tf.uint8, "images")
     if not size:
-        vectors = tf.TensorSpec([None, *networks[0].spec.input_shape], tf.float32, "features")
-        score = tf.function(
-            lambda features: {"probability": _probability(networks, features)}, autograph=False
-        )
-        signatures = {"serving_default": score.get_concrete_function(vectors)}
+        first = tf.TensorSpec([None, *networks[0].spec.input_shape], tf.float32, "features")
+    known = tf.TensorSpec([None, metadata.WIDTH])
+    score = tf.function(partial(_probability, networks), input_signature=[first, known], autograph=False)
+
+    def signature(convert: Callable[[tf.Tensor], tf.Tensor], *specs: tf.TensorSpec) -> Any:
+        def run(inputs: tf.Tensor, *fields: tf.Tensor) -> dict[str, tf.Tensor]:
+            given = _metadata(*fields) if fields else tf.zeros((tf.shape(inputs)[0], metadata.WIDTH))
+            return {"probability": score(convert(inputs), given)}
+
+        return tf.function(run, autograph=False).get_concrete_function(*specs)
+
+    forms = {"serving_default": (tf.identity, first)}
+    if size:
+        forms["serving_jpeg"] = stored, tf.TensorSpec([None], tf.string, "jpegs")
+    signatures = {name: signature(*form) for name, form in forms.items()}
+    if networks[0].config.metadata:
+        fields = [tf.TensorSpec([None], kind, name) for name, kind in _FIELDS.items()]
+        signatures |= {
+            f"{name.removesuffix('_default')}_metadata": signature(*form, *fields)
+            for name, form in forms.items()
+        }
     module = tf.Module()
     used = {id(v): v.value for network in networks for part in network.parts.values() for v in part.variables}
     module.weights = list(used.values())
     tf.saved_model.save(module, str(path), signatures)
 
 
-def _probability(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
+def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
+    """`metadata.encode`, in the graph. An age that is NaN or negative is unknown."""
+    scaled = (tf.minimum(age, metadata.OLDEST) - metadata.AGE_CENTRE) / metadata.AGE_UNIT
+    columns = [tf.where((age >= 0)[:, None], tf.stack([tf.ones_like(age), scaled], axis=1), 0.0)]
+    for field, text in zip(metadata.CATEGORIES, texts, strict=True):
+        words = metadata.words_of(field)
+        matches = tf.cast(tf.strings.lower(tf.strings.strip(text))[:, None] == list(words), tf.float32)
+        columns.append(matches @ tf.one_hot(list(words.values()), len(metadata.CATEGORIES[field])))
+    return tf.concat(columns, axis=1)
+
+
+def _probability(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     count = tf.shape(images)[0]
     order = vector_order if networks[0].config.on_features else augment.pixel_checksum
     index = _ring(order(images), networks[0].config.context)
     if any(map(fills_with_black, networks)):
         images = tf.concat([images, tf.zeros_like(images[:1])], axis=0)
-        index = tf.where(index == EMPTY, count, index)
-    vectors = tf.split(_vectors(networks, images), [len(n.extractors) for n in networks], axis=1)
+        index, known = tf.where(index == EMPTY, count, index), tf.pad(known, [(0, 1), (0, 0)])
+    vectors = _vectors(networks, images)
+    if networks[0].config.metadata:
+        vectors = tf.concat([vectors, tf.repeat(known[:, None], vectors.shape[1], axis=1)], axis=-1)
+    vectors = tf.split(vectors, [len(n.extractors) for n in networks], axis=1)
     logits = [
         network.classify(own[:count, 0], own[:, -1], index, training=False)["logit"]
         for network, own in zip(networks, vectors, strict=True)

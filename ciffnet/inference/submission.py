@@ -12,6 +12,7 @@ from ciffnet.runs.folder import RecordsNote, Run, describe_choice
 from ciffnet_support.errors import InputError, counted
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
+from tfrecords_tools.metadata import warn_of_unknown
 from tfrecords_tools.preparation import prepare_for_scoring
 from tfrecords_tools.records import Records
 
@@ -49,6 +50,8 @@ def remark(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:
     if manifest.size != known.size:
         note(f"Warning: these records are {manifest.size} px, and the run trained on {known.size} px ones.")
     warn_of_leakage(run, inputs, chosen)
+    if run.config.metadata:
+        warn_of_unknown(inputs.rows, "the images to score")
     if manifest.skipped:
         note(f"Warning: `prepare` skipped {counted(len(manifest.skipped), 'image')}, which will have no row.")
     if run.uses_context(chosen) and manifest.patients == manifest.images > 1:
@@ -71,13 +74,14 @@ def warn_of_leakage(run: Run, inputs: Records, chosen: Mapping[int, int]) -> Non
             "patient ids are checked against its training images. A renamed copy would not be noticed."
         )
     _warn(overlap, np.flatnonzero(seen), inputs, "its records")
-    if known.extra and (extra := _still_there(run, known.extra)):
-        _warn(leakage.between(extra, inputs), np.arange(len(extra)), inputs, "its --extra")
-    elif known.extra:
-        note(
-            f"Warning: the run's --extra records are no longer in {known.extra.places[-1]}, so these images "
-            "are not checked against them."
-        )
+    for noted in known.extras:
+        if extra := _still_there(run, noted):
+            _warn(leakage.between(extra, inputs), np.arange(len(extra)), inputs, "its --extra")
+        else:
+            note(
+                f"Warning: the run's --extra records are no longer in {noted.places[-1]}, so these images "
+                "are not checked against them."
+            )
 
 
 def _still_there(run: Run, known: RecordsNote) -> Records | None:

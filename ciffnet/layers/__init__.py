@@ -13,8 +13,9 @@ from ciffnet.layers.patch_grid import PatchGrid
 from ciffnet.layers.sa import SA
 from ciffnet.layers.se import SE
 from ciffnet.layers.standardise import Standardise
+from ciffnet.layers.summarise import Summarise
 
 __all__ = [
     "BFF", "BFU", "CBAM", "CCFF", "CFF", "MKSA", "SA", "SE",
-    "Contrast", "GatherContext", "InputScaling", "PatchGrid", "Standardise",
+    "Contrast", "GatherContext", "InputScaling", "PatchGrid", "Standardise", "Summarise",
 ]  # fmt: skip

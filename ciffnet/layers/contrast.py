@@ -1,3 +1,4 @@
+import numpy as np
 from keras import ops
 
 from ciffnet.layers.base import Module, Shape, Tensor, serialisable
@@ -8,23 +9,43 @@ class Contrast(Module):
     """How far each of a lesion's features lies from its siblings' mean. It is not in the paper.
 
     A BFU has to learn to subtract, which a few hundred melanomas do not teach it for hundreds of features.
+    The mean of few siblings is noisy, so distances are scaled by `sqrt(siblings / (siblings + 1))`.
 
     Shapes:
         `primary` `(batch, width)`, `context` `(batch, slots, width)` and boolean `present` `(batch, slots)`
-        give `(batch, width)`.
+        give the distances less the usual one, `(batch, width)`, and their standardised mean, `(batch, 1)`.
 
     Masking:
-        Slots that are not `present` are left out of the mean. With none present, the output is 0.
+        Slots that are not `present` are left out of the mean. With none present, both outputs are 0.
 
     Example:
-        `Contrast()(ops.ones((2, 8)), ops.ones((2, 10, 8)), ops.ones((2, 10), "bool"))` has shape `(2, 8)`.
+        `each, overall = Contrast()(ops.ones((2, 8)), ops.ones((2, 10, 8)), ops.ones((2, 10), "bool"))`
     """
 
-    def call(self, primary: Tensor, context: Tensor, present: Tensor) -> Tensor:
+    def build(self, primary_shape: Shape) -> None:
+        self.usual = self.add_weight((), "zeros", trainable=False, name="usual")
+        self.deviation = self.add_weight((), "ones", trainable=False, name="deviation")
+
+    def adapt(self, features: np.ndarray, patient: np.ndarray) -> None:
+        """Take the usual distance, and how it varies, from `features` of shape `(samples, width)`."""
+        order = np.argsort(patient, kind="stable")
+        patients = (features[own] for own in np.split(order, np.flatnonzero(np.diff(patient[order])) + 1))
+        distances = [
+            np.abs(own - own.mean(axis=0)).mean(axis=1) * np.sqrt(len(own) / (len(own) - 1))
+            for own in patients
+            if len(own) > 1
+        ]
+        if distances:
+            self.usual.assign(np.concatenate(distances).mean())
+            self.deviation.assign(max(np.concatenate(distances).std(), 1e-3))
+
+    def call(self, primary: Tensor, context: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
         present = ops.cast(present, self.compute_dtype)
         count = ops.sum(present, axis=1, keepdims=True)
         mean = ops.einsum("bs,bsw->bw", present, context) / ops.maximum(count, 1)
-        return ops.abs(primary - mean) * ops.minimum(count, 1)
+        distances = ops.abs(primary - mean) * ops.sqrt(count / (count + 1))
+        each = ops.subtract(distances, self.usual) * ops.minimum(count, 1)
+        return each, ops.divide(ops.mean(each, axis=1, keepdims=True), self.deviation)
 
-    def compute_output_shape(self, primary_shape: Shape) -> Shape:
-        return primary_shape
+    def compute_output_shape(self, primary_shape: Shape) -> tuple[Shape, Shape]:
+        return primary_shape, (primary_shape[0], 1)

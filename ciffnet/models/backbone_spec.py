@@ -1,6 +1,7 @@
 """What a run stores about its backbone, and the input scalings that it may hold."""
 
 import importlib
+import math
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,20 @@ class BackboneSpec(BaseModel):
     hub_class: str = ""
     hub_config: dict[str, Any] = {}
     map_shape: tuple[int, ...] = ()
+    # With depths, the backbone gives one flat vector: `pooled` values, and the last map if it `keeps_map`.
+    depths: int = 0
+    pooling: tuple[str, ...] = ()
+    pooled: int = 0
+    keeps_map: bool = True
 
     @classmethod
     def of_features(cls, dimensions: int) -> "BackboneSpec":
         """Stands in for the user's own model, whose vectors take the place of maps."""
         return cls(name=FEATURES, size=0, scaling={}, map_shape=(dimensions,))
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.pooled + self.keeps_map * math.prod(self.map_shape),) if self.depths else self.map_shape
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from ciffnet.layers import InputScaling, PatchGrid
+from ciffnet.config import Config
+from ciffnet.layers import InputScaling, PatchGrid, Summarise
 from ciffnet.models.backbone_spec import (
     CAFFE,
     IMAGENET_DEVIATION,
@@ -14,6 +15,7 @@ from ciffnet.models.backbone_spec import (
     import_extra,
     normalising,
 )
+from ciffnet.models.depths import at_depths
 from ciffnet.models.presets import fetch_preset, hub_class, token_stride
 from ciffnet_support.errors import InputError
 
@@ -42,9 +44,20 @@ REGISTRY = {
 }
 
 
-def fetch_backbone(name: str, weights: str, size: int) -> tuple[keras.Model, BackboneSpec]:
-    """Build a backbone with its starting weights, and describe it."""
-    spec = BackboneSpec(name=name, size=size, scaling=TORCH, noisy_student=weights == "noisy-student")
+def fetch_configured(config: Config) -> tuple[keras.Model, BackboneSpec]:
+    if config.depths and not set(config.pooling) - {"class"}:
+        raise InputError("The setting pooling needs mean, centre or spread.")
+    pooled = {"depths": config.depths, "pooling": config.pooling, "keeps_map": not config.only_averages}
+    return fetch_backbone(
+        config.backbone, config.weights, config.size or 384, **(pooled if config.depths else {})
+    )
+
+
+def fetch_backbone(name: str, weights: str, size: int, **pooled: Any) -> tuple[keras.Model, BackboneSpec]:
+    """Build a backbone with its starting weights, and describe it. `pooled` goes into the spec."""
+    spec = BackboneSpec(
+        name=name, size=size, scaling=TORCH, noisy_student=weights == "noisy-student", **pooled
+    )
     path = None if weights in ("imagenet", "noisy-student", "none") else weights
     try:
         if name == "tiny":
@@ -63,9 +76,7 @@ def fetch_backbone(name: str, weights: str, size: int) -> tuple[keras.Model, Bac
             f"Could not build {name} at {size} px with weights {weights}: {reason}\n"
             "Without a connection, give a file of weights, or none at all: --weights PATH|none."
         ) from None
-    model = _wrap(core, spec, "backbone")
-    spec.map_shape = tuple(model.output.shape[1:])
-    return model, spec
+    return _wrap(core, spec, "backbone"), spec
 
 
 def rebuild_backbone(spec: BackboneSpec, name: str = "backbone") -> keras.Model:
@@ -91,21 +102,28 @@ def freeze_statistics(backbone: keras.Model) -> None:
 
 
 def _wrap(core: keras.Model, spec: BackboneSpec, name: str) -> keras.Model:
+    """Put the scaling before `core` and the pooling after it, and give `spec` the shapes that result."""
     images = keras.Input((spec.size, spec.size, 3), name="images")
     x = InputScaling(**spec.scaling, name="scaling")(images)
     side = core.inputs[0].shape[1] or spec.size
     if side != spec.size:
         x = keras.layers.Resizing(side, side, name="to_whole_patches")(x)
-    x = core(dict.fromkeys(core.input, x) if isinstance(core.input, dict) else x)
-    if (
-        len(getattr(x, "shape", ())) == 3
-        and (stride := token_stride(spec))
-        and x.shape[1] >= (side // stride) ** 2
-    ):
-        x = PatchGrid(side // stride, name="grid")(x)
-    if len(getattr(x, "shape", ())) != 4:
+    if spec.depths:
+        *earlier, x = keras.tree.flatten(at_depths(core, spec.depths, spec.name)(x))
+    else:
+        earlier, x = [], core(dict.fromkeys(core.input, x) if isinstance(core.input, dict) else x)
+    maps, patches = x, side // (token_stride(spec) or 1)
+    if len(getattr(x, "shape", ())) == 3 and token_stride(spec) and x.shape[1] >= patches**2:
+        maps = PatchGrid(patches, name="grid")(x)
+    if len(getattr(maps, "shape", ())) != 4:
         raise InputError(f"{spec.name} gives neither one feature map nor patch tokens.")
-    return keras.Model(images, x, name=name)
+    spec.map_shape = tuple(maps.shape[1:])
+    if not spec.depths:
+        return keras.Model(images, maps, name=name)
+    parts = [Summarise(spec.pooling, patches, name=f"depth_{n}")(one) for n, one in enumerate([*earlier, x])]
+    spec.pooled = sum(part.shape[-1] for part in parts)
+    parts += [keras.layers.Flatten(name="flat_map")(maps)] if spec.keeps_map else []
+    return keras.Model(images, keras.layers.Concatenate(name="all_depths")(parts), name=name)
 
 
 def _tiny(size: int) -> keras.Model:

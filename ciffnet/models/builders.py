@@ -6,7 +6,7 @@ import keras
 
 from ciffnet.config import Config, check_backbone
 from ciffnet.models import architectures
-from ciffnet.models.backbones import fetch_backbone
+from ciffnet.models.backbones import fetch_configured
 from ciffnet.models.network import Network
 
 
@@ -15,7 +15,7 @@ def new_network(phase: int | None, settings: dict[str, Any]) -> Network:
     config = Config().updated({"size": 384} | settings)
     check_backbone(config)
     architecture = architectures.find(config.architecture)
-    backbone, spec = fetch_backbone(config.backbone, config.weights, config.size or 384)
+    backbone, spec = fetch_configured(config)
     backbone.trainable = not config.freeze_backbone
     network = architecture(architecture.with_defaults(config), spec, backbone)
     for _ in network.stages[:phase]:

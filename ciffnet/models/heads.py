@@ -6,21 +6,36 @@ from keras.layers import Concatenate, Dense, Dropout, Reshape
 from ciffnet.config import Config
 from ciffnet.layers import CBAM, CCFF, CFF, MKSA, SE, Contrast, GatherContext, Standardise
 from ciffnet.layers.base import Tensor
+from ciffnet.models.backbone_spec import BackboneSpec
+from tfrecords_tools.diagnoses import CLASSES
 
 _MOST_DEVIATIONS = 8.0
+_CONTRAST_GAIN = 10.0  # Adam moves a single weight slowly, and thousands of others would fit noise first.
 
 
-def build_neck(map_shape: tuple[int, ...], config: Config, name: str = "neck") -> keras.Model:
+def build_neck(spec: BackboneSpec, config: Config, name: str = "neck") -> keras.Model:
     """Feature map to feature vector. A backbone and its neck are the paper's feature extractor."""
     if config.on_features:  # They may have any scale and any tails.
-        vectors = keras.Input(map_shape, name="vectors")
+        vectors = keras.Input(spec.map_shape, name="vectors")
         x = Standardise(dtype="float32", name="standardise")(vectors)
         return keras.Model(vectors, keras.ops.clip(x, -_MOST_DEVIATIONS, _MOST_DEVIATIONS), name=name)
-    x = maps = keras.Input((None, None, map_shape[-1]) if config.only_averages else map_shape, name="maps")
+    if not spec.depths:
+        inputs = keras.Input(
+            (None, None, spec.map_shape[-1]) if config.only_averages else spec.map_shape, name="maps"
+        )
+        x = _pool(inputs, config)
+    else:
+        x = inputs = keras.Input(spec.output_shape, name="pooled")
+        if spec.keeps_map:
+            maps = Reshape(spec.map_shape, name="last_map")(inputs[:, spec.pooled :])
+            x = Concatenate(name="joined")([inputs[:, : spec.pooled], _pool(maps, config)])
+    return keras.Model(inputs, keras.layers.Activation("linear", dtype="float32")(x), name=name)
+
+
+def _pool(maps: Tensor, config: Config) -> Tensor:
     if config.comparator != "none":
-        x = {"se": SE, "cbam": CBAM}[config.comparator](name=config.comparator)(x)
-    x = MKSA(name="mksa")(x) if config.mksa else keras.layers.GlobalAveragePooling2D(name="pool")(x)
-    return keras.Model(maps, keras.layers.Activation("linear", dtype="float32")(x), name=name)
+        maps = {"se": SE, "cbam": CBAM}[config.comparator](name=config.comparator)(maps)
+    return MKSA(name="mksa")(maps) if config.mksa else keras.layers.GlobalAveragePooling2D(name="pool")(maps)
 
 
 def build_classifier(features: int, config: Config) -> keras.Model:
@@ -28,6 +43,13 @@ def build_classifier(features: int, config: Config) -> keras.Model:
     vectors = keras.Input((features,), name="features")
     x = Dropout(config.dropout, name="drop")(Standardise(dtype="float32", name="standardise")(vectors))
     return keras.Model(vectors, _logit(x, "logit", zero=config.freeze_backbone), name="classifier")
+
+
+def build_diagnosis_head(classifier: keras.Model) -> keras.Model:
+    """The auxiliary head: feature vector to a logit for each diagnosis, with the classifier's scaling."""
+    vectors = keras.Input(classifier.input.shape[1:], name="features")
+    dense = Dense(len(CLASSES), kernel_initializer="zeros", dtype="float32", name="logits")
+    return keras.Model(vectors, dense(classifier.get_layer("standardise")(vectors)), name="diagnosis")
 
 
 def build_head(features: int, config: Config, uses_context: bool) -> keras.Model:
@@ -49,7 +71,7 @@ def build_head(features: int, config: Config, uses_context: bool) -> keras.Model
     def hidden(x: Tensor, name: str) -> Tensor:
         return Dense(width, "relu", kernel_initializer="he_normal", name=name)(x)
 
-    evidence = [project("primary")]
+    evidence, direct = [project("primary")], []
     if uses_context:
         inputs["context"] = keras.Input((features,), name="context")
         inputs["index"] = keras.Input((None,), dtype="int32", name="index")
@@ -63,12 +85,14 @@ def build_head(features: int, config: Config, uses_context: bool) -> keras.Model
             siblings, _ = GatherContext(name="gather_features")(
                 standardise(inputs["context"]), inputs["index"]
             )
-            contrast = Contrast(name="contrast")(standardise(inputs["primary"]), siblings, present)
-            evidence.append(Dense(width, kernel_initializer="zeros", name="project_contrast")(contrast))
+            each, overall = Contrast(name="contrast")(standardise(inputs["primary"]), siblings, present)
+            each = Dropout(config.dropout, name="drop_contrast")(each)
+            evidence.append(Dense(width, kernel_initializer="zeros", name="project_contrast")(each))
+            direct.append(_logit(_CONTRAST_GAIN * overall, "contrast_logit", zero=True))
         outputs["attention"] = fused[-1][1]
         outputs["context_logit"] = _logit(hidden(pool, "context_hidden"), "context_logit")
     joined = Concatenate(name="evidence")(evidence) if len(evidence) > 1 else evidence[0]
-    outputs["logit"] = _logit(hidden(joined, "primary_hidden"), "logit", zero=config.residual)
+    outputs["logit"] = sum(direct, _logit(hidden(joined, "primary_hidden"), "logit", zero=config.residual))
     return keras.Model(inputs, outputs, name="head")
 
 

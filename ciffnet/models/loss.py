@@ -17,6 +17,11 @@ def lesion_loss(
     return loss * ops.exp(gamma * ops.log_sigmoid(wrongness)) if gamma else loss
 
 
+def diagnosis_loss(allowed: Tensor, logits: Tensor) -> Tensor:
+    """Cross-entropy where a row may allow several classes: minus the log of their summed probability."""
+    return ops.logsumexp(logits, axis=-1) - ops.logsumexp(ops.where(allowed > 0, logits, -1e30), axis=-1)
+
+
 def compound_loss(
     labels: Tensor,
     logits: Tensor,

@@ -10,6 +10,7 @@ from ciffnet.layers.base import Tensor
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.stage import Stage
 from ciffnet_support.errors import InputError
+from tfrecords_tools import metadata
 
 
 class Network:
@@ -75,6 +76,11 @@ class Network:
     def features(self) -> int:
         return int(self.parts["neck"].output.shape[-1])
 
+    @property
+    def vector_size(self) -> int:
+        """Of what `classify` takes: an image's features, followed by its metadata if the config has that."""
+        return self.features + metadata.WIDTH * self.config.metadata
+
     def encode(
         self,
         inputs: Tensor,
@@ -101,4 +107,7 @@ class Network:
             inputs["context"] = keras.Input(image, name="context")
             inputs["index"] = keras.Input((None,), dtype="int32", name="index")
         vectors = {role: self.encode(inputs[role], role) for role in ("primary", "context") if role in inputs}
+        for role in vectors if self.config.metadata else ():
+            inputs[f"{role}_metadata"] = known = keras.Input((metadata.WIDTH,), name=f"{role}_metadata")
+            vectors[role] = keras.ops.concatenate([vectors[role], known], axis=-1)
         return keras.Model(inputs, self.classify(**vectors, index=inputs.get("index")), name="ciffnet")

@@ -44,6 +44,7 @@ class Stage:
         uses_context: Whether `classify` takes the primary's siblings from this stage on.
         rate_factors: Factors on the learning rate, by part.
         warmup_epochs: For so many epochs the backbone is held still.
+        needs: What its batches must have beyond labels: `diagnosis`.
         reads: The scopes of the settings that affect it, besides those that affect every stage.
     """
 
@@ -57,6 +58,7 @@ class Stage:
     uses_context: bool = False
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     warmup_epochs: int = 0
+    needs: tuple[str, ...] = ()
     reads: tuple[Scope, ...] = ()
 
     def settings(self, config: Config) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from ciffnet import __version__
 from ciffnet.config import Config
@@ -42,6 +42,7 @@ class RecordsNote(BaseModel):
     folds: int
     images: int | None = None
     features: int = 0
+    details_fingerprint: str = ""
 
     @classmethod
     def of(cls, records: Records, run: Path) -> "RecordsNote":
@@ -51,7 +52,12 @@ class RecordsNote(BaseModel):
             relative = os.path.relpath(place, run.resolve())
         except ValueError:  # On Windows, no relative path leads from one drive to another.
             relative = str(place)
-        return cls(places=[relative, str(place)], fingerprint=records.fingerprint, **kept)
+        return cls(
+            places=[relative, str(place)],
+            fingerprint=records.fingerprint,
+            details_fingerprint=records.details_fingerprint,
+            **kept,
+        )
 
     def check_compatible(self, other: Records, name: str = "") -> None:
         """Refuse images that were cut, or labelled, by another rule, and vectors of another length."""
@@ -74,9 +80,14 @@ class Description(BaseModel):
     ciffnet_version: str = __version__
     config: Config
     records: RecordsNote
-    extra: RecordsNote | None = None
+    extras: list[RecordsNote] = []
     init_from: str | None = None
     changes: list[dict[str, Any]] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        return stored | {"extras": [stored["extra"]]} if stored.get("extra") else stored
 
 
 class Run:

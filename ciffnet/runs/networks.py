@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ciffnet.models import architectures
 from ciffnet.models.backbone_spec import BackboneSpec
-from ciffnet.models.backbones import fetch_backbone, rebuild_backbone
+from ciffnet.models.backbones import fetch_configured, rebuild_backbone
 from ciffnet.models.network import Network
 from ciffnet.runs import weights
 from ciffnet.runs.folder import WEIGHTS, Run, lock_path
@@ -47,7 +47,7 @@ def store_backbone(run: Run) -> None:
             )
         elif not run.backbone_spec.exists():
             keras.utils.set_random_seed(config.seed)
-            backbone, spec = fetch_backbone(config.backbone, config.weights, config.size or 0)
+            backbone, spec = fetch_configured(config)
             if _keeps_starting_weights(run):
                 weights.save(run.backbone_weights, weights.snapshot(weights.named({"backbone": backbone})))
             write_json(run.backbone_spec, spec.model_dump())

@@ -44,19 +44,19 @@ def existing(path: Path) -> Run | None:
 def open_records(
     path: Path,
     records: PathLike | None,
-    extra: PathLike | None,
+    extras: Sequence[Path],
     source: Run | None,
     settings: Mapping[str, Any],
-) -> tuple[Records, Records | None]:
+) -> tuple[Records, list[Records]]:
     """The records to train on. A run that has results, or starts from another's, keeps to its own."""
     run = existing(path)
     bound = run if run and folder.has_results(path) else source
     if bound:
-        return own_records(bound, records, extra)
+        return own_records(bound, records, extras)
     main = run.find(run.description.records) if run and not records else Records(records or DEFAULT_RECORDS)
-    if run and run.description.extra and not extra and _resumes(run, main, settings):
-        extra = run.find(run.description.extra, flag="--extra").path
-    return labelled_records(main, extra)
+    if run and not extras and _resumes(run, main, settings):
+        extras = [run.find(known, flag="--extra").path for known in run.description.extras]
+    return labelled_records(main, extras)
 
 
 def _resumes(run: Run, records: Records, settings: Mapping[str, Any]) -> bool:
@@ -66,21 +66,24 @@ def _resumes(run: Run, records: Records, settings: Mapping[str, Any]) -> bool:
     return same and records.fingerprint == run.description.records.fingerprint
 
 
-def own_records(run: Run, records: PathLike | None, extra: PathLike | None) -> tuple[Records, Records | None]:
+def own_records(run: Run, records: PathLike | None, extras: Sequence[Path]) -> tuple[Records, list[Records]]:
     """A run's records, at the given places or where they were last seen."""
     known = run.description
-    if extra and not known.extra:
-        raise InputError(f"{run.path} was trained without --extra. Leave it out, or start a new --run.")
-    return run.find(known.records, records), run.find(known.extra, extra, "--extra") if known.extra else None
+    if extras and len(extras) != len(known.extras):
+        had = f"with {len(known.extras)}" if known.extras else "without"
+        raise InputError(f"{run.path} was trained {had} --extra. Leave it out, or start a new --run.")
+    given = zip(known.extras, extras or [None] * len(known.extras), strict=True)
+    return run.find(known.records, records), [run.find(*pair, "--extra") for pair in given]
 
 
-def labelled_records(main: Records, extra: PathLike | None) -> tuple[Records, Records | None]:
-    more = Records(extra) if extra else None
-    for one in filter(None, (main, more)):
+def labelled_records(main: Records, extras: Sequence[Path]) -> tuple[Records, list[Records]]:
+    more = [Records(extra) for extra in extras]
+    for one in (main, *more):
         if not one.labelled:
             raise InputError(f"{one.path} has no labels to train on. Its table needs a target column.")
-    if more:
-        RecordsNote.of(main, main.path).check_compatible(more)
+        RecordsNote.of(main, main.path).check_compatible(one)
+    if len({one.fingerprint for one in more}) < len(more):
+        raise InputError("Two of --extra are the same records. Give each once, with --set extra_weights=...")
     return main, more
 
 
@@ -110,7 +113,7 @@ def _others_at_work(run: Run, own: Sequence[int]) -> bool:
 def open_run(
     path: Path,
     records: Records,
-    extra: Records | None,
+    extras: Sequence[Records],
     settings: Mapping[str, Any],
     source: Run | None,
     folds: Sequence[int],
@@ -119,7 +122,7 @@ def open_run(
     with FileLock(folder.lock_path(path, "run")):
         old = existing(path)
         bound = old is not None and (folder.has_results(path) or _others_at_work(old, folds))
-        run = _resolve(path, records, extra, settings, source, bound)
+        run = _resolve(path, records, extras, settings, source, bound)
         if old and not bound and not _resumes(old, records, settings):
             note(f"{path} had no results yet, and starts anew with this command's settings alone.")
         if not bound:
@@ -138,16 +141,16 @@ def open_run(
 
 
 def preview(
-    path: Path, records: Records, extra: Records | None, settings: Mapping[str, Any], source: Run | None
+    path: Path, records: Records, extras: Sequence[Records], settings: Mapping[str, Any], source: Run | None
 ) -> Run:
     """The run that `open_run` would give, with nothing written."""
-    return _resolve(path, records, extra, settings, source, folder.has_results(path))
+    return _resolve(path, records, extras, settings, source, folder.has_results(path))
 
 
 def _resolve(
     path: Path,
     records: Records,
-    extra: Records | None,
+    extras: Sequence[Records],
     settings: Mapping[str, Any],
     source: Run | None,
     bound: bool,
@@ -166,7 +169,7 @@ def _resolve(
     described = Description(
         config=config,
         records=RecordsNote.of(records, path),
-        extra=RecordsNote.of(extra, path) if extra else None,
+        extras=[RecordsNote.of(extra, path) for extra in extras],
         init_from=str(source.path) if source else None,
     )
     if old and bound:
@@ -175,6 +178,8 @@ def _resolve(
         described = _continuing(old, described)
     elif not (source or records.manifest.features):
         check_backbone(config)
+    if config.extra_weights and len(config.extra_weights) != len(extras):
+        raise InputError(f"extra_weights has {len(config.extra_weights)} values for {len(extras)} --extra.")
     most = 0.99 if config.imbalance == "oversample" else 0.9999
     if not (bound or 0.0001 <= config.positive_share <= most):
         raise InputError(f"positive_share must be from 0.0001 to {most}, not {config.positive_share}.")
@@ -198,7 +203,12 @@ def _on_records(base: Config | None, settings: Mapping[str, Any], records: Recor
 def _continuing(old: Run, asked: Description) -> Description:
     advice = "Start a new --run; with --init-from it can keep this one's phase 1."
     _refuse_differences(old, asked.config, Config.names(resumable=False), advice)
-    notes = [(d.records.fingerprint, d.extra and d.extra.fingerprint) for d in (old.description, asked)]
+    stages = architecture_of(old.config).stages_for(old.config)
+    detailed = old.config.metadata or any(stage.needs for stage in stages)
+    notes = [
+        [(one.fingerprint, detailed and one.details_fingerprint) for one in (d.records, *d.extras)]
+        for d in (old.description, asked)
+    ]
     if notes[0] != notes[1]:
         raise InputError(f"{old.path} is being trained on other --records or --extra.")
     for phase, epochs in zip(old.phases, asked.config.epochs, strict=True):

@@ -33,7 +33,7 @@ class BackbonePass:
         self._dtype = backbone.output.dtype
         whole = merge_units(graph.flatten(backbone), self.on_cpu)
         self.blocks = graph.cut(whole)
-        self.largest = whole.largest
+        self.largest, self._has_summaries = whole.largest, bool(whole.summaries)
         self._place = {id(variable): n for n, variable in enumerate(self.variables)}
         self._depth_drops = [node.operation for node in whole.nodes if _drops_whole_images(node.operation)]
         self.learns_statistics = any(
@@ -43,12 +43,12 @@ class BackbonePass:
 
     def predict(self, images: tf.Tensor) -> tf.Tensor:
         values, count, part = self._read(), images.shape[0], max(_CACHED_VALUES // self.largest, 1)
-        if not self.on_cpu or count is None or count < 2 * part:
+        if not self.on_cpu or self._has_summaries or count is None or count < 2 * part:
             return self._function(False, 0)(values, images, {})[0]
 
         def through(blocks: list[Block], x: tf.Tensor) -> tf.Tensor:
             for block in blocks:
-                x = self._block(block, values, x, {}, False, False, {})
+                x = self._block(block, values, x, {}, False, False, {}, {})
             return x
 
         # The late blocks take the whole batch: they have small maps, and large kernels to read at each call.
@@ -78,8 +78,11 @@ class BackbonePass:
     def _function(self, training: bool, recomputed: int) -> Callable[..., tuple[tf.Tensor, Values]]:
         def run(values: Values, x: tf.Tensor, masks: Values) -> tuple[tf.Tensor, Values]:
             changed: Values = {}
+            summaries: dict[Slot, tf.Tensor] = {}
             for n, block in enumerate(self.blocks):
-                x = self._block(block, values, x, masks, training, n < recomputed, changed)
+                # The last block joins the summaries, and recomputing would cut off their gradients.
+                recompute = n < min(recomputed, len(self.blocks) - self._has_summaries)
+                x = self._block(block, values, x, masks, training, recompute, changed, summaries)
             return x, changed
 
         function = tf.function(run, jit_compile=True, autograph=False) if self.xla else run
@@ -94,23 +97,26 @@ class BackbonePass:
         training: bool,
         recompute: bool,
         changed: Values,
+        summaries: dict[Slot, tf.Tensor],
     ) -> tf.Tensor:
         """A second run starts from the same seeds and statistics, and only the first adds to `changed`."""
         own = [self._place[id(v)] for node in block.nodes for v in getattr(node.operation, "variables", ())]
         learnt = [n for n in dict.fromkeys(own) if self.variables[n].trainable]
         by_layer = {id(layer): masks[n] for n, layer in enumerate(self._depth_drops) if training}
 
-        def run(x: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+        def run(x: tf.Tensor, *weights: tf.Tensor) -> list[tf.Tensor]:
             given = {n: values[n] for n in own} | dict(zip(learnt, weights, strict=True))
             with keras.StatelessScope([(self.variables[n], value) for n, value in given.items()]) as scope:
-                y = run_nodes(block, x, training, by_layer)
+                y = run_nodes(block, {block.source: x, **summaries}, training, by_layer)
             for n, before in given.items():
                 if (after := scope.get_current_value(self.variables[n])) is not before:
                     changed.setdefault(n, after)
             return y
 
         inputs = x, *(values[n] for n in learnt)
-        return tf.recompute_grad(run)(*_gradients_together(*inputs)) if recompute else run(*inputs)
+        x, *made = tf.recompute_grad(run)(*_gradients_together(*inputs)) if recompute else run(*inputs)
+        summaries.update(zip(block.summaries, made, strict=True))
+        return x
 
     def _in_chunks(
         self, run: Callable[..., Any], chunks: int, values: Values, images: tf.Tensor, masks: Values
@@ -175,9 +181,10 @@ def _gradients_together(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[
     return list(map(tf.identity, tensors)), lambda *gradients: tf.tuple(list(gradients))
 
 
-def run_nodes(block: Block, x: tf.Tensor, training: bool, masks: Mapping[int, tf.Tensor]) -> tf.Tensor:
-    """`masks` has, by a dropout layer's id, the factors that were drawn for it."""
-    tensors = {block.source: x}
+def run_nodes(
+    block: Block, tensors: dict[Slot, tf.Tensor], training: bool, masks: Mapping[int, tf.Tensor]
+) -> list[tf.Tensor]:
+    """The block's result, then its summaries. `masks` has a dropout layer's factors, by its id."""
     for node in block.nodes:
         operation = node.operation
         args, kwargs = keras.tree.map_structure(
@@ -187,7 +194,7 @@ def run_nodes(block: Block, x: tf.Tensor, training: bool, masks: Mapping[int, tf
             kwargs = {**kwargs, "training": training}
         found = args[0] * masks[id(operation)] if id(operation) in masks else operation(*args, **kwargs)
         tensors.update(zip(node.outputs, keras.tree.flatten(found), strict=True))
-    return tensors[block.result]
+    return [tensors[slot] for slot in (block.result, *block.summaries)]
 
 
 def _drops_whole_images(layer: Any) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import keras
 
+from ciffnet.layers import Summarise
+
 # A block ends once it has made this many times the values that it hands on.
 _BLOCK_RATIO = 4
 
@@ -35,11 +37,18 @@ class Node(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Nodes that need only `source` from what came before them, and pass only `result` on."""
+    """Nodes that need only `source` from what came before them, and pass only `result` on.
+
+    The small `summaries` of a backbone's depths go round the later blocks, to the last one.
+    """
 
     source: Slot
     nodes: list[Node]
     result: Slot
+
+    @property
+    def summaries(self) -> list[Slot]:
+        return [node.outputs[0] for node in self.nodes if isinstance(node.operation, Summarise)]
 
     @property
     def largest(self) -> int:
@@ -52,7 +61,19 @@ def flatten(model: keras.Model) -> Block:
     source = Slot(tuple(model.inputs[0].shape[1:]))
     nodes: list[Node] = []
     [result] = _expand(model, [source], nodes)
-    return Block(source, nodes, result)
+    return Block(source, _summaries_first(nodes), result)
+
+
+def _summaries_first(nodes: list[Node]) -> list[Node]:
+    """Take each summary, with any norm before it, once its map is there, which then need not be kept."""
+    maker = {slot: node for node in nodes for slot in node.outputs}
+    early = {id(node) for node in nodes if isinstance(node.operation, Summarise)}
+    norms = [maker[node.inputs[0]] for node in nodes if id(node) in early]
+    early |= {id(node) for node in norms if isinstance(node.operation, keras.layers.LayerNormalization)}
+    place: dict[int, float] = {}
+    for n, node in enumerate(nodes):
+        place[id(node)] = place[id(maker[node.inputs[0]])] + 0.25 if id(node) in early else n
+    return sorted(nodes, key=lambda node: place[id(node)])
 
 
 def _expand(model: keras.Model, inputs: Sequence[Slot], nodes: list[Node]) -> list[Slot]:
@@ -76,6 +97,7 @@ def _expand(model: keras.Model, inputs: Sequence[Slot], nodes: list[Node]) -> li
 def cut(whole: Block) -> list[Block]:
     """Cut where a single tensor is alive, and is small beside what the block has made on the way to it."""
     last_use = {slot: n for n, node in enumerate(whole.nodes) for slot in node.inputs}
+    last_use |= dict.fromkeys(whole.summaries, 0)
     blocks, source, alive, start, made = [], whole.source, {whole.source}, 0, 0
     for n, node in enumerate(whole.nodes[:-1]):
         alive = {slot for slot in (*alive, *node.outputs) if last_use.get(slot, 0) > n}

@@ -99,7 +99,7 @@ def _kept_values(node: Node) -> int:
 
     def run(x: tf.Tensor) -> tf.Tensor:
         with keras.StatelessScope():
-            return run_nodes(block, x, True, {})
+            return run_nodes(block, {block.source: x}, True, {})[0]
 
     traced = (
         tf.function(run, autograph=False)

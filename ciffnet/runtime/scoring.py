@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
+from ciffnet.config import Config
 from ciffnet.data.context import BLACK, EMPTY
 from ciffnet.data.feed import Shard, feed
 from ciffnet.data.sources import Source
@@ -14,6 +16,7 @@ from ciffnet.models.network import Network
 from ciffnet.runtime.backbones import BackboneCalls
 from ciffnet.runtime.cluster import Cluster
 from ciffnet_support.terminal import progress
+from tfrecords_tools import metadata
 
 _PAIRS_AT_ONCE = 4096
 
@@ -77,16 +80,30 @@ def with_black(rows: np.ndarray, network: Network) -> np.ndarray:
     return np.append(rows, BLACK) if fills_with_black(network) else rows
 
 
+def metadata_of(table: pd.DataFrame, config: Config) -> np.ndarray:
+    """What follows each row's features, which may be nothing. The last row is BLACK's."""
+    if not config.metadata:
+        return np.empty((len(table) + 1, 0), np.float32)
+    return np.pad(metadata.encode(table), [(0, 1), (0, 0)])
+
+
+def with_metadata(vectors: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Put each row's metadata after its vector of each role."""
+    if not known.size:
+        return vectors
+    return np.concatenate([vectors, np.repeat(known[:, None], vectors.shape[1], axis=1)], axis=-1)
+
+
 def fills_with_black(network: Network) -> bool:
     return network.uses_context and network.config.missing_context == "black"
 
 
 class Scorer:
-    """Vectors, as `encode_all` gives them, to logits."""
+    """Vectors, as `encode_all` and `with_metadata` give them, to logits."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        vectors = tf.TensorSpec([None, network.features])
+        vectors = tf.TensorSpec([None, network.vector_size])
         self.step = tf.function(
             lambda primary, pool, index: network.classify(primary, pool, index, training=False),
             input_signature=[vectors, vectors, tf.TensorSpec([None, None], tf.int32)],

@@ -12,7 +12,7 @@ from ciffnet.data.sources import Source, stored_inputs
 from ciffnet.data.splits import Split, all_rows
 from ciffnet.models import architectures
 from ciffnet.models.backbone_spec import BackboneSpec
-from ciffnet.models.backbones import fetch_backbone
+from ciffnet.models.backbones import fetch_configured
 from ciffnet.runs.folder import Run
 from ciffnet.runs.networks import precision
 from ciffnet.runtime import process
@@ -47,19 +47,24 @@ def _seconds(work: Callable[[], Any]) -> tuple[float, float]:
 
 
 def estimate(
-    run: Run, records: Records, extra: Records | None, splits: Sequence[Split], last: int, cluster: Cluster
+    run: Run,
+    records: Records,
+    extras: Sequence[Records],
+    splits: Sequence[Split],
+    last: int,
+    cluster: Cluster,
 ) -> None:
     """Print each phase's memory plan, time and disk space. Times are measured on the first fold's rows."""
-    config, split, table = cluster.resolve(run.config), splits[0], all_rows(records, extra)
+    config, split, table = cluster.resolve(run.config), splits[0], all_rows(records, extras)
     with cluster.strategy.scope(), precision(config.precision):
         backbone, spec = None, BackboneSpec.of_features(records.manifest.features)
         if not config.on_features:
-            backbone, spec = fetch_backbone(config.backbone, "none", config.size or 0)
+            backbone, spec = fetch_configured(config.updated({"weights": "none"}))
         network = architectures.find(config.architecture)(
             config, spec, None if config.freeze_backbone else backbone
         )
         network.grow()
-    source: Source = stored_inputs([records, extra] if extra else [records], config)
+    source: Source = stored_inputs([records, *extras], config)
 
     def seconds_per_image(function: Callable[[tf.Tensor], tf.Tensor]) -> float:
         encoder = Encoder(cluster, function, source, config.batch_size)
@@ -67,9 +72,9 @@ def estimate(
 
     lines, seconds, disk, views = [], 0.0, 0, cache.view_count(config)
     if backbone is not None and config.freeze_backbone:
-        calls, shape = cluster.backbone_calls(config), cache.cached_map_shape(spec.map_shape, config)
+        calls, (shape, dtype) = cluster.backbone_calls(config), cache.cached_form(spec.output_shape, config)
         seconds = views * len(table) * seconds_per_image(lambda x: calls.predict(backbone, x))
-        source, disk = Zeros(shape), 2 * views * len(table) * int(np.prod(shape))
+        source, disk = Zeros(shape), np.dtype(dtype).itemsize * views * len(table) * int(np.prod(shape))
         lines.append(["cache, for all folds", "", "", "", clock(seconds), f"{disk / 1e9:.2f}"])
     calls = cluster.backbone_calls(config)
     encoding = seconds_per_image(lambda x: encode_all([network], x, calls)[0])

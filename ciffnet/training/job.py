@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ciffnet.config import Config, read_settings
+from ciffnet.data.diagnoses import has_diagnoses
 from ciffnet.data.splits import describe, make_split
 from ciffnet.runs import folder, resuming
 from ciffnet.runs.folder import Run
@@ -14,9 +15,10 @@ from ciffnet.runtime.cluster import cluster, role
 from ciffnet_support.atomic import remove_drafts, write_text
 from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.outputs import guard_outputs
-from ciffnet_support.paths import PathLike
+from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.metadata import warn_of_unknown
 from tfrecords_tools.records import Records
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ def train(
     phase: int | str = "all",
     fold: int | str = "all",
     config: PathLike | None = None,
-    extra: PathLike | None = None,
+    extra: PathLike | Sequence[PathLike] | None = None,
     init_from: PathLike | None = None,
     controls: bool = False,
     dry_run: bool = False,
@@ -48,12 +50,13 @@ def train(
     if source and source.path.resolve() == path.resolve():
         raise InputError("--init-from must be another run than --run.")
     guard_outputs(folders={"--run": path})
-    main, more = resuming.open_records(path, records, extra, source, settings)
+    main, more = resuming.open_records(path, records, as_paths(extra or ()), source, settings)
     planned = resuming.preview(path, main, more, settings, source)
     folds, last = (
         folder.choose(fold, planned.folds, "--fold"),
         max(folder.choose(phase, planned.phases, "--phase")),
     )
+    _require_annotations(planned.config, [main, *more])
     if dry_run:
         return _dry_run(planned, main, more, folds, last)
     chief, workers = role()
@@ -74,7 +77,7 @@ def train(
         shares_first_phase = not changes.keys() & resuming.inherited_settings(opened.config)
         same: dict[str, Any] = opened.config.model_dump() | changes
         inputs: dict[str, Any] = {
-            "extra": more and more.path,
+            "extra": [one.path for one in more],
             "init_from": path if shares_first_phase else None,
         }
         train(main.path, opened.control, phase=last, fold=fold, **inputs, **same)
@@ -87,39 +90,50 @@ def _uses_context(config: Config, phases: int) -> bool:
     return any(stage.uses_context for stage in resuming.architecture_of(config).stages_for(config)[:phases])
 
 
-def _dry_run(run: Run, records: Records, extra: Records | None, folds: Sequence[int], last: int) -> Run:
-    splits = [make_split(records, extra, fold, run.config) for fold in folds]
+def _require_annotations(config: Config, sets: Sequence[Records]) -> None:
+    needs = {need for stage in resuming.architecture_of(config).stages_for(config) for need in stage.needs}
+    if "diagnosis" in needs and not any(has_diagnoses(one.rows) for one in sets):
+        raise InputError(
+            "This model learns from diagnoses, and the records have none but their labels. Prepare them into "
+            "a new folder from a table with a diagnosis column, or add --extra records that have them."
+        )
+
+
+def _dry_run(run: Run, records: Records, extras: Sequence[Records], folds: Sequence[int], last: int) -> Run:
+    splits = [make_split(records, extras, fold, run.config) for fold in folds]
     devices = cluster(run.config.cpu_replicas, True)
     devices.announce(run.config)
     from ciffnet.training.dry_run import estimate
 
     with _reporting():
-        estimate(run, records, extra, splits, last, devices)
+        estimate(run, records, extras, splits, last, devices)
     return run
 
 
 def _train_folds(
     run: Run,
     records: Records,
-    extra: Records | None,
+    extras: Sequence[Records],
     folds: Sequence[int],
     last: int,
     callbacks: Sequence[Any],
 ) -> None:
     config = run.config
-    splits = {fold: make_split(records, extra, fold, config) for fold in folds}
+    splits = {fold: make_split(records, extras, fold, config) for fold in folds}
 
     @cache
     def trainer() -> "Trainer":
-        for one in filter(None, (records, extra)):
+        for one in (records, *extras):
             one.verify()
+            if config.metadata:
+                warn_of_unknown(one.rows, f"the records {one.path}")
         devices = cluster(config.cpu_replicas, True)
         devices.announce(config)
         from ciffnet.training.trainer import Trainer
 
         if _uses_context(config, last) and records.manifest.patients == len(records):
             note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")
-        return Trainer(run, records, extra, devices)
+        return Trainer(run, records, extras, devices)
 
     for fold, split in splits.items():
         announced = False

@@ -9,15 +9,20 @@ import pandas as pd
 import tensorflow as tf
 
 from ciffnet.data import batches
+from ciffnet.data.alignment import source_weights
 from ciffnet.data.batches import Batch, class_weights
+from ciffnet.data.diagnoses import allowed_classes
 from ciffnet.data.feed import Shard, feed
 from ciffnet.data.sources import Source
 from ciffnet.data.splits import Split
 from ciffnet.models.network import Network
 from ciffnet.models.stage import Stage
 from ciffnet.runtime.cluster import Cluster
+from ciffnet.runtime.scoring import metadata_of
 from ciffnet.training.step import Step, gather_pool
 from ciffnet_support.terminal import progress
+from tfrecords_tools import metadata
+from tfrecords_tools.labels import Positive
 
 
 def training_rows(stage: Stage, split: Split) -> np.ndarray:
@@ -28,13 +33,19 @@ class Task:
     """Trains on `rows` of `table`. For a stage on cached features, `source` holds those.
 
     Attributes:
-        batches: Draws one epoch.
+        per_row: What a batch gets for each primary beside its label, for all rows of the table.
         roles: Which of a batch's `primary` and `context` are loaded.
         memory: The plan, where the step passes a gradient through a backbone.
     """
 
     def __init__(
-        self, network: Network, source: Source, rows: np.ndarray, table: pd.DataFrame, cluster: Cluster
+        self,
+        network: Network,
+        source: Source,
+        rows: np.ndarray,
+        table: pd.DataFrame,
+        cluster: Cluster,
+        positive: Positive = "melanoma",
     ) -> None:
         self.network, self.source, self.cluster = network, source, cluster
         config, kind, labels = (
@@ -46,22 +57,41 @@ class Task:
         self.class_weights = class_weights(labels[rows], config, sampled=kind != "patient groups")
         self.roles = ["primary", "context"] if network.uses_context else ["primary"]
         images = {"primary": config.batch_size, "context": config.batch_size * config.context}
-        self.batches: Callable[[np.random.Generator], list[Batch]]
+        self.mixes = bool(config.mixup) and kind == "images"
+        self.metadata = metadata_of(table, config)
+        self.per_row: Batch = {}
+        if kind == "images" and (config.extra_weights or config.align_sources):
+            self.per_row["weight"] = source_weights(rows, table, config)
+        if "diagnosis" in network.stage.needs:
+            self.per_row["diagnosis"] = allowed_classes(table, positive)
+        self._draw: Callable[[np.random.Generator], list[Batch]]
         if kind == "patient groups":
             if network.uses_context and len(network.extractors) == 1:
                 self.roles = ["context"]  # The primaries are in the pool, so they need no pass of their own.
             packing = config.model_copy(update={"shared_extractor": self.roles == ["context"]})
             shape = batches.batch_shape(rows, table["patient"].to_numpy(), packing)
             images = dict(zip(images, shape, strict=True))
-            self.batches = partial(batches.packed_groups, rows, table, shape, config)
+            self._draw = partial(batches.packed_groups, rows, table, shape, config)
         elif network.uses_context:
-            self.batches = partial(batches.with_siblings, rows, table, config)
+            self._draw = partial(batches.with_siblings, rows, table, config)
         else:
-            self.batches = partial(batches.single_images, rows, labels, config)
+            self._draw = partial(batches.single_images, rows, labels, config)
         passes = [cluster.share(images[role]) for role in self.roles]
         self.memory = (
             self.calls.fit_in_memory(network, passes) if "backbone" in network.trained_parts else None
         )
+
+    def batches(self, rng: np.random.Generator) -> list[Batch]:
+        """Draw one epoch."""
+        drawn = self._draw(rng)
+        for batch in drawn:
+            batch |= {name: values[batch["primary"]] for name, values in self.per_row.items()}
+            for role in self.roles if self.config.metadata else ():
+                known = self.metadata[batch[role]]
+                batch[f"{role}_metadata"] = metadata.dropped(known, self.config.metadata_dropout, rng)
+            if self.mixes:
+                batch["mix"] = rng.beta(*[self.config.mixup] * 2, len(batch["label"])).astype(np.float32)
+        return drawn
 
     def is_warm_up(self, epoch: int) -> bool:
         return "backbone" in self.network.trained_parts and epoch < self.network.stage.warmup_epochs
@@ -76,15 +106,31 @@ class Task:
     def _loss(self, backbone_call: Callable[..., tf.Tensor], shard: Shard) -> tf.Tensor:
         network = self.network
 
+        def given(name: str) -> tf.Tensor:
+            """In mixup, each image is mixed with the one before it."""
+            if not self.mixes:
+                return shard[name]
+            own = tf.reshape(shard["mix"], [-1] + [1] * (len(shard[name].shape) - 1))
+            return own * shard[name] + (1 - own) * tf.roll(shard[name], 1, 0)
+
         def vectors(role: str) -> tf.Tensor:
-            if network.stage.batches == "cached features":
-                return shard[role]
-            return network.encode(shard[role], role, True, backbone_call)
+            x = given(role)
+            if network.stage.batches != "cached features":
+                x = network.encode(x, role, True, backbone_call)
+            return tf.concat([x, given(f"{role}_metadata")], -1) if self.config.metadata else x
+
+        def loss_on(batch: Shard) -> tf.Tensor:
+            return network.stage.loss(self.config, batch, outputs, self.class_weights) * batch.get(
+                "weight", 1.0
+            )
 
         pool = gather_pool(vectors("context")) if "context" in self.roles else None
         primary = vectors("primary") if "primary" in self.roles else tf.gather(pool, shard["slot"])
         outputs = network.classify(primary, pool, shard.get("index"), training=True)
-        return network.stage.loss(self.config, shard, outputs, self.class_weights)
+        if not self.mixes:
+            return loss_on(shard)
+        partners = {name: tf.roll(shard[name], 1, 0) for name in ("label", *self.per_row)}
+        return shard["mix"] * loss_on(shard) + (1 - shard["mix"]) * loss_on(partners)
 
     def run_epoch(
         self,

@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from ciffnet.data.alignment import Aligned
 from ciffnet.data.batches import class_weights
-from ciffnet.data.cache import FeatureCache, cached_map_shape, view_count
+from ciffnet.data.cache import FeatureCache, cached_form, view_count
 from ciffnet.data.context import BLACK
 from ciffnet.data.sources import Arrays, Images, Source, stored_inputs
 from ciffnet.data.splits import Split, all_rows
@@ -35,6 +36,7 @@ from ciffnet_support.errors import RunError
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.folds import split_groups
+from tfrecords_tools.metadata import dropped
 from tfrecords_tools.records import Records
 from tfrecords_tools.schema import file_sha256
 
@@ -44,9 +46,9 @@ _MOST_STARTING_VALUES = 80_000_000  # A stage starts from as many cached views a
 class Trainer:
     """Trains the stages of a run's folds. Each starts from files, so a restart changes nothing."""
 
-    def __init__(self, run: Run, records: Records, extra: Records | None, cluster: Cluster) -> None:
+    def __init__(self, run: Run, records: Records, extras: Sequence[Records], cluster: Cluster) -> None:
         self.run, self.config, self.cluster = run, cluster.resolve(run.config), cluster
-        self.sets, self.table = [records, extra] if extra else [records], all_rows(records, extra)
+        self.sets, self.table = [records, *extras], all_rows(records, extras)
         if cluster.chief:
             networks.store_backbone(run)
         cluster.exchange()
@@ -54,7 +56,12 @@ class Trainer:
         self.images = stored_inputs(self.sets, self.config)
         self.cache = FeatureCache(run.cache, self.config, cluster.chief, cluster.exchange)
         self.caches_maps = self.config.freeze_backbone and not self.config.on_features
-        self._backbone_identity = self.spec.scaling, self.caches_maps and file_sha256(run.backbone_weights)
+        self._backbone_identity = (
+            self.spec.scaling,
+            self.spec.depths,
+            self.spec.pooling,
+            self.caches_maps and file_sha256(run.backbone_weights),
+        )
 
     @cached_property
     def _frozen_backbone(self) -> keras.Model:
@@ -67,11 +74,11 @@ class Trainer:
         if not self.caches_maps:
             return self.images
         calls, parts, start = self.cluster.backbone_calls(self.config), [], 0
-        shape = cached_map_shape(self.spec.map_shape, self.config)
+        shape, dtype = cached_form(self.spec.output_shape, self.config)
 
         def encode(images: tf.Tensor) -> tf.Tensor:
             maps = tf.cast(calls.predict(self._frozen_backbone, images), tf.float32)
-            return tf.reduce_mean(maps, (1, 2), keepdims=True) if self.config.only_averages else maps
+            return tf.reduce_mean(maps, (1, 2), keepdims=True) if shape != self.spec.output_shape else maps
 
         for records in self.sets:
             images, rows = (
@@ -85,7 +92,7 @@ class Trainer:
 
             identity = "maps", records.fingerprint, self._backbone_identity
             label = f"Caching the frozen backbone's maps of {records.path.name}"
-            maps = self.cache.views(identity, rows, stream, shape, np.float16, label)
+            maps = self.cache.views(identity, rows, stream, shape, dtype, label)
             parts.append((np.where(rows == BLACK, BLACK, rows + start), maps))
             start += len(records)
         return Arrays(parts)
@@ -120,9 +127,11 @@ class Trainer:
             network = networks.load_network(self.run, fold, phase - 1)
             network.config = self.config
             network.grow()
-        validator = Validator(network, self.cluster, source, self.images, self.table)
         rows = training_rows(network.stage, split)
-        task = self._start(network, fold, rows, validator)
+        if self.config.align_sources and rows.max() >= len(self.sets[0]):
+            source = Aligned(source, np.union1d(rows, split.train), self.table)
+        validator = Validator(network, self.cluster, source, self.images, self.table)
+        task = self._start(network, fold, rows, source, validator)
         validate = (lambda: validator.losses(split.validation)) if len(split.validation) else None
         loop = Loop(task, validate, fold, self.run.checkpoint(fold, phase))
         if task.memory and loop.epochs:
@@ -163,9 +172,11 @@ class Trainer:
             f"weights {digest[:12]}."
         )
 
-    def _start(self, network: Network, fold: int, rows: np.ndarray, validator: Validator) -> Task:
+    def _start(
+        self, network: Network, fold: int, rows: np.ndarray, source: Source, validator: Validator
+    ) -> Task:
         """Build the stage's cache if it has one, and let it set its first weights from the data."""
-        source, vectors = self.source, None
+        vectors = None
         if network.stage.batches == "cached features":
             earlier = [(self.run.summary(fold, n) or {})["weights_digest"] for n in range(1, network.phase)]
             identity = "vectors", self.sets[0].fingerprint, fold, earlier, self._backbone_identity
@@ -175,22 +186,32 @@ class Trainer:
             source = Arrays([(cached, vectors[:, :, 0])])
 
         def encoded() -> np.ndarray:
-            if vectors is not None:
-                return vectors[:, :-1, 0]
             room = _MOST_STARTING_VALUES // (len(rows) * network.features)
             views = (
                 min(view_count(self.config), max(room, 1)) if self.caches_maps and self.config.probe else 1
             )
-            return np.stack([validator.encoder(rows, "Standardising", view)[:, 0] for view in range(views)])
+            found = np.empty((views if vectors is None else 1, len(rows), network.vector_size), np.float32)
+            rng = np.random.default_rng(0)
+            for view, own in enumerate(found):
+                features = (
+                    validator.encoder(rows, "Standardising", view) if vectors is None else vectors[-1, :-1]
+                )
+                own[:, : network.features] = features[:, 0]
+                if self.config.metadata:
+                    own[:, network.features :] = dropped(
+                        task.metadata[rows], self.config.metadata_dropout, rng
+                    )
+            return found
 
-        task = Task(network, source, rows, self.table, self.cluster)
+        task = Task(network, source, rows, self.table, self.cluster, self.sets[0].manifest.positive)
         if network.stage.start:
             labels, balanced = validator.labels[rows], self.config.imbalance in ("weights", "oversample")
             training = TrainingSet(
                 lambda: np.asarray(source.take(rows, 0 * rows)),
                 encoded,
                 labels,
-                np.take(class_weights(labels, self.config), labels),
+                np.take(class_weights(labels, self.config), labels)
+                * task.per_row.get("weight", np.ones(len(self.table)))[rows],
                 split_groups(self.table.iloc[rows]),
                 self.config.positive_share if balanced else labels.mean(),
             )

@@ -12,7 +12,7 @@ from ciffnet.models.loss import lesion_loss
 from ciffnet.models.network import Network
 from ciffnet.runs import folder
 from ciffnet.runtime.cluster import Cluster
-from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, with_black
+from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, metadata_of, with_black, with_metadata
 
 _TRAINING_SAMPLE = 500  # of each class, for the training AUC
 _CONTEXT_COUNTS = (1, 2, 3, 5, 7)
@@ -36,12 +36,13 @@ class Validator:
             cluster, lambda x: encode_all([network], x, calls)[0], source, self.config.batch_size
         )
         self.scorer = Scorer(network)
-        self.labels = table["target"].to_numpy()
+        self.labels, self.metadata = table["target"].to_numpy(), metadata_of(table, self.config)
         self._kept: dict[bytes, np.ndarray] = {}
 
     def _vectors(self, rows: np.ndarray) -> np.ndarray:
         if not (self.fixed and rows.tobytes() in self._kept):
-            self._kept = {rows.tobytes(): self.encoder(with_black(rows, self.network))}
+            encoded = with_black(rows, self.network)
+            self._kept = {rows.tobytes(): with_metadata(self.encoder(encoded), self.metadata[encoded])}
         return self._kept[rows.tobytes()]
 
     def _index(self, rows: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from experiments.benchmark.timing import Row, Setup, race, ratio
 
 _RECIPES = {
     "default": {"backbone": "efficientnet-b3", "memory_gb": 10},
-    "b5": read_settings(Path(__file__).parents[1] / "configs/paper_b5.toml") | {"memory_gb": 14},
+    "b5": read_settings(Path("paper_b5")) | {"memory_gb": 14},
 }
 _BATCH_THAT_FITS = {1: 12, 3: 4}  # with the plain step, in about 10 GB
 

@@ -66,7 +66,7 @@ def added(split, main, extra):
 
 
 def test_extra_loses_what_the_fold_has_and_pictures_are_read_once(main, other, monkeypatch):
-    split = make_split(main, other, 0, Config())
+    split = make_split(main, [other], 0, Config())
     assert added(split, main, other) == {"of_fold_1", "unrelated"}
     assert split.remarks[-1] == (
         "--extra adds 2 images to train on, and leaves out 6 that the fold or the inner split has too: "
@@ -74,7 +74,7 @@ def test_extra_loses_what_the_fold_has_and_pictures_are_read_once(main, other, m
         "1 by a patient or lesion shared with one of those."
     )
     monkeypatch.delattr(leakage, "copies_between")
-    assert added(make_split(main, other, 1, Config()), main, other) == set(other.rows["image_name"]) - {
+    assert added(make_split(main, [other], 1, Config()), main, other) == set(other.rows["image_name"]) - {
         "of_fold_1"
     }
 
@@ -89,11 +89,11 @@ def test_baselines_leave_out_the_same(main, other, tmp_path, capsys):
 def test_serial_numbers_are_one_image_only_where_most_pictures_agree(files, tmp_path):
     main = prepared(tmp_path / "main", [(n, "", "", files[n]) for n in range(8)])
     unrelated = prepared(tmp_path / "unrelated", [(n, "", "", files[n + 8]) for n in range(8)])
-    split = make_split(main, unrelated, 0, Config())
+    split = make_split(main, [unrelated], 0, Config())
     assert len(added(split, main, unrelated)) == 8 and "8 names such as '0'" in split.remarks[-1]
     turned = [(n, "", "", resized(files[n]).rotate(90 * (n == 1))) for n in range(8)]
     copies = prepared(tmp_path / "copies", turned)
-    assert added(make_split(main, copies, 0, Config()), main, copies) == {"4", "5", "6", "7"}
+    assert added(make_split(main, [copies], 0, Config()), main, copies) == {"4", "5", "6", "7"}
 
 
 def test_folders_in_names_and_numbered_patients():

@@ -25,6 +25,7 @@ CASES = {
     "InputScaling": ({"scale": [1, 2, 3], "offset": [0, 1, 0], "bgr": True}, [MAPS]),
     "PatchGrid": ({"side": 1}, [SLOTS]),
     "Standardise": ({}, [VECTORS]),
+    "Summarise": ({"statistics": ["centre", "spread"]}, [MAPS]),
 }
 
 

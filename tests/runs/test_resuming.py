@@ -70,9 +70,9 @@ def test_stopped_before_its_first_checkpoint_a_run_resumes_what_it_was_told(coho
     api.train(cohort / "records", path, extra=extra.path, backbone="tiny", width=8)
     for again in {}, {"records": cohort / "records", "backbone": "tiny", "epochs": (1, 1, 1)}:
         resumed = api.train(run=path, **again)
-        assert resumed.config.width == 8 and resumed.description.extra.fingerprint == extra.fingerprint
+        assert resumed.config.width == 8 and resumed.description.extras[0].fingerprint == extra.fingerprint
     anew = api.train(cohort / "records", path, backbone="vgg16")
-    assert (anew.config.weights, anew.config.width, anew.description.extra) == ("imagenet", 256, None)
+    assert (anew.config.weights, anew.config.width, anew.description.extras) == ("imagenet", 256, [])
 
 
 @pytest.mark.parametrize(("imbalance", "share"), [("weights", 1e-300), ("oversample", 0.999999)])

@@ -31,7 +31,7 @@ def test_the_probe_shrinks_noise_and_keeps_a_signal():
     assert np.linalg.norm(kernel) < 0.3
     noise[0, :, :20] += labels[:, None] - 0.5
     kernel, _ = probe.fit_probe(noise, labels, np.ones(300), np.arange(300))
-    assert kernel[:20].min() > 0.1 > np.abs(kernel[20:]).mean()
+    assert kernel[:20].mean() > 3 * np.abs(kernel[20:]).mean() > 0.1
 
 
 def test_the_scale_of_each_feature_changes_nothing(tmp_path):

@@ -8,11 +8,12 @@ import numpy as np
 from ciffnet.config import Config
 from ciffnet.layers.base import Tensor
 from ciffnet.models.backbones import freeze_statistics, rebuild_backbone
-from ciffnet.models.heads import build_classifier, build_head, build_neck
-from ciffnet.models.loss import ClassWeights, compound_loss
+from ciffnet.models.heads import build_classifier, build_diagnosis_head, build_head, build_neck
+from ciffnet.models.loss import ClassWeights, compound_loss, diagnosis_loss
 from ciffnet.models.network import Network
 from ciffnet.models.probe import fit_probe
 from ciffnet.models.stage import Stage, TrainingSet, primary_loss
+from tfrecords_tools import metadata
 
 
 class CiffNet(Network):
@@ -30,11 +31,13 @@ class CiffNet(Network):
         }
         extractor = Stage(
             batches="images",
-            trains=("backbone", "neck", "classifier"),
+            trains=("backbone", "neck", "classifier", "diagnosis"),
             epochs=15,
             learning_rate=1e-3,
             build=_add_classifier,
             start=_start_classifier,
+            loss=_auxiliary_loss if config.diagnosis_weight else primary_loss,
+            needs=("diagnosis",) * bool(config.diagnosis_weight),
             rate_factors={"backbone": config.backbone_rate, "neck": config.mksa_rate},
             warmup_epochs=config.warmup_epochs,
             reads=("extractor",),
@@ -57,7 +60,12 @@ class CiffNet(Network):
         self, primary: Tensor, context: Tensor = None, index: Tensor = None, training: bool | None = None
     ) -> dict[str, Tensor]:
         if "head" not in self.parts:
-            return super().classify(primary, training=training)
+            auxiliary = (
+                {"diagnosis": self.parts["diagnosis"](primary)}
+                if training and "diagnosis" in self.parts
+                else {}
+            )
+            return super().classify(primary, training=training) | auxiliary
         inputs = {"primary": primary} | ({"context": context, "index": index} if self.uses_context else {})
         outputs = dict(self.parts["head"](inputs, training=training))
         if self.config.residual:
@@ -66,8 +74,10 @@ class CiffNet(Network):
 
 
 def _add_classifier(network: Network) -> None:
-    network.parts["neck"] = build_neck(network.spec.map_shape, network.config)
-    network.parts["classifier"] = build_classifier(network.features, network.config)
+    network.parts["neck"] = build_neck(network.spec, network.config)
+    network.parts["classifier"] = build_classifier(network.vector_size, network.config)
+    if network.config.diagnosis_weight:
+        network.parts["diagnosis"] = build_diagnosis_head(network.parts["classifier"])
 
 
 def _start_classifier(network: Network, training: TrainingSet) -> None:
@@ -75,12 +85,17 @@ def _start_classifier(network: Network, training: TrainingSet) -> None:
     standardise, logit = classifier.get_layer("standardise"), classifier.get_layer("logit")
     logit.bias.assign([np.log(share / (1 - share))])
     # Elsewhere the vectors will move far in training, so their statistics cannot be fixed now.
-    if not (config.freeze_backbone or config.probe):
+    if not (config.freeze_backbone or config.probe or config.depths):
         return
     if config.on_features:
         network.parts["neck"].get_layer("standardise").adapt(training.inputs(), floor=0)
     vectors = training.vectors()
-    standardise.adapt(vectors[0])
+    standardise.adapt(vectors[0], _floor(config))
+    if config.metadata:  # Under one penalty, its few inputs would count for little beside thousands.
+        emphasis = max(network.features / metadata.WIDTH, 1) ** 0.25
+        deviation = standardise.deviation.numpy()
+        deviation[network.features :] = 0.5 / emphasis
+        standardise.deviation.assign(deviation)
     if config.probe:
         vectors -= standardise.mean.numpy()
         vectors /= standardise.deviation.numpy()
@@ -88,26 +103,42 @@ def _start_classifier(network: Network, training: TrainingSet) -> None:
         logit.set_weights([kernel[:, None], np.array([bias])])
 
 
+def _floor(config: Config) -> float:
+    """Depths differ in scale, so a small deviation there need not mean a dead channel."""
+    return 0.01 if config.depths else 0.05
+
+
 def _add_head(network: Network) -> None:
-    network.parts["head"] = build_head(network.features, network.config, network.uses_context)
+    network.parts["head"] = build_head(network.vector_size, network.config, network.uses_context)
     if "backbone" in network.parts:
         freeze_statistics(network.parts["backbone"])
 
 
 def _start_head(network: Network, training: TrainingSet) -> None:
-    network.parts["head"].get_layer("standardise").adapt(training.vectors()[-1])
+    config, head, [vectors] = network.config, network.parts["head"], training.vectors()
+    standardise = head.get_layer("standardise")
+    standardise.adapt(vectors, _floor(config))
+    if config.ccff and config.contrast:
+        head.get_layer("contrast").adapt(np.asarray(standardise(vectors)), training.groups)
 
 
 def _split(network: Network) -> None:
     """Give the context an extractor of its own, which starts as a copy of the primary's."""
     config, parts = network.config, network.parts
     if network.uses_context and not (config.shared_extractor or config.on_features):
-        parts["context_neck"] = build_neck(network.spec.map_shape, config, "context_neck")
+        parts["context_neck"] = build_neck(network.spec, config, "context_neck")
         parts["context_neck"].set_weights(parts["neck"].get_weights())
         if not config.freeze_backbone:
             parts["context_backbone"] = rebuild_backbone(network.spec, "context_backbone")
             parts["context_backbone"].set_weights(parts["backbone"].get_weights())
             freeze_statistics(parts["context_backbone"])
+
+
+def _auxiliary_loss(
+    config: Config, batch: Mapping[str, Tensor], outputs: Mapping[str, Tensor], weights: ClassWeights
+) -> Tensor:
+    auxiliary = diagnosis_loss(batch["diagnosis"], outputs["diagnosis"])
+    return primary_loss(config, batch, outputs, weights) + config.diagnosis_weight * auxiliary
 
 
 def _compound_loss(

@@ -1,0 +1,75 @@
+"""Training on several sources without learning which one an image is from."""
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from ciffnet.config import Config
+from ciffnet.data.sources import Source
+
+_SAMPLE = 320  # of each class of each source
+_AT_ONCE = 32
+
+
+def source_weights(rows: np.ndarray, table: pd.DataFrame, config: Config) -> np.ndarray:
+    """Each row's weight in the loss, with a mean of 1 over `rows`.
+
+    Aligned sources all get the same share of positives. A source then counts by n · share · (1 − share),
+    which is what it can tell about the label, so that its few positives do not outweigh another's many.
+    """
+    source, labels = table["source"].to_numpy(), table["target"].to_numpy()
+    weights = np.array([1, *(config.extra_weights or [1] * source.max())], float)[source]
+    if config.align_sources:
+        overall = labels[rows].mean()
+        for number in np.unique(source[rows]):
+            share = labels[rows][source[rows] == number].mean()
+            if 0 < share < 1:
+                negative, positive = share / overall, (1 - share) / (1 - overall)
+                weights[source == number] *= np.where(labels[source == number], positive, negative)
+    return np.asarray(weights / weights[rows].mean(), np.float32)
+
+
+class Aligned:
+    """Gives each channel of each `--extra` set the mean and spread that it has in the main records.
+
+    The channels are an image's colours, or a frozen backbone's features. Classes are compared with
+    themselves, since a source that is rich in melanomas should not be moved towards benign.
+    """
+
+    def __init__(self, source: Source, rows: np.ndarray, table: pd.DataFrame) -> None:
+        self.source, self.owner = source, np.append(table["source"].to_numpy(), 0)  # The last is BLACK's.
+        labels, rng = table["target"].to_numpy()[rows], np.random.default_rng(0)
+        samples = [
+            [rng.permutation(rows[(self.owner[rows] == n) & (labels == y)])[:_SAMPLE] for y in (0, 1)]
+            for n in range(self.owner.max() + 1)
+        ]
+        moments = [[self._moments(sample) for sample in pair] for pair in samples]
+        channels = source.take(rows[:1], 0 * rows[:1]).shape[-1]
+        self.scale = np.ones((len(samples), channels), np.float32)
+        self.offset = np.zeros_like(self.scale)
+        for n in range(1, len(samples)):
+            trust = [
+                len(a) * len(b) / (len(a) + len(b) or 1) for a, b in zip(samples[0], samples[n], strict=True)
+            ]
+            if sum(trust):
+                ours, theirs = (
+                    sum(t * m for t, m in zip(trust, moments[k], strict=True)) / sum(trust) for k in (0, n)
+                )
+                self.scale[n] = np.clip(np.sqrt((ours[1] + 1e-12) / (theirs[1] + 1e-12)), 0.5, 2)
+                self.offset[n] = ours[0] - self.scale[n] * theirs[0]
+
+    def _moments(self, rows: np.ndarray) -> np.ndarray:
+        """Each channel's mean and variance."""
+        sums = np.zeros((2, 1))
+        for start in range(0, len(rows), _AT_ONCE):
+            part = rows[start : start + _AT_ONCE]
+            values = np.asarray(self.source.take(part, 0 * part), float)
+            values = values.reshape(-1, values.shape[-1])
+            sums = sums + np.stack([values.mean(axis=0), (values**2).mean(axis=0)]) * len(part) / len(rows)
+        return np.stack([sums[0], np.maximum(sums[1] - sums[0] ** 2, 0)])
+
+    def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
+        inputs, owner = self.source.take(rows, views), self.owner[rows]
+        shape = len(rows), *[1] * (len(inputs.shape) - 2), -1
+        with tf.device("CPU:0"):
+            return inputs * self.scale[owner].reshape(shape) + self.offset[owner].reshape(shape)

@@ -1,0 +1,59 @@
+"""A backbone's outputs at several depths."""
+
+import math
+
+import keras
+
+from ciffnet.layers import Summarise
+from ciffnet.layers.base import Tensor
+from ciffnet_support.errors import InputError
+
+
+def at_depths(core: keras.Model, count: int, name: str) -> keras.Model:
+    """The same layers as a model with `count` outputs, of which the last is the backbone's own.
+
+    A CNN gives its last map of each of its coarsest sizes. A transformer gives evenly spaced blocks' tokens.
+    """
+    images = core.inputs[0]
+    if count == 1:
+        found = core.outputs
+    elif len(core.outputs[0].shape) == 4:
+        found = _last_map_of_each_size(core)[-count:]
+    else:
+        images = keras.Input(images.shape[1:])
+        found = _spaced_blocks(core, images, count)
+    if len(found) < count:
+        raise InputError(
+            f"{name} has {max(len(found), 1)} depths to pool at this size, not depths = {count}."
+        )
+    return keras.Model(images, found, name=core.name)
+
+
+def _last_map_of_each_size(core: keras.Model) -> list[Tensor]:
+    side, by_halvings = core.inputs[0].shape[1], {}
+    # Keras has no public way to list the calls in a model, and a nested model's `output` is its inner one.
+    for _, level in sorted(core._nodes_by_depth.items(), reverse=True):
+        for call in level:
+            maps = call.outputs[0]
+            pads = isinstance(call.operation, keras.layers.ZeroPadding2D)
+            if len(maps.shape) == 4 and core.outputs[0].shape[1] <= maps.shape[1] < side and not pads:
+                by_halvings[round(math.log2(side / maps.shape[1]))] = maps
+    return [by_halvings[halvings] for halvings in sorted(by_halvings) if halvings]
+
+
+def _spaced_blocks(core: keras.Model, images: Tensor, count: int) -> list[Tensor]:
+    """KerasHub's DINOv2, ViT and DeiT hold their blocks in one layer. Each output gets the last norm."""
+    _, embed, encoder, *rest = core.layers
+    if type(core).__name__ not in ("DINOV2Backbone", "ViTBackbone", "DeiTBackbone"):
+        return []
+    blocks, norm = (encoder.layers, rest[0]) if rest else (encoder.encoder_layers, encoder.layer_norm)
+    x, outputs = embed(images), []
+    for block in blocks:
+        outputs.append(x := keras.tree.flatten(block(x))[0])
+    chosen = sorted({math.ceil(len(blocks) * n / count) - 1 for n in range(1, count + 1)})
+    return [norm(outputs[n]) for n in chosen]
+
+
+def summaries(backbone: keras.Model) -> list[Summarise]:
+    """The layers that pool a backbone's depths, the earliest first."""
+    return sorted((one for one in backbone.layers if isinstance(one, Summarise)), key=lambda one: one.name)

@@ -1,0 +1,54 @@
+"""Age, sex and site as a model's input. Whatever is unknown is all zeros."""
+
+import numpy as np
+import pandas as pd
+
+from ciffnet_support.errors import counted, listing
+from ciffnet_support.terminal import note
+
+AGE_CENTRE, AGE_UNIT, OLDEST = 55.0, 20.0, 110.0
+# Each category is one input. A stored run relies on their order, so only words may be added.
+CATEGORIES = {
+    "sex": ("male, m, man", "female, f, woman"),
+    "site": (
+        "head/neck, head and neck, head neck, head_neck_face, head, neck, face, scalp, ear, nose, lip",
+        "upper extremity, upper_extremity, upper limb, arm, forearm, hand",
+        "lower extremity, lower_extremity, lower limb, leg, thigh, foot",
+        "torso, anterior torso, posterior torso, lateral torso, trunk, back, chest, abdomen",
+        "palms/soles, acral, palm, sole",
+        "oral/genital, oral_genital, genital, anogenital region",
+    ),
+}
+# The field that each input belongs to. Age has two: whether it is known, and its value.
+FIELD_OF = np.repeat(np.arange(3), [2, *map(len, CATEGORIES.values())])
+WIDTH = len(FIELD_OF)
+
+
+def words_of(field: str) -> dict[str, int]:
+    """The number of each known word's category."""
+    return {word: n for n, words in enumerate(CATEGORIES[field]) for word in words.split(", ")}
+
+
+def encode(rows: pd.DataFrame) -> np.ndarray:
+    """Of shape (rows, WIDTH)."""
+    age = rows["age"].to_numpy(float)
+    columns = [age >= 0, np.where(age >= 0, np.minimum(age, OLDEST) - AGE_CENTRE, 0) / AGE_UNIT]
+    for field, categories in CATEGORIES.items():
+        number = rows[field].map(words_of(field)).to_numpy(float)
+        columns += [number == n for n in range(len(categories))]
+    return np.column_stack(columns).astype(np.float32)
+
+
+def dropped(inputs: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:
+    """Make each field of each row unknown with this chance."""
+    return np.asarray(inputs * (rng.random((len(inputs), 3)) >= rate)[:, FIELD_OF])
+
+
+def warn_of_unknown(rows: pd.DataFrame, where: str) -> None:
+    """Say what a model that takes metadata will not get from these rows."""
+    for field in CATEGORIES:
+        if len(odd := rows[field][(rows[field] != "") & ~rows[field].isin(words_of(field))]):
+            words = listing(map(repr, odd.unique()))
+            note(f"Warning: in {where}, the {field} of {counted(len(odd), 'image')} is not known: {words}.")
+    if not encode(rows).any():
+        note(f"Warning: the model takes age, sex and site, and {where} have none. All count as unknown.")
