@@ -12,8 +12,9 @@ from ciffnet.baselines.on_folds import baselines
 from ciffnet.baselines.ph2_tables import ph2_baselines
 from ciffnet.blending import job as blending
 from ciffnet.config import LARGEST_CONTEXT
-from ciffnet.inference.saved_model import export
-from ciffnet.inference.submission import open_inputs, remark
+from ciffnet.evaluation.operating_point import calibration_at, in_words
+from ciffnet.inference.saved_model import export, load
+from ciffnet.inference.submission import joined_vectors, open_inputs, remark, with_details
 from ciffnet.reporting import comparing
 from ciffnet.reporting import job as reporting
 from ciffnet.reporting.report import write_patient_report
@@ -25,10 +26,11 @@ from ciffnet.training.job import train
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.outputs import guard_outputs
-from ciffnet_support.paths import PathLike, as_paths
+from ciffnet_support.paths import PathLike, as_paths, is_stream
 from ciffnet_support.terminal import note
 from tfrecords_tools import preparation
 from tfrecords_tools.delimited import column_key, to_csv
+from tfrecords_tools.features import write_features
 from tfrecords_tools.in_memory import takes_data
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.records import Records
@@ -36,7 +38,8 @@ from tfrecords_tools.table import read_table
 
 __all__ = [
     "InputError", "RunError",
-    "baselines", "blend", "compare", "evaluate", "export", "ph2_baselines", "predict", "prepare", "train",
+    "baselines", "blend", "compare", "evaluate", "export", "load", "model_inputs", "ph2_baselines",
+    "predict", "prepare", "train",
 ]  # fmt: skip
 _NOT_IN_TESTS = ("score", "target", "diagnosis", "fold")
 
@@ -62,13 +65,13 @@ def predict(
     report: PathLike | None = None,
     patient: str | None = None,
     name_column: str = "image_name",
+    details: bool = False,
+    sensitivity: float | None = None,
+    prevalence: float | None = None,
+    features_out: PathLike | None = None,
 ) -> pd.DataFrame:
     """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
     opened, tables = Run(run), as_paths(table)
-    if sum(one is not None for one in (records, images, features)) != 1 or (records and tables):
-        raise InputError("Give either --records, or --images or --features with an optional --table.")
-    if columns and not tables:
-        raise InputError("--column names a column of --table. Give --images with --table, or leave it out.")
     if name_column == "target" or not re.fullmatch(r"\w[\w .-]*", name_column):
         raise InputError(f"--name-column needs a plain name, such as isic_id, not {name_column!r}.")
     if not 0 <= tta <= 8:
@@ -79,8 +82,16 @@ def predict(
         raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
     if patient is not None and not report:
         raise InputError("--patient chooses whom --report shows. Give --report too.")
-    guard_outputs(files={"--out": out, "--report": report}, inputs=[run, records, images, features, *tables])
-    chosen = opened.trained(fold, phase)
+    if (sensitivity, prevalence) != (None, None) and not (details or report):
+        raise InputError("--sensitivity and --prevalence shape what --details and --report give. Add one.")
+    outputs = {"--out": out, "--report": report, "--features-out": features_out}
+    guard_outputs(files=outputs, inputs=[run, records, images, features, *tables])
+    if features_out and Path(features_out).suffix != ".npz" and not is_stream(Path(features_out)):
+        raise InputError(f"--features-out must end in .npz, and {features_out} does not.")
+    chosen, calibration = opened.trained(fold, phase), None
+    if details or report:
+        wanted = opened.config.sensitivity if details and sensitivity is None else sensitivity
+        calibration = calibration_at(opened, chosen, wanted, prevalence)
     if asked_for_context and not opened.uses_context(chosen):
         note(f"Warning: --context has no effect, since {describe_choice(chosen)} judges each lesion alone.")
     for role in sorted({"target", "fold"}.intersection(map(column_key, columns or {}))):
@@ -91,21 +102,51 @@ def predict(
             raise InputError(f"--patient: there is no patient {patient!r}.")
         remark(opened, inputs, chosen)
         cluster().announce(opened.config.updated({"precision": "float32"}))
-        from ciffnet.inference.ensemble import Ensemble
         from ciffnet.runs.networks import load_networks
+        from ciffnet.runtime.ensemble import Ensemble
 
-        ensemble = Ensemble(load_networks(opened, chosen), inputs, max(tta, 1))
-        scored = pd.DataFrame({"image_name": rows["image_name"], "target": ensemble.probabilities(context)})
-        submission = scored.iloc[inputs.in_table_order()].reset_index(drop=True)
-        submission.columns = [name_column, "target"]
+        ensemble, each, vectors = Ensemble(load_networks(opened, chosen), inputs, max(tta, 1)), [], []
+        for part in ensemble.in_parts(context):
+            each.append(part.probabilities["score"])
+            vectors += [part.vectors] * bool(features_out)
+        scored = pd.DataFrame({name_column: rows["image_name"], "target": np.hstack(each).mean(axis=0)})
+        if details and calibration:
+            note(in_words(calibration))
+            scored = pd.concat([scored, with_details(rows, np.hstack(each), calibration)], axis=1)
+        order = inputs.in_table_order()
+        submission = scored.iloc[order].reset_index(drop=True)
         if out:
             write_text(Path(out), to_csv(submission))
+        if features_out:
+            write_features(Path(features_out), rows["image_name"][order], joined_vectors(vectors)[order])
         if report:
             patient = rows["patient_id"][scored["target"].idxmax()] if patient is None else patient
-            own = np.flatnonzero(rows["patient_id"] == patient)
-            found, alone = ensemble.score(own, context), ensemble.score(own, 0).probability
-            write_patient_report(inputs, own, *found, alone, describe_choice(chosen), Path(report))
+            found = ensemble.score(np.flatnonzero(rows["patient_id"] == patient), context, controls=True)
+            write_patient_report(ensemble, found, calibration, describe_choice(chosen), Path(report))
     return submission
+
+
+@takes_data
+def model_inputs(
+    run: PathLike,
+    *,
+    records: PathLike | None = None,
+    images: PathLike | None = None,
+    features: PathLike | None = None,
+    table: PathLike | Sequence[PathLike] = (),
+    columns: Mapping[str, str] | None = None,
+    fold: int | str = "all",
+    phase: int | None = None,
+) -> list[tuple[list[str], dict[str, np.ndarray]]]:
+    """Each patient's image names, and the inputs with which `load`'s model scores them as `predict` does."""
+    opened = Run(run)
+    with open_inputs(opened, records, images, features, as_paths(table), columns or {}) as inputs:
+        cluster()
+        from ciffnet.inference.keras_model import patient_inputs
+        from ciffnet.runs.networks import load_networks
+
+        fold, phase = max(opened.trained(fold, phase).items(), key=lambda pair: pair[1])
+        return list(patient_inputs(load_networks(opened, {fold: phase})[0], inputs))
 
 
 @takes_data

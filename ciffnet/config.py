@@ -38,30 +38,37 @@ def _setting(default: Any, scope: Scope, meaning: str, resumable: bool = False, 
     )
 
 
+def _structure(default: Any, scope: Scope, meaning: str, **limits: Any) -> Any:
+    """A setting that shapes the model itself, so that a run which fine-tunes it must keep it."""
+    field = _setting(default, scope, meaning, **limits)
+    field.json_schema_extra["structure"] = True
+    return field
+
+
 class Config(BaseModel):
     """Everything that decides a run's result. Unknown keys and values out of range are errors."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    architecture: str = _setting("ciff-net", "every stage", "The model and its phases")
-    backbone: str = _setting("efficientnet-b3", "every stage", "One of the [backbones](#backbones)")
-    weights: str = _setting(
+    architecture: str = _structure("ciff-net", "every stage", "The model and its phases")
+    backbone: str = _structure("efficientnet-b3", "every stage", "One of the [backbones](#backbones)")
+    weights: str = _structure(
         "imagenet", "every stage", "The backbone's: `imagenet`, `noisy-student`, `none` or a file"
     )
-    size: Side | None = _setting(None, "every stage", "The model's image size, if not the records'")
-    freeze_backbone: bool = _setting(False, "every stage", "Never train the backbone, and cache its maps")
-    shared_extractor: bool = _setting(False, "fine-tuning", "One extractor for primary and context images")
-    mksa: bool = _setting(True, "every stage", "False is plain average pooling")
-    comparator: Literal["none", "se", "cbam"] = _setting(
+    size: Side | None = _structure(None, "every stage", "The model's image size, if not the records'")
+    freeze_backbone: bool = _structure(False, "every stage", "Never train the backbone, and cache its maps")
+    shared_extractor: bool = _structure(False, "fine-tuning", "One extractor for primary and context images")
+    mksa: bool = _structure(True, "every stage", "False is plain average pooling")
+    comparator: Literal["none", "se", "cbam"] = _structure(
         "none", "every stage", "An `se` or `cbam` block on the last map, for Table II"
     )
-    depths: int = _setting(
+    depths: int = _structure(
         0, "every stage", "Also pool the backbone at so many [depths](accuracy.md)", ge=0, le=9
     )
-    pooling: tuple[Statistic, ...] = _setting(
+    pooling: tuple[Statistic, ...] = _structure(
         get_args(Statistic), "every stage", "What is taken at each depth"
     )
-    metadata: bool = _setting(False, "every stage", "Age, sex and site as inputs")
+    metadata: bool = _structure(False, "every stage", "Age, sex and site as inputs")
     metadata_dropout: Rate = _setting(0.1, "every stage", "Chance that each of them is unknown in training")
     diagnosis_weight: float = _setting(0.0, "extractor", "Of the loss of a second head, over diagnoses", ge=0)
     probe: bool = _setting(
@@ -70,18 +77,18 @@ class Config(BaseModel):
         "Start the classifier as a [logistic regression](method.md#the-probe) on the vectors",
     )
 
-    cff: bool = _setting(True, "fusion", "Fuse the siblings' features")
-    ccff: bool = _setting(True, "fusion", "Fuse their comparisons. With both false, there is no context")
-    contrast: bool = _setting(
+    cff: bool = _structure(True, "fusion", "Fuse the siblings' features")
+    ccff: bool = _structure(True, "fusion", "Fuse their comparisons. With both false, there is no context")
+    contrast: bool = _structure(
         False, "fusion", "With CCFF, also each feature's distance from the siblings' mean"
     )
-    bfus: int = _setting(3, "fusion", "BFUs in the cascade", ge=1, le=16)
-    width: int = _setting(256, "fusion", "Width of the fusion", ge=4, le=8192)
-    residual: bool = _setting(True, "fusion", "Add the fusion's logit to phase 1's")
+    bfus: int = _structure(3, "fusion", "BFUs in the cascade", ge=1, le=16)
+    width: int = _structure(256, "fusion", "Width of the fusion", ge=4, le=8192)
+    residual: bool = _structure(True, "fusion", "Add the fusion's logit to phase 1's")
     dropout: Rate = _setting(0.0, "every stage", "On the feature vectors")
     context: int = _setting(10, "fusion", "Most siblings per lesion", ge=1, le=LARGEST_CONTEXT)
     context_dropout: Rate = _setting(0.1, "fusion", "Chance that a sibling is dropped in training")
-    missing_context: Literal["mask", "black"] = _setting(
+    missing_context: Literal["mask", "black"] = _structure(
         "mask", "fusion", "Or the paper's `black` images with label 0"
     )
 
@@ -121,6 +128,7 @@ class Config(BaseModel):
         "extractor",
         "Give each `--extra` the records' colours or features, and all one share of positives",
     )
+    sensitivity: float = _setting(0.9, "each its own", "What the stored threshold aims at", True, gt=0, le=1)
     seed: int = _setting(0, "each its own", "Of weights, order and augmentation", ge=0, lt=2**32)
 
     primary_weight: Share = _setting(0.8, "fusion", "The primary's share of the compound loss")
@@ -155,9 +163,16 @@ class Config(BaseModel):
     cache_dir: str = _setting("", "hardware", "Where features are cached, if not in `RUN/cache`", True)
 
     @classmethod
+    def _declared(cls) -> dict[str, Any]:
+        return {name: field.json_schema_extra for name, field in cls.model_fields.items()}
+
+    @classmethod
     def names(cls, resumable: bool, scopes: Sequence[str] = get_args(Scope)) -> list[str]:
-        declared: dict[str, Any] = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
-        return [name for name, d in declared.items() if d["resumable"] == resumable and d["scope"] in scopes]
+        return [n for n, d in cls._declared().items() if d["resumable"] == resumable and d["scope"] in scopes]
+
+    @classmethod
+    def structure(cls) -> list[str]:
+        return [name for name, declared in cls._declared().items() if declared.get("structure")]
 
     @property
     def on_features(self) -> bool:

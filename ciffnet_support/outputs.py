@@ -25,7 +25,7 @@ _STORED = (
         "run",
         "run.json",
         b'"ciffnet_version"',
-        r"run\.json|images\.csv|backbone\.(json|npz)|fold\d+|baselines|cache|\.locks",
+        r"(run|calibration)\.json|images\.csv|backbone\.(json|npz)|fold\d+|baselines|cache|\.locks",
     ),
     StoredFolder(
         "export",

@@ -48,7 +48,9 @@ def ingredients(
     extra: Annotated[Path | None, Option(help="Records of another source, for the last rows.")] = None,
 ) -> None:
     """Train each row's phase 1 on all folds. The same command again resumes."""
-    settings = {"": read_settings(Path("cpu_sample")) | {"cache_dir": str(out / "cache")}}
+    settings: dict[str, dict[str, Any]] = {
+        "": read_settings(Path("cpu_sample")) | {"cache_dir": str(out / "cache")}
+    }
     lines = []
     for name, base, changes in ROWS:
         settings[name] = settings[base] | changes

@@ -9,15 +9,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pytest
 
-from ciffnet import cli
+from ciffnet import api, cli
+from ciffnet.data.synthetic import generate
 from ciffnet.evaluation.metrics import auc
 from ciffnet_support.program import make_app
-from tests.making import odd_vectors
+from tests.making import SMALL, odd_vectors
 
 
-def follow(page, scope):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+def follow(page, scope, *replacement):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text().replace(*replacement or ("", ""))
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.S):
         if language == "python":
             exec(code, scope)
@@ -54,3 +56,19 @@ def test_own_features_reveal_the_odd_lesion_from_an_array_to_a_submission(tmp_pa
     submission = pd.read_csv("submission.csv")
     assert submission["image_name"].tolist() == test["image_name"].tolist()
     assert auc(test["target"], submission["target"]) > 0.9
+
+
+def test_a_run_is_validated_fine_tuned_calibrated_and_loaded(cohort, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    api.train(cohort / "records", "runs/isic", fold=0, epochs=(2, 2, 0), controls=True, **SMALL)
+    generate(Path("clinic"), 14, seed=3, prefix="SYNTHETIC_CLINIC")
+    follow("using-a-run.md", scope := {}, "--size 384", "--size 32")
+    said = capsys.readouterr().out
+    assert said.count("against the same recipe with no context") == 2 and "The two cohorts" in said
+    scores = api.predict("runs/clinic", records="records/clinic", fold=0).set_index("image_name")["target"]
+    for found in scope["probability"], scope["again"](scope["inputs"])["probability"]:
+        np.testing.assert_allclose(found, scores[scope["names"]], atol=1e-5)
+    assert np.load("vectors.npz")["image_name"].tolist() == scores.index.tolist()
+    details = pd.read_csv("details.csv")
+    assert details["risk"].mean() == pytest.approx(0.03, rel=0.3)
+    assert all('class="heat h' in Path(page).read_text() for page in ("clinic.html", "patient.html"))

@@ -21,8 +21,11 @@ def test_every_name_takes_its_arguments_in_the_same_places_with_the_same_default
         found = getattr(import_module(module), name)
         parameters = inspect.signature(found).parameters.values() if before else ()
         now = [[p.name, p.kind.name, repr(p.default)] for p in parameters]
-        if dotted == "ciffnet.api.evaluate":  # None means "melanoma" for a file, and a run's own for a run.
+        if (
+            dotted == "ciffnet.api.evaluate"
+        ):  # None means the released default for a file, and a run's own for a run.
             now[now.index(["positive", "KEYWORD_ONLY", "None"])][2] = "'melanoma'"
+            now[now.index(["sensitivity", "KEYWORD_ONLY", "None"])][2] = "0.9"
         if dotted == "ciffnet.api.prepare":  # These became optional, since `features` can replace `images`.
             now[:3] = [[name, kind, repr(inspect.Parameter.empty)] for name, kind, _ in now[:3]]
         assert [one for one in before if one not in now] == [], dotted

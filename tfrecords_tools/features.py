@@ -53,7 +53,7 @@ class Features(NamedTuple):
         for row, label in zip(place, labels, strict=True):
             same &= self.vectors[row] == (positive if label else negative)
         if same.any():
-            copies = listing(self.columns[n] for n in np.flatnonzero(same))
+            copies = listing(self.columns[n] for n in np.flatnonzero(same).tolist())
             raise InputError(f"In {self.path}, {copies} is a copy of the labels. Remove it.")
 
 

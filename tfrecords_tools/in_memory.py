@@ -7,7 +7,7 @@ from functools import wraps
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,11 +16,11 @@ from PIL import Image
 from ciffnet_support.errors import InputError
 from tfrecords_tools.table import ALIASES, read_table
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Result = TypeVar("Result")
 Names = Callable[[str, int], list[str]]
 
 
-def takes_data(function: Callable[Arguments, Result]) -> Callable[..., Result]:
+def takes_data(function: Callable[..., Result]) -> Callable[..., Result]:
     """Let a command's function take data wherever it takes a file. docs/reference.md lists the forms."""
 
     @wraps(function)
@@ -99,7 +99,9 @@ def _write_features(value: Any, place: Path, names: Names) -> Any:
     if not isinstance(value, Mapping):
         value = {"image_name": names("features", len(value)), "features": value}
     try:
-        arrays = {key: np.asarray(one, str if key == "image_name" else None) for key, one in value.items()}
+        arrays: dict[str, Any] = {
+            key: np.asarray(one, str if key == "image_name" else None) for key, one in value.items()
+        }
     except ValueError:
         raise InputError("`features` is ragged: its rows need one length.") from None
     np.savez(path := place.with_suffix(".npz"), **arrays)

@@ -51,7 +51,11 @@ def square(data: bytes, size: int, geometry: Geometry, reserve: Reserve = lambda
     image, (_, _, width, height) = load(data, size, reserve)
     across, down = (min(width, height),) * 2 if geometry == "crop" else (width, height)
     left, top = (width - across) / 2, (height - down) / 2
-    return image.resize((size, size), Image.Resampling.BICUBIC, (left, top, left + across, top + down))
+    # One axis at a time: Pillow rounds after each, and its versions differ in which they take first.
+    image = image.resize(
+        (size, image.height), Image.Resampling.BICUBIC, (left, 0, left + across, image.height)
+    )
+    return image.resize((size, size), Image.Resampling.BICUBIC, (0, top, size, top + down))
 
 
 def encode(image: Image.Image) -> bytes:

@@ -18,7 +18,7 @@ def evaluate(
     as_json: flags.Json = False,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a self-contained report.")] = None,
     phase: Annotated[int | None, Option(help="The run's phase to judge.  [default: its last]")] = None,
-    sensitivity: Annotated[float, Option(help="The sensitivity that the chosen threshold aims at.")] = 0.9,
+    sensitivity: flags.Sensitivity = None,
     resamples: Annotated[int, Option(help="Resamples of the patients, for intervals.")] = 1000,
     seed: Annotated[int, Option(help="Seed of the resamples.")] = 0,
     records: Annotated[Path | None, Option(help="The run's records, for the gallery, if they moved.")] = None,
@@ -26,6 +26,8 @@ def evaluate(
     column: flags.ScoreColumns = None,
     diagnosis: DiagnosisFlags = None,
     allow_missing: flags.AllowMissing = False,
+    test: Annotated[Path | None, Option(help="Judge the run on these other labelled records.")] = None,
+    prevalence: flags.Prevalence = None,
 ) -> None:
     """Measure a run or a file of scores, with intervals, and say whether context helps."""
     from ciffnet.reporting import job, tables
@@ -39,6 +41,8 @@ def evaluate(
         resamples=resamples,
         seed=seed,
         records=records,
+        test=test,
+        prevalence=prevalence,
         **flags.reading(table, positive, column, diagnosis, allow_missing),
     )
     if as_json:

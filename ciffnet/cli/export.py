@@ -1,21 +1,30 @@
 """The `export` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
+from ciffnet.cli import flags
 from ciffnet_support.terminal import say
 
 
 def export(
-    out: Annotated[Path, Option(help="The folder to write.")],
+    out: Annotated[Path, Option(help="The folder to write, or the .keras file.")],
     run: Annotated[Path, Option(help="A trained run.")] = Path("runs/default"),
     fold: Annotated[str, Option(metavar="K|all", help="One fold, or the mean of all trained ones.")] = "all",
     phase: Annotated[int | None, Option(help="The phase to use.  [default: each fold's last]")] = None,
+    format: Annotated[Literal["savedmodel", "keras"], Option(help="What to write.")] = "savedmodel",
+    sensitivity: flags.Sensitivity = None,
+    prevalence: flags.Prevalence = None,
 ) -> None:
-    """Write a SavedModel that scores one patient's lesions with TensorFlow alone."""
+    """Write a SavedModel that scores one patient's lesions with TensorFlow alone, or a Keras file."""
     from ciffnet.inference import saved_model
 
-    saved_model.export(run, out, fold=fold, phase=phase)
-    say(f"The SavedModel is in {out}. Its model card, {out / saved_model.CARD}, shows how to call it.")
+    saved_model.export(
+        run, out, fold=fold, phase=phase, format=format, sensitivity=sensitivity, prevalence=prevalence
+    )
+    if format == "keras":
+        say(f"The model is in {out}. After `import ciffnet`, keras.saving.load_model opens it.")
+    else:
+        say(f"The SavedModel is in {out}. Its model card, {out / saved_model.CARD}, shows how to call it.")

@@ -1,4 +1,4 @@
-"""The flags by which `evaluate`, `compare` and `blend` read scores and their labels."""
+"""The flags that several commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +16,12 @@ Positive = Annotated[
 ScoreColumns = Annotated[
     list[str] | None,
     Option(metavar="ROLE=NAME", help="Name the file's score, or a table's column as for prepare."),
+]
+Sensitivity = Annotated[
+    float | None, Option(help="The share of positives to flag.  [default: the run's, or 0.9]")
+]
+Prevalence = Annotated[
+    float | None, Option(help="Give risks for a site with this share of positives.  [default: the run's]")
 ]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Leave out the images that lack a score.")]
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ciffnet.cli import flags
 from ciffnet_support.errors import counted
 from ciffnet_support.paths import is_stream
 from ciffnet_support.terminal import note, say
@@ -28,6 +29,12 @@ def predict(
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a page about one patient.")] = None,
     patient: Annotated[str | None, Option(help="Whom --report shows.  [default: the top score's]")] = None,
     name_column: Annotated[str, Option(help="The heading of the names, such as isic_id.")] = "image_name",
+    details: Annotated[
+        bool, Option("--details", help="Add each lesion's risk, flag, rank, spread and metadata.")
+    ] = False,
+    sensitivity: flags.Sensitivity = None,
+    prevalence: flags.Prevalence = None,
+    features_out: Annotated[Path | None, Option(metavar="NPZ", help="Write the feature vectors.")] = None,
 ) -> None:
     """Score images beside their patients' other lesions, and write a Kaggle submission."""
     from ciffnet import api
@@ -48,8 +55,12 @@ def predict(
         report=report,
         patient=patient,
         name_column=name_column,
+        details=details,
+        sensitivity=sensitivity,
+        prevalence=prevalence,
+        features_out=features_out,
     )
     page = f", and one patient's page to {report}" if report else ""
     # Where a file went to standard output, nothing else may.
-    tell = note if is_stream(out) or (report and is_stream(report)) else say
+    tell = note if any(is_stream(path) for path in (out, report, features_out) if path) else say
     tell(f"Wrote {counted(len(scores), 'score')} to {out}{page}.")

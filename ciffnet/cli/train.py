@@ -39,6 +39,9 @@ def train(
     ] = None,
     seed: Annotated[int | None, Option(help="Seed of weights, order and augmentation.")] = None,
     init_from: Annotated[Path | None, Option(help="Start from this run's phase 1.")] = None,
+    fine_tune: Annotated[
+        Path | None, Option(help="Start from this run's weights and settings, on other records.")
+    ] = None,
     controls: Annotated[
         bool, Option("--controls", help="Also train the same recipe with no context.")
     ] = False,
@@ -69,6 +72,7 @@ def train(
         config=config,
         extra=extra,
         init_from=init_from,
+        fine_tune=fine_tune,
         controls=controls,
         dry_run=dry_run,
         **chosen,

@@ -52,9 +52,7 @@ class Aligned:
                 len(a) * len(b) / (len(a) + len(b) or 1) for a, b in zip(samples[0], samples[n], strict=True)
             ]
             if sum(trust):
-                ours, theirs = (
-                    sum(t * m for t, m in zip(trust, moments[k], strict=True)) / sum(trust) for k in (0, n)
-                )
+                ours, theirs = (np.average(np.broadcast_arrays(*moments[k]), 0, trust) for k in (0, n))
                 self.scale[n] = np.clip(np.sqrt((ours[1] + 1e-12) / (theirs[1] + 1e-12)), 0.5, 2)
                 self.offset[n] = ours[0] - self.scale[n] * theirs[0]
 

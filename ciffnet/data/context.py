@@ -4,6 +4,7 @@ import numpy as np
 
 EMPTY = -1  # in an index: a slot with no image
 BLACK = -1  # as a row number: the paper's black image
+_FEWER_SIBLINGS = (1, 2, 3, 5, 7)
 
 
 def patient_rows(patient: np.ndarray) -> list[np.ndarray]:
@@ -49,6 +50,15 @@ def first_allowed(candidates: np.ndarray, allowed: np.ndarray, count: int) -> np
     """The first `count` allowed candidates of each row, with EMPTY for any that are lacking."""
     order = np.argsort(~allowed, axis=1, kind="stable")[:, :count]
     return np.take_along_axis(np.where(allowed, candidates, EMPTY), order, axis=1)
+
+
+def other_contexts(index: np.ndarray, patient: np.ndarray, context: int, seed: int) -> dict[str, np.ndarray]:
+    """By name, the contexts that show what a model relies on: none, another patient's, and fewer siblings."""
+    return {
+        "masked": np.full_like(index[:, :1], EMPTY),
+        "swapped": from_other_patients(index, patient, seed),
+        **{f"context_{n}": index[:, :n] for n in _FEWER_SIBLINGS if n < context},
+    }
 
 
 def from_other_patients(index: np.ndarray, patient: np.ndarray, seed: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ciffnet.evaluation import risk
 from ciffnet.evaluation.comparison import with_intervals
 from ciffnet.evaluation.folds import parts
 from ciffnet.evaluation.metrics import confusion, threshold_for
@@ -25,18 +26,31 @@ def at_half(rows: pd.DataFrame) -> dict[str, float | None] | None:
     return confusion(rows["label"], rows["score"] >= 0.5) if are_probabilities(rows) else None
 
 
-def at_sensitivity(rows: pd.DataFrame, wanted: float) -> dict[str, Any] | None:
-    """Call each part of the patients at the threshold that reaches `wanted` on all the others."""
-    part, labels, scores = parts(rows), rows["label"].to_numpy(), rows["score"].to_numpy()
-    names, place = np.unique(part, return_inverse=True)
-    thresholds = [threshold_for(labels[part != name], scores[part != name], wanted) for name in names]
+def at_sensitivity(
+    rows: pd.DataFrame, wanted: float, resamples: int = 1000, seed: int = 0, threshold: float | None = None
+) -> dict[str, Any] | None:
+    """Call each part of the patients at the threshold that reaches `wanted` on the others, or at this one."""
+    labels, scores = rows["label"].to_numpy(), rows["score"].to_numpy()
+    thresholds, place = [threshold], np.zeros(len(rows), int)
+    if threshold is None:
+        names, place = np.unique(parts(rows), return_inverse=True)
+        thresholds = [
+            threshold_for(labels[place != n], scores[place != n], wanted) for n in range(len(names))
+        ]
     if None in thresholds:
         return None
-    return {
-        "wanted": wanted,
-        "thresholds": thresholds,
-        **confusion(labels, scores >= np.array(thresholds)[place]),
-    }
+    flagged = scores >= np.array(thresholds)[place]
+    found = confusion(labels, flagged) | risk.calls(rows, flagged, resamples, seed)
+    return {"wanted": wanted, "thresholds": thresholds, **found}
+
+
+def of_risks(rows: pd.DataFrame, risks: np.ndarray | None) -> dict[str, Any] | None:
+    """How well calibrated `risks` are, beside always saying these rows' share of positives."""
+    if risks is None or not (found := calibration(rows.assign(score=risks))):
+        return None
+    found["mean_risk"], share = found.pop("mean_score"), found["prevalence"]
+    curve = risk.decision_curve(rows["label"].to_numpy(), risks)
+    return found | {"brier_of_prevalence": share * (1 - share), "decision_curve": curve}
 
 
 def calibration(rows: pd.DataFrame) -> dict[str, Any] | None:
@@ -73,6 +87,23 @@ def within_patient(rows: pd.DataFrame) -> dict[str, Any]:
         "first_by_chance": mean(1 / compared["count"]),
         "top_three_by_chance": mean((3 / compared["count"]).clip(upper=1)),
         "ranks": positives[["image_name", "patient_id", "rank", "count"]].to_dict("records"),
+    }
+
+
+def cohort(rows: pd.DataFrame) -> dict[str, Any]:
+    """What sets one cohort apart from another. A list has a lower quartile, a median and an upper one."""
+
+    def quartiles(values: pd.Series) -> list[float] | None:
+        return values.quantile([0.25, 0.5, 0.75]).tolist() if values.notna().any() else None
+
+    return {
+        "images": len(rows),
+        "patients": rows["patient_id"].nunique(),
+        "prevalence": float(rows["label"].mean()),
+        "lesions_per_patient": quartiles(rows.groupby("patient_id")["count"].first()),
+        "age": quartiles(rows["age"]),
+        "scores_of_negatives": quartiles(rows["score"][rows["label"] == 0]),
+        "scores_of_positives": quartiles(rows["score"][rows["label"] == 1]),
     }
 
 

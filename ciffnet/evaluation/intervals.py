@@ -14,7 +14,7 @@ Interval = list[float] | None
 FEWEST_PATIENTS = 5
 _SMALLEST_STRATUM = 10
 # Partial AUC rests on the lowest fifth of the positives, so an image tells less about it.
-_MOST_TRIALS_PER_IMAGE = {"pauc": 1}
+_MOST_TRIALS_PER_IMAGE = {"pauc": 1, "share": 1}
 _USUAL_TRIALS_PER_IMAGE = 4
 
 

@@ -1,14 +1,15 @@
-"""`export`: a run's folds as one SavedModel, with its model card."""
+"""`export`: a run's folds as one SavedModel with its model card, or as one Keras file."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jinja2 import Environment, PackageLoader
 
 from ciffnet import __version__
 from ciffnet.evaluation.metrics import shown
+from ciffnet.evaluation.operating_point import calibration_at
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet_support.atomic import atomic_write, require_unused, write_json, write_text
 from ciffnet_support.errors import InputError, listing
@@ -17,29 +18,51 @@ from ciffnet_support.paths import PathLike
 from ciffnet_support.quiet_tensorflow import start_tensorflow
 from ciffnet_support.terminal import note
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "export.json"
 CARD = "README.md"
 _PARTS = ("saved_model.pb", "variables/variables.index", "variables/variables.data-*", CARD)
 
 
-def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int | None = None) -> Path:
-    """Write a SavedModel that averages the chosen folds. The arguments are `ciffnet export`'s flags."""
+def export(
+    run: PathLike,
+    out: PathLike,
+    *,
+    fold: int | str = "all",
+    phase: int | None = None,
+    format: Literal["savedmodel", "keras"] = "savedmodel",
+    sensitivity: float | None = None,
+    prevalence: float | None = None,
+) -> Path:
+    """Write a model that averages the chosen folds. The arguments are `ciffnet export`'s flags."""
     opened, path = Run(run), Path(out)
+    if format not in ("savedmodel", "keras"):
+        raise InputError(f"--format must be savedmodel or keras, not {format!r}.")
+    if format == "keras":
+        if path.suffix != ".keras":
+            raise InputError(f"With --format keras, --out must end in .keras, as {path.name}.keras does.")
+        guard_outputs(files={"--out": path}, inputs=[run])
+        model = load(run, fold, phase, sensitivity=sensitivity, prevalence=prevalence)
+        with atomic_write(path) as draft:
+            model.save(draft)
+        return path
     guard_outputs(folders={"--out": path})
     chosen, known = opened.trained(fold, phase), opened.description.records
+    calibration = calibration_at(opened, chosen, sensitivity, prevalence)
     summaries = {k: opened.summary(k, last) or {} for k, last in chosen.items()}
     description = {
         "format_version": FORMAT_VERSION,
         **known.model_dump(include={"size", "geometry", "positive"}),
         **({"features": known.features} if known.features else {}),
         "context": opened.config.context if opened.uses_context(chosen) else 0,
-        "folds": [
-            {"fold": k, "phase": last, "weights_digest": summaries[k]["weights_digest"]}
-            for k, last in chosen.items()
-        ],
+        "folds": opened.describe(chosen),
+        "calibration": calibration._asdict() if calibration else None,
     }
-    if repair := _stored_description(path) == description:
+    stored = _stored_description(path)
+    if isinstance(stored, dict) and stored.get("format_version") == 1 and not (sensitivity or prevalence):
+        stored |= {key: description[key] for key in ("format_version", "calibration")}
+        note(f"{path} is an export that gives no risks. For one that does, choose another --out.")
+    if repair := stored == description:
         lost = [part for part in _PARTS if not any(file.stat().st_size for file in path.glob(part))]
         if not lost:
             note(f"{path} already holds this model.")
@@ -57,13 +80,32 @@ def export(run: PathLike, out: PathLike, *, fold: int | str = "all", phase: int 
     networks = load_networks(opened, chosen)
     with atomic_write(path, repair=repair) as draft:
         try:
-            serving.save(networks, known.size, known.geometry, draft)
+            serving.save(networks, known.size, known.geometry, calibration, draft)
         except tf.errors.OpError as error:
             raise OSError(f"could not write {path}: {error.message}") from None
         write_json(draft / DESCRIPTION, description)
         if not ((path / CARD).is_file() and (path / CARD).stat().st_size):  # Its owner may have added to it.
             write_text(draft / CARD, _card(opened, chosen, summaries, description))
     return path
+
+
+def load(
+    run: PathLike,
+    fold: int | str = "all",
+    phase: int | None = None,
+    *,
+    sensitivity: float | None = None,
+    prevalence: float | None = None,
+) -> Any:
+    """The Keras model of a fold, or the mean of all trained ones. See docs/using-a-run.md."""
+    opened = Run(run)
+    chosen = opened.trained(fold, phase)
+    calibration = calibration_at(opened, chosen, sensitivity, prevalence)
+    start_tensorflow()
+    from ciffnet.inference.keras_model import compose
+    from ciffnet.runs.networks import load_networks
+
+    return compose(load_networks(opened, chosen), calibration)
 
 
 def _stored_description(path: Path) -> Any:

@@ -10,33 +10,38 @@ import tensorflow as tf
 from ciffnet.data import augment
 from ciffnet.data.context import EMPTY
 from ciffnet.data.sources import vector_order
-from ciffnet.models.network import Network
+from ciffnet.evaluation.risk import Calibration
+from ciffnet.inference.keras_model import from_logit
+from ciffnet.inference.resizing import as_stored
+from ciffnet.models.network import Network, mean_probability
 from ciffnet.runtime.backbones import BackboneCalls
 from ciffnet.runtime.scoring import encode_all, fills_with_black
 from tfrecords_tools import metadata
-from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
+from tfrecords_tools.pixels import Geometry
 
 _IMAGES_AT_ONCE = 32
 _FIELDS = {"age": tf.float32, "sex": tf.string, "site": tf.string}
 
 
-def save(networks: Sequence[Network], size: int, geometry: Geometry, path: Path) -> None:
+def save(
+    networks: Sequence[Network], size: int, geometry: Geometry, calibration: Calibration | None, path: Path
+) -> None:
     """Write a SavedModel for what records of this `size` and `geometry` hold: with size 0, features."""
 
     def stored(jpegs: tf.Tensor) -> tf.Tensor:
         image = tf.TensorSpec([size, size, 3], tf.uint8)
-        return tf.map_fn(lambda jpeg: _as_stored(jpeg, size, geometry), jpegs, fn_output_signature=image)
+        return tf.map_fn(lambda jpeg: as_stored(jpeg, size, geometry), jpegs, fn_output_signature=image)
 
     first = tf.TensorSpec([None, size, size, 3], tf.uint8, "images")
     if not size:
         first = tf.TensorSpec([None, *networks[0].spec.input_shape], tf.float32, "features")
     known = tf.TensorSpec([None, metadata.WIDTH])
-    score = tf.function(partial(_probability, networks), input_signature=[first, known], autograph=False)
+    score = tf.function(partial(_logit, networks), input_signature=[first, known], autograph=False)
 
     def signature(convert: Callable[[tf.Tensor], tf.Tensor], *specs: tf.TensorSpec) -> Any:
         def run(inputs: tf.Tensor, *fields: tf.Tensor) -> dict[str, tf.Tensor]:
             given = _metadata(*fields) if fields else tf.zeros((tf.shape(inputs)[0], metadata.WIDTH))
-            return {"probability": score(convert(inputs), given)}
+            return from_logit(score(convert(inputs), given), calibration)
 
         return tf.function(run, autograph=False).get_concrete_function(*specs)
 
@@ -67,7 +72,7 @@ def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
     return tf.concat(columns, axis=1)
 
 
-def _probability(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     count = tf.shape(images)[0]
     order = vector_order if networks[0].config.on_features else augment.pixel_checksum
     index = _ring(order(images), networks[0].config.context)
@@ -82,7 +87,7 @@ def _probability(networks: Sequence[Network], images: tf.Tensor, known: tf.Tenso
         network.classify(own[:count, 0], own[:, -1], index, training=False)["logit"]
         for network, own in zip(networks, vectors, strict=True)
     ]
-    return tf.reduce_mean(tf.sigmoid(tf.stack(logits)), axis=0)
+    return mean_probability(logits)
 
 
 def _vectors(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
@@ -108,20 +113,3 @@ def _ring(checksums: tf.Tensor, count: int) -> tf.Tensor:
     first = tf.math.unsorted_segment_min(tf.range(tf.size(place)), place, length)
     steps = tf.range(1, count + 1)
     return tf.where(steps < length, tf.gather(first, (place[:, None] + steps) % length), EMPTY)
-
-
-def _as_stored(jpeg: tf.Tensor, size: int, geometry: Geometry) -> tf.Tensor:
-    """What `prepare` does, as nearly as TensorFlow can: its resizing differs, and it ignores EXIF."""
-    image = tf.io.decode_jpeg(jpeg, channels=3, dct_method="INTEGER_ACCURATE")
-    sides = tf.cast(tf.shape(image)[:2], tf.float32)
-    kept = tf.fill([2], tf.reduce_min(sides)) if geometry == "crop" else sides
-    resized = tf.raw_ops.ScaleAndTranslate(
-        images=image[None],
-        size=[size, size],
-        scale=size / kept,
-        translation=(kept - sides) / 2 * size / kept,
-        kernel_type="keyscubic",
-    )
-    pixels = tf.saturate_cast(tf.round(resized[0]), tf.uint8)
-    encoded = tf.io.encode_jpeg(pixels, quality=JPEG_QUALITY, chroma_downsampling=False)
-    return tf.ensure_shape(augment.decode(encoded), [size, size, 3])

@@ -6,9 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import pandas as pd
 
-from ciffnet.data import leakage
-from ciffnet.runs.folder import RecordsNote, Run, describe_choice
+from ciffnet.evaluation.risk import Calibration
+from ciffnet.runs.folder import Run, describe_choice
+from ciffnet.runs.seen import Seen
 from ciffnet_support.errors import InputError, counted
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
@@ -28,6 +30,10 @@ def open_inputs(
 ) -> Iterator[Records]:
     """The given records, or temporary ones that hold the images just as the run's own records would."""
     known = run.description.records
+    if sum(one is not None for one in (records, images, features)) != 1 or (records and tables):
+        raise InputError("Give either --records, or --images or --features with an optional --table.")
+    if columns and not tables:
+        raise InputError("--column names a column of --table. Give --images with --table, or leave it out.")
     if records:
         known.check_compatible(inputs := Records(records))
         yield inputs
@@ -59,47 +65,35 @@ def remark(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:
 
 
 def warn_of_leakage(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:
-    """Say how many of `inputs` the chosen folds' models saw in training, and how that is known."""
-    known, seen = run.description, np.ones(len(run.images), bool)
-    if len(chosen) == 1 and run.config.monitor != "fold":  # One model alone never saw its own fold.
-        seen = ~run.images["fold"].isin(list(chosen)).to_numpy()
-    if inputs.fingerprint == known.records.fingerprint:
-        overlap = leakage.with_itself(inputs)
-    elif records := _still_there(run, known.records):
-        overlap = leakage.between(records, inputs)
-    else:
-        overlap = leakage.by_ids(run.images, inputs.rows)
+    seen = Seen(run, inputs)
+    for gap in seen.gaps:
+        note(gap)
+    for rows, how in seen.by(chosen):
+        which = "these images" if rows.all() else f"{rows.sum():,} of these {len(inputs):,} images"
         note(
-            f"Warning: the run's records are no longer in {known.records.places[-1]}, so only names and "
-            "patient ids are checked against its training images. A renamed copy would not be noticed."
+            f"Warning: the run trained on {which}, or on their lesions or patients. {how} Judge it by "
+            "`evaluate`, not by these scores."
         )
-    _warn(overlap, np.flatnonzero(seen), inputs, "its records")
-    for noted in known.extras:
-        if extra := _still_there(run, noted):
-            _warn(leakage.between(extra, inputs), np.arange(len(extra)), inputs, "its --extra")
-        else:
-            note(
-                f"Warning: the run's --extra records are no longer in {noted.places[-1]}, so these images "
-                "are not checked against them."
-            )
 
 
-def _still_there(run: Run, known: RecordsNote) -> Records | None:
-    """Scoring does not need a run's own records, so their loss or damage must not stop it."""
-    try:
-        records = run.find(known)
-        records.verify()
-    except (InputError, OSError):
-        return None
-    return records
+def with_details(rows: pd.DataFrame, each: np.ndarray, calibration: Calibration) -> pd.DataFrame:
+    """The columns of `--details`, from each fold's probabilities of `rows`."""
+    score = pd.Series(each.mean(axis=0))
+    found = {
+        "risk": calibration.risk(score),
+        "flagged": (score >= calibration.threshold).astype(int),
+        "rank": score.groupby(rows["patient"]).rank(method="min", ascending=False).astype(int),
+        "spread": pd.DataFrame(each).std(),
+    }
+    return pd.DataFrame(found).join(rows[["patient_id", "sex", "age", "site"]])
 
 
-def _warn(overlap: leakage.Overlap, seen: np.ndarray, inputs: Records, where: str) -> None:
-    reasons = overlap.reasons(seen)
-    if count := int((reasons != "").sum()):
-        which = "these images" if count == len(inputs) else f"{count:,} of these {len(inputs):,} images"
-        warning = (
-            f"Warning: the run trained on {which}, or on their lesions or patients. They were seen in "
-            f"training, in {where}: {leakage.tally(reasons)}. Judge it by `evaluate`, not by these scores."
-        )
-        note(" ".join([warning, *overlap.caveats]))
+def joined_vectors(parts: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Each fold's features side by side, since they share no space. Folds that give the same count once."""
+    distinct: list[np.ndarray] = []
+    for own in map(np.concatenate, zip(*parts, strict=True)):
+        if not any(np.array_equal(own, other) for other in distinct):
+            distinct.append(own)
+    if len(distinct) > 1:
+        note(f"--features-out has the vectors of {len(distinct)} folds side by side. --fold K gives one's.")
+    return np.hstack(distinct)

@@ -1,6 +1,6 @@
 """What all architectures share: named parts that grow stage by stage, and the way through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +11,13 @@ from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.stage import Stage
 from ciffnet_support.errors import InputError
 from tfrecords_tools import metadata
+
+
+def mean_probability(logits: Sequence[Tensor]) -> Tensor:
+    """The logit of the mean of these logits' probabilities."""
+    stacked = keras.ops.stack(list(logits), axis=-1)
+    positive, negative = (keras.ops.logsumexp(keras.ops.log_sigmoid(x), axis=-1) for x in (stacked, -stacked))
+    return positive - negative
 
 
 class Network:
@@ -99,7 +106,12 @@ class Network:
         """Vectors to `logit`, with whatever else the loss needs and, where there is context, `attention`."""
         return {"logit": self.parts["classifier"](primary, training=training)}
 
-    def compose(self) -> keras.Model:
+    @property
+    def shows_heat(self) -> bool:
+        """Whether its feature maps lie over the whole image, so that a heat map can be drawn from them."""
+        return not self.config.on_features
+
+    def compose(self, name: str = "ciffnet") -> keras.Model:
         """One functional model of the parts, which shares their weights."""
         image = self.spec.input_shape
         inputs = {"primary": keras.Input(image, name="primary")}
@@ -110,4 +122,4 @@ class Network:
         for role in vectors if self.config.metadata else ():
             inputs[f"{role}_metadata"] = known = keras.Input((metadata.WIDTH,), name=f"{role}_metadata")
             vectors[role] = keras.ops.concatenate([vectors[role], known], axis=-1)
-        return keras.Model(inputs, self.classify(**vectors, index=inputs.get("index")), name="ciffnet")
+        return keras.Model(inputs, self.classify(**vectors, index=inputs.get("index")), name=name)

@@ -1,7 +1,9 @@
 """A logistic regression on standardised vectors, solved to convergence, as a classifier's first weights.
 
-A few hundred steps of Adam with no penalty end far from this solution. docs/method.md has the figures.
+A few hundred steps of Adam with no penalty end far from this solution. docs/accuracy.md has the figures.
 """
+
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
@@ -14,8 +16,19 @@ _PENALTIES = np.geomspace(1e3, 1e-4, 15)  # per dimension, from the strongest do
 _MOST_ITERATIONS = 100
 
 
+def adapt_probe(
+    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray, kernel: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """As `fit_probe`, but the penalty draws the solution towards a multiple of `kernel`."""
+    known, emphasis = vectors @ kernel, np.sqrt(len(kernel), dtype=np.float32)  # The multiple is nearly free.
+    centre = known[0].mean()
+    joined = np.concatenate([vectors, emphasis * (known - centre)[..., None]], axis=-1)
+    change, bias = fit_probe(joined, labels, weights, groups, np.append(0 * kernel, 1 / emphasis))
+    return change[:-1] + change[-1] * emphasis * kernel, bias - change[-1] * emphasis * centre
+
+
 def fit_probe(
-    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
+    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray, prior: Any = 0
 ) -> tuple[np.ndarray, float]:
     """The kernel and bias for `vectors` of shape (views, rows, features).
 
@@ -24,11 +37,11 @@ def fit_probe(
     weights = weights / weights.mean()
     held_out = [balanced_split(groups, labels, _PARTS, 0) == part for part in range(_PARTS)]
     share = np.average(labels, weights=weights)
-    start = np.append(np.zeros(vectors.shape[-1]), np.log(share / (1 - share)))
+    start = np.append(np.zeros(vectors.shape[-1]) + prior, np.log(share / (1 - share)))
     solutions, best = [start] * _PARTS, (np.inf, 0.0, start)
     for place, penalty in enumerate(_PENALTIES * vectors.shape[-1]):
         pairs = list(zip(held_out, solutions, strict=True))
-        solutions = [solve(vectors, labels, weights * ~own, penalty, begin) for own, begin in pairs]
+        solutions = [solve(vectors, labels, weights * ~own, penalty, begin, prior) for own, begin in pairs]
         loss = sum(
             _losses(vectors[0], labels, solution) @ (weights * own)
             for own, solution in zip(held_out, solutions, strict=True)
@@ -37,14 +50,19 @@ def fit_probe(
             best, best_place = (loss, penalty, np.mean(solutions, axis=0)), place
         elif place > best_place + 1:
             break
-    solution = solve(vectors, labels, weights, *best[1:])
+    solution = solve(vectors, labels, weights, best[1], best[2], prior)
     return solution[:-1], float(solution[-1])
 
 
 def solve(
-    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, penalty: float, start: np.ndarray
+    vectors: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    penalty: float,
+    start: np.ndarray,
+    prior: Any = 0,
 ) -> np.ndarray:
-    """Minimise the weighted loss, averaged over views, plus half the penalty times the kernel's square.
+    """Minimise the weighted loss, averaged over views, plus half the penalty times (kernel − prior)².
 
     scikit-learn would copy the vectors for each part. Here, a weight of 0 leaves a row out.
     """
@@ -52,7 +70,7 @@ def solve(
     labels, weights = np.tile(labels, views), np.tile(weights / views, views)
 
     def objective(solution: np.ndarray) -> tuple[float, np.ndarray]:
-        kernel, logits = solution[:-1], _logits(flat, solution)
+        kernel, logits = solution[:-1] - prior, _logits(flat, solution)
         errors = weights * (expit(logits) - labels)
         loss = weights @ np.logaddexp(0, logits * (1 - 2 * labels)) + penalty * kernel @ kernel / 2
         gradient = np.append(errors.astype(np.float32) @ flat + penalty * kernel, errors.sum())

@@ -40,6 +40,7 @@ class Stage:
         epochs, learning_rate: The defaults.
         build: Adds this stage's parts to the network.
         start: Sets the network's weights from the training set, before the first epoch.
+        restart: Takes its place where the weights come from a run that is being fine-tuned.
         loss: Each primary's loss, from the config, the batch, the network's outputs and the class weights.
         uses_context: Whether `classify` takes the primary's siblings from this stage on.
         rate_factors: Factors on the learning rate, by part.
@@ -55,6 +56,7 @@ class Stage:
     build: Callable[[Any], None] | None = None
     start: Callable[[Any, TrainingSet], None] | None = None
     loss: Callable[..., Tensor] = primary_loss
+    restart: Callable[[Any, TrainingSet], None] | None = None
     uses_context: bool = False
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     warmup_epochs: int = 0

@@ -54,6 +54,7 @@ def compare(
             Path(report),
             result=result,
             thumbnails={},
+            heat={},
             tables=tables.comparison_tables(result),
             figures=[plots.forest(models)],
             synthetic=rows["image_name"].str.startswith("SYNTHETIC").all(),

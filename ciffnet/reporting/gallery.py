@@ -1,19 +1,27 @@
-"""The paper's figure 8: a lesion beside its siblings, with the attention that each got."""
+"""Lesions as pictures: beside their siblings, as in the paper's figure 8, and under heat maps."""
 
 import base64
 import io
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
+from PIL import Image
 
+from ciffnet.reporting.external import Attended
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
 from tfrecords_tools import pixels
 from tfrecords_tools.records import Records
 
+if TYPE_CHECKING:
+    from ciffnet.models.network import Network
+
 _THUMBNAIL = 144
 _CASES = 4
+_MISTAKES = 6
 _MOST_SIBLINGS = 10
 
 
@@ -32,6 +40,21 @@ class Case(NamedTuple):
     siblings: list[Lesion]
 
 
+class Mistake(NamedTuple):
+    lesion: Lesion
+    score: float
+
+
+def attended_in(run: Run, chosen: Mapping[int, int]) -> Attended:
+    found: Attended = {}
+    for fold, phase in chosen.items():
+        stored = weights.load(run.phase(fold, phase) / folder.ATTENTION)
+        found |= dict(
+            zip(stored["rows"], zip(stored["siblings"], stored["weights"], strict=True), strict=True)
+        )
+    return found
+
+
 def patient_name(patient_id: str) -> str:
     """The id, or "" for one that was made up because the table gave none."""
     return "" if patient_id == "patient" or patient_id.startswith("image:") else patient_id
@@ -43,6 +66,32 @@ class Gallery:
     def __init__(self, records: Records) -> None:
         self.records = records
         self.thumbnails: dict[int, str] = {}
+        self.heat: dict[int, str] = {}
+
+    def add_heat(self, networks: Sequence["Network"], rows: np.ndarray) -> None:
+        """Keep a picture of each row's heat map, which is clear where there is no heat."""
+        from ciffnet.runtime.heat_maps import heat_maps
+
+        if len(rows) and all(network.shows_heat for network in networks):
+            for row, heat in zip(rows, heat_maps(networks, self.records, rows), strict=True):
+                colours, buffer = colormaps["viridis"](0.35 + 0.65 * heat, bytes=True), io.BytesIO()
+                colours[..., 3] = 200 * np.minimum(1.5 * heat, 1)
+                Image.fromarray(colours).save(buffer, "PNG")
+                self.heat[row] = base64.b64encode(buffer.getvalue()).decode()
+
+    def worst(self, rows: pd.DataFrame) -> dict[str, list[Mistake]]:
+        rows = rows.assign(place=self._places(rows))
+        kinds = {
+            "The positives with the lowest scores": rows[rows["label"] == 1].nsmallest(_MISTAKES, "score"),
+            "The negatives with the highest scores": rows[rows["label"] == 0].nlargest(_MISTAKES, "score"),
+        }
+        return {
+            title: [Mistake(self._lesion(one.place), one.score) for one in some.itertuples()]
+            for title, some in kinds.items()
+        }
+
+    def _places(self, rows: pd.DataFrame) -> np.ndarray:
+        return np.asarray(pd.Index(self.records.rows["image_name"]).get_indexer(rows["image_name"]))
 
     def case(self, row: int, score: float, alone: float, siblings: np.ndarray, attention: np.ndarray) -> Case:
         order = np.argsort(-attention, kind="stable")
@@ -60,16 +109,9 @@ class Gallery:
         rows = self.records.rows
         return Lesion(row, rows["image_name"][row], int(rows["target"][row]), float(attention))
 
-    def most_moved(
-        self, run: Run, phase: int, rows: pd.DataFrame, alone: np.ndarray
-    ) -> dict[str, list[Case]]:
+    def most_moved(self, context: Attended, rows: pd.DataFrame, alone: np.ndarray) -> dict[str, list[Case]]:
         """The lesions whose score context moved furthest, by their label and the direction."""
-        context: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        for fold in rows["fold"].unique():
-            stored = weights.load(run.phase(fold, phase) / folder.ATTENTION)
-            attended = zip(stored["siblings"], stored["weights"], strict=True)
-            context |= dict(zip(stored["rows"], attended, strict=True))
-        place = pd.Index(self.records.rows["image_name"]).get_indexer(rows["image_name"])
+        place = self._places(rows)
         scores, positive = rows["score"].to_numpy(), rows["label"].to_numpy() == 1
         rise = np.where(rows["count"] > 1, scores - alone, 0)
         kinds = {

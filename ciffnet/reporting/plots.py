@@ -60,12 +60,24 @@ def ranking_curves(labels: np.ndarray, scores: Mapping[str, np.ndarray]) -> list
     return [_finish(roc, "ROC"), _finish(precision, "Precision and recall")]
 
 
-def calibration(bins: Sequence[Mapping[str, float]]) -> Plot:
-    axes = _axes("mean score, by tenth of the images", "share positive")
-    predicted, observed = ([one[key] for one in bins] for key in ("predicted", "observed"))
-    axes.plot(*[[0, max(*predicted, *observed)]] * 2, ":", color="grey", label="calibrated")
-    axes.plot(predicted, observed, "o-")
+def calibration(scores: Mapping[str, Any], risks: Mapping[str, Any] | None) -> Plot:
+    axes, largest = _axes("mean, by tenth of the images", "share positive"), 0.0
+    for name, figures in ("scores", scores), ("risks", risks):
+        if figures:
+            predicted, observed = ([one[key] for one in figures["bins"]] for key in ("predicted", "observed"))
+            axes.plot(predicted, observed, "o-", label=name)
+            largest = max(largest, *predicted, *observed)
+    axes.plot(*[[0, largest]] * 2, ":", color="grey", label="calibrated")
     return _finish(axes, "Calibration")
+
+
+def decision_curve(risks: Mapping[str, Any]) -> Plot:
+    axes, curve = _axes("risk from which one acts", "net benefit"), risks["decision_curve"]
+    for key, label, colour in ("model", "by the model's risk", "C0"), ("all", "on all lesions", "C1"):
+        axes.plot([one["risk"] for one in curve], [one[key] for one in curve], color=colour, label=label)
+    axes.axhline(0, color="grey", linestyle=":", label="on none")
+    axes.set_ylim(-0.25 * risks["prevalence"], 1.1 * risks["prevalence"])
+    return _finish(axes, "Decision curve: positives found per lesion, less false alarms at their cost")
 
 
 def gains(controls: Mapping[str, Any]) -> Plot:

@@ -2,21 +2,27 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ciffnet import __version__
+from ciffnet.evaluation.operating_point import in_words
+from ciffnet.evaluation.risk import Calibration
 from ciffnet.reporting import plots, tables
-from ciffnet.reporting.gallery import Gallery, patient_name
+from ciffnet.reporting.external import External
+from ciffnet.reporting.gallery import Gallery, attended_in, patient_name
 from ciffnet.runs.folder import Run
+from ciffnet.runtime.cluster import cluster
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
-from tfrecords_tools.records import Records
+
+if TYPE_CHECKING:
+    from ciffnet.runtime.ensemble import Ensemble, Scored
 
 _MOST_LESIONS = 250
 
@@ -31,13 +37,16 @@ def write_report(
     rows: pd.DataFrame,
     scores: Mapping[str, np.ndarray],
     run: Run | None,
-    records: PathLike | None,
+    records: External | PathLike | None,
     path: Path,
 ) -> None:
     defined = result["auc"] is not None
     figures = {
-        "ranking": plots.ranking_curves(rows["label"].to_numpy(), scores)
-        + ([plots.calibration(result["calibration"]["bins"])] if result["calibration"] else []),
+        "ranking": plots.ranking_curves(rows["label"].to_numpy(), scores),
+        "acting": (
+            [plots.calibration(result["calibration"], result["risk"])] if result["calibration"] else []
+        )
+        + ([plots.decision_curve(result["risk"])] if defined and result["risk"] else []),
         "controls": (
             [plots.gains(result["controls"])] if run and result["controls"]["model"]["gain_ci"] else []
         )
@@ -45,18 +54,19 @@ def write_report(
         "training": [
             plots.training(run, n) for n in run.phases[: result["phase"]] if run.config.epochs[n - 1]
         ]
-        if run
+        if run and "test" not in result
         else [],
     }
-    cases, thumbnails, absent = {}, {}, ""
-    if run and "masked" in scores and not run.config.on_features:
+    pictures: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
+    if run and not run.config.on_features:
         try:
-            gallery = Gallery(run.find(run.description.records, records))
-            cases = gallery.most_moved(run, result["phase"], rows, scores.get("no_context", scores["masked"]))
-            thumbnails = gallery.thumbnails
+            _add_gallery(pictures, run, run.trained("all", result["phase"]), rows, scores, records)
         except InputError as error:
-            absent = "There is no gallery: the run's images or its attention weights could not be read."
-            note(f"Warning: the report has no gallery. {error}")
+            pictures["absent"] = (
+                "The gallery is not whole: the run's images or its weights could not be read."
+            )
+            note(f"Warning: the report has no gallery, or only part of it. {error}")
+    point = result.get("operating_point")
     write_page(
         "report.html.j2",
         path,
@@ -64,9 +74,8 @@ def write_report(
         headline=tables.headline(result),
         tables=tables.tables_of(result),
         figures=figures,
-        cases=cases,
-        thumbnails=thumbnails,
-        absent=absent,
+        **pictures,
+        operating_point=in_words(Calibration(**point)) if point else "",
         alone="the retrained no-context model"
         if "no_context" in scores
         else "the model with its context masked",
@@ -75,26 +84,56 @@ def write_report(
     )
 
 
-def write_patient_report(
-    records: Records,
-    rows: np.ndarray,
-    scores: np.ndarray,
-    siblings: np.ndarray,
-    attention: np.ndarray,
-    alone: np.ndarray,
-    models: str,
-    path: Path,
+def _add_gallery(
+    pictures: dict[str, Any],
+    run: Run,
+    chosen: Mapping[int, int],
+    rows: pd.DataFrame,
+    scores: Mapping[str, np.ndarray],
+    records: External | PathLike | None,
 ) -> None:
-    """A page of one patient's `rows`. `siblings` are places among them, and `alone` has no context."""
-    gallery, patient = Gallery(records), records.rows["patient_id"][rows[0]]
-    cases = [
-        gallery.case(
-            rows[n], scores[n], alone[n], np.where(siblings[n] < 0, -1, rows[siblings[n]]), attention[n]
-        )
-        for n in np.argsort(-scores, kind="stable")[:_MOST_LESIONS]
-    ]
-    facts = {"patient": patient_name(patient), "lesions": len(rows), "models": models}
-    synthetic = patient.startswith("SYNTHETIC")
+    external = isinstance(records, External)
+    gallery = Gallery(
+        records.records if isinstance(records, External) else run.find(run.description.records, records)
+    )
+    pictures |= {"thumbnails": gallery.thumbnails, "heat": gallery.heat, "worst": gallery.worst(rows)}
+    if "masked" in scores:
+        attended = records.attended if isinstance(records, External) else attended_in(run, chosen)
+        pictures["cases"] = gallery.most_moved(attended, rows, scores.get("no_context", scores["masked"]))
+    cluster()
+    from ciffnet.runs.networks import load_networks
+
+    places = np.array([one.lesion.row for some in pictures["worst"].values() for one in some])
+    networks, folds = load_networks(run, chosen), gallery.records.rows["fold"].to_numpy()[places]
+    if external:
+        return gallery.add_heat(networks, places)
+    for fold, network in zip(
+        chosen, networks, strict=True
+    ):  # Each image's map is by the model that scored it.
+        gallery.add_heat([network], places[folds == fold])
+
+
+def write_patient_report(
+    ensemble: "Ensemble", found: "Scored", calibration: Calibration | None, models: str, path: Path
+) -> None:
+    """A page of one patient, whom `found` has scored with its controls."""
+    gallery, patient = Gallery(ensemble.records), ensemble.records.rows["patient_id"][found.rows[0]]
+    scores, alone = found.mean(), found.mean("masked")
+    shown = np.argsort(-scores, kind="stable")[:_MOST_LESIONS]
+    gallery.add_heat(ensemble.networks, found.rows[shown])
     write_page(
-        "patient.html.j2", path, cases=cases, thumbnails=gallery.thumbnails, synthetic=synthetic, **facts
+        "patient.html.j2",
+        path,
+        cases=[
+            gallery.case(found.rows[n], scores[n], alone[n], found.siblings[n], found.attention[n])
+            for n in shown
+        ],
+        thumbnails=gallery.thumbnails,
+        heat=gallery.heat,
+        calibration=calibration,
+        operating_point=in_words(calibration) if calibration else "",
+        synthetic=patient.startswith("SYNTHETIC"),
+        patient=patient_name(patient),
+        lesions=len(scores),
+        models=models,
     )

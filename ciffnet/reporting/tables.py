@@ -6,6 +6,8 @@ from ciffnet.evaluation.comparison import WITHIN
 from ciffnet.evaluation.controls import NAMES, signed
 from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import MEASURES, shown
+from ciffnet.evaluation.operating_point import in_words
+from ciffnet.evaluation.risk import Calibration
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import models_of
 from ciffnet_support.errors import counted
@@ -29,6 +31,7 @@ def tables_of(result: Result) -> dict[str, Table]:
     """Those that the result has the figures for, by name."""
     parts = {f"fold {fold}": part for fold, part in result["folds"].items()} | {"pooled": result}
     found = {
+        "cohorts": _cohorts(result.get("cohorts", {})),
         "measures": Table(
             ["", "images", "positives", "AUC", "average precision", "partial AUC"],
             [
@@ -38,6 +41,7 @@ def tables_of(result: Result) -> dict[str, Table]:
             "Ranking, with 95% intervals. Partial AUC is the area above 80% sensitivity, at most 0.2.",
         ),
         "thresholds": _thresholds(result),
+        "calls": _calls(result["at_sensitivity"]),
         "ranks": _ranks(result["within_patient"]),
         "breakdown": Table(
             ["group", "images", "positives", "AUC"],
@@ -50,11 +54,7 @@ def tables_of(result: Result) -> dict[str, Table]:
             "Subgroups",
         ),
     }
-    if figures := result["calibration"]:
-        row = [shown(figures[name], 4) for name in ("mean_score", "prevalence", "brier", "ece")]
-        found["calibration"] = Table(
-            ["mean score", "share positive", "Brier", "calibration error"], [row], "Calibration"
-        )
+    found["calibration"] = _calibration(result)
     if "models" in result:
         found["models"] = Table(*auc_table(result["models"]), "Out-of-fold AUC")
         fit = [shown(value) for value in result["phase_1_fit"].values()]
@@ -110,10 +110,44 @@ def _thresholds(result: Result) -> Table:
     points = {"0.5": result["at_half"]}
     if chosen := result["at_sensitivity"]:
         low, high = min(chosen["thresholds"]), max(chosen["thresholds"])
-        points[f"{low:.3g} to {high:.3g}, for {chosen['wanted']:.0%} sensitivity on other patients"] = chosen
+        span = f"{low:.3g}" + f" to {high:.3g}" * (high > low)
+        points[f"{span}, for {chosen['wanted']:.0%} sensitivity on other patients"] = chosen
     measures = ["accuracy", "sensitivity", "specificity"]
     rows = [[name, *(shown(point[m]) for m in measures)] for name, point in points.items() if point]
     return Table(["threshold", *measures], rows, "Yes-or-no calls")
+
+
+def _calls(calls: Result | None) -> Table:
+    names = {"sensitivity": "sensitivity", "specificity": "specificity", "ppv": "PPV", "npv": "NPV"}
+    names["flagged_per_positive"] = "lesions flagged per positive found"
+    rows = [[words, bounded(calls, name)] for name, words in names.items()] if calls else []
+    return Table(["", "with its 95% interval"], rows, "Acting at the chosen threshold")
+
+
+def _calibration(result: Result) -> Table:
+    rows, figures = [], result["calibration"]
+    if figures:
+        rows.append(["the scores", *(shown(figures[name], 4) for name in ("mean_score", "brier", "ece"))])
+    if risks := result["risk"]:
+        words = "the run's risks" if "test" in result else "risks, calibrated on other patients"
+        rows.append([words, *(shown(risks[name], 4) for name in ("mean_risk", "brier", "ece"))])
+    if figures:
+        share = figures["prevalence"]
+        rows.append(["always the share positive", shown(share, 4), shown(share * (1 - share), 4), ""])
+    return Table(["", "mean", "Brier", "calibration error"], rows, "Calibration")
+
+
+def _cohorts(cohorts: Result) -> Table:
+    def cell(value: Any) -> str:
+        if isinstance(value, list):
+            return f"{value[1]:.3g} ({value[0]:.3g} to {value[2]:.3g})"
+        return "unknown" if value is None else f"{value:.1%}" if isinstance(value, float) else f"{value:,}"
+
+    rows = [
+        [key.replace("_", " "), *(cell(one[key]) for one in cohorts.values())]
+        for key in cohorts.get("run", ())
+    ]
+    return Table(["", "the run's, out of fold", "the test's"], rows, "The two cohorts: medians and quartiles")
 
 
 def _ranks(ranks: Result) -> Table:
@@ -127,6 +161,7 @@ def _ranks(ranks: Result) -> Table:
 
 def headline(result: Result) -> str:
     phase = f", phase {result['phase']}" if "phase" in result else ""
+    phase += f", on {result['test']}" if "test" in result else ""
     within = f" pooled, and {bounded(result, WITHIN)} within folds" if len(result["folds"]) > 1 else ""
     return (
         f"{result['name']}{phase}: {counted(result['images'], 'image')} of "
@@ -140,6 +175,8 @@ def show(result: Result) -> None:
         if name == "controls" or not is_brief():
             show_table(*table)
     say(headline(result))
+    if result.get("operating_point") and not is_brief():
+        say(in_words(Calibration(**result["operating_point"])))
     for remark in result["notes"]:
         say(remark)
     if "verdict" in result:

@@ -31,6 +31,14 @@ ATTENTION = "attention.npz"
 SUMMARY = "summary.json"
 
 
+def _places(records: Path, run: Path) -> list[str]:
+    place = records.resolve()
+    try:
+        return [os.path.relpath(place, run.resolve()), str(place)]
+    except ValueError:  # On Windows, no relative path leads from one drive to another.
+        return [str(place)] * 2
+
+
 class RecordsNote(BaseModel):
     """What a run knows of a record set, so that it can score and export without it."""
 
@@ -46,18 +54,18 @@ class RecordsNote(BaseModel):
 
     @classmethod
     def of(cls, records: Records, run: Path) -> "RecordsNote":
-        place = records.path.resolve()
         kept = records.manifest.model_dump(include=set(cls.model_fields))
-        try:
-            relative = os.path.relpath(place, run.resolve())
-        except ValueError:  # On Windows, no relative path leads from one drive to another.
-            relative = str(place)
         return cls(
-            places=[relative, str(place)],
+            places=_places(records.path, run),
             fingerprint=records.fingerprint,
             details_fingerprint=records.details_fingerprint,
             **kept,
         )
+
+    def moved(self, source: Path, run: Path) -> "RecordsNote":
+        """This note of the run in `source`, as another run holds it."""
+        place = next((source / one for one in self.places if (source / one).is_dir()), Path(self.places[-1]))
+        return self.model_copy(update={"places": _places(place, run)})
 
     def check_compatible(self, other: Records, name: str = "") -> None:
         """Refuse images that were cut, or labelled, by another rule, and vectors of another length."""
@@ -82,6 +90,8 @@ class Description(BaseModel):
     records: RecordsNote
     extras: list[RecordsNote] = []
     init_from: str | None = None
+    fine_tunes: str | None = None
+    ancestors: list[RecordsNote] = []  # what the runs that it fine-tunes were trained on
     changes: list[dict[str, Any]] = []
 
     @model_validator(mode="before")
@@ -107,6 +117,7 @@ class Run:
         self.phases = range(1, len(self.config.epochs) + 1)
         self.backbone_spec = self.path / "backbone.json"
         self.backbone_weights = self.path / "backbone.npz"
+        self.calibration = self.path / "calibration.json"
         self.control = self.path / _CONTROL
         self.baselines = self.path / "baselines"
         owner = self.path.parent if self.path.name == _CONTROL else self.path  # a control shares its run's
@@ -155,6 +166,10 @@ class Run:
     def checkpoint(self, fold: int, phase: int) -> Path:
         return self.fold(fold) / f"phase{phase}-checkpoint.npz"
 
+    def start(self, fold: int) -> Path:
+        """In a run that fine-tunes another, the weights that a fold took from it."""
+        return self.fold(fold) / "start.npz"
+
     def split(self, fold: int) -> Path:
         return self.fold(fold) / "split.csv"
 
@@ -187,6 +202,13 @@ class Run:
             raise InputError(f"{self.path} has not trained fold {fold} to phase {phase or 1}. It has {have}.")
         return chosen
 
+    def describe(self, chosen: Mapping[int, int]) -> list[dict[str, Any]]:
+        """What identifies the models that `trained` chose."""
+        return [
+            {"fold": k, "phase": n, "weights_digest": (self.summary(k, n) or {})["weights_digest"]}
+            for k, n in chosen.items()
+        ]
+
     def uses_context(self, chosen: Mapping[int, int]) -> bool:
         """Whether any of the phases that `trained` chose judges a lesion beside its siblings."""
         return any("masked" in _read_whole(self.phase(k, n) / PREDICTIONS) for k, n in chosen.items())
@@ -213,8 +235,10 @@ class Run:
 
     def predictions(self, phase: int) -> pd.DataFrame:
         """The out-of-fold predictions of the folds that have finished `phase`. `target` is the score."""
-        finished = [fold for fold in self.folds if self.summary(fold, phase)]
-        done = [self.read_predictions(self.phase(fold, phase) / PREDICTIONS, [fold]) for fold in finished]
+        return self.out_of_fold({fold: phase for fold in self.folds if self.summary(fold, phase)})
+
+    def out_of_fold(self, chosen: Mapping[int, int]) -> pd.DataFrame:
+        done = [self.read_predictions(self.phase(k, n) / PREDICTIONS, [k]) for k, n in chosen.items()]
         return pd.concat(done, ignore_index=True) if done else pd.DataFrame()
 
     def set_aside(self, fold: int, first_phase: int) -> None:

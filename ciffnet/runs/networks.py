@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import keras
+import numpy as np
 from filelock import FileLock
 from pydantic import ValidationError
 
 from ciffnet.models import architectures
 from ciffnet.models.backbone_spec import BackboneSpec
-from ciffnet.models.backbones import fetch_configured, rebuild_backbone
+from ciffnet.models.backbones import fetch_configured, freeze_statistics, rebuild_backbone
 from ciffnet.models.network import Network
 from ciffnet.runs import weights
 from ciffnet.runs.folder import WEIGHTS, Run, lock_path
@@ -86,7 +87,37 @@ def load_network(run: Run, fold: int, phases: int, frozen: keras.Model | None = 
     return network
 
 
-def load_networks(run: Run, chosen: Mapping[int, int]) -> list[Network]:
-    """Networks that take what the records hold, for the chosen phase of each fold."""
+def inherit(network: Network, run: Run, fold: int) -> bool:
+    """In a run that fine-tunes another, give its weights to the parts that this stage is first to train.
+
+    Return whether the stage has been trained before.
+    """
+    if not run.description.fine_tunes:
+        return False
+    path = run.start(fold)
+    arrays, earlier = (
+        weights.load(path),
+        {p for stage in network.stages[: network.phase - 1] for p in stage.trains},
+    )
+    stored = set(map(weights.group_of, arrays))
+
+    def of(name: str) -> list[np.ndarray]:
+        return list(weights.matched(weights.named({name: network.parts[name]}), arrays, path).values())
+
+    for name, part in network.trained_parts.items():
+        if name in stored - earlier:
+            values = of(name)
+            if (twin := name.removeprefix("context_")) != name:  # It moves as far as the primary's has.
+                now = network.parts[twin].get_weights()
+                values = [own + (new - old) for own, new, old in zip(values, now, of(twin), strict=True)]
+            part.set_weights(values)
+        if name in stored and name.endswith("backbone"):
+            freeze_statistics(part)  # New statistics would shift the features under all that follows.
+    return bool(stored & network.trained_parts.keys() - earlier)
+
+
+def load_networks(run: Run, chosen: Mapping[int, int], control: bool = False) -> list[Network]:
+    """Networks that take what the records hold, for the chosen phase of each fold, and then the control's."""
     frozen = starting_backbone(run) if run.config.freeze_backbone and not run.config.on_features else None
-    return [load_network(run, fold, phase, frozen) for fold, phase in chosen.items()]
+    runs = [run, Run(run.control)] if control else [run]
+    return [load_network(one, fold, phase, frozen) for one in runs for fold, phase in chosen.items()]

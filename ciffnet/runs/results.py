@@ -1,5 +1,7 @@
 """The out-of-fold predictions that a run holds: its own, its control's and its baselines'."""
 
+from collections.abc import Mapping
+
 import pandas as pd
 
 from ciffnet.runs import folder
@@ -20,6 +22,11 @@ def control_predictions(run: Run, phase: int) -> pd.DataFrame:
     predictions = control.predictions(phase)
     alike = [fold for fold in run.folds if recipe(run, fold) == recipe(control, fold)]
     return predictions[predictions["fold"].isin(alike)] if len(predictions) else predictions
+
+
+def has_control(run: Run, chosen: Mapping[int, int]) -> bool:
+    """Whether the control has trained each of the chosen models just as the run did."""
+    return all(fold in set(control_predictions(run, phase).get("fold", ())) for fold, phase in chosen.items())
 
 
 def baseline_predictions(run: Run) -> dict[str, pd.DataFrame]:

@@ -4,13 +4,14 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
 from ciffnet.config import WITHOUT_IMAGES, Config, check_backbone, feature_defaults
-from ciffnet.runs import folder
+from ciffnet.runs import fine_tuning, folder
 from ciffnet.runs.folder import Description, RecordsNote, Run
 from ciffnet_support.atomic import atomic_write, is_unused, remove_drafts
 from ciffnet_support.errors import InputError, listing
@@ -72,7 +73,7 @@ def own_records(run: Run, records: PathLike | None, extras: Sequence[Path]) -> t
     if extras and len(extras) != len(known.extras):
         had = f"with {len(known.extras)}" if known.extras else "without"
         raise InputError(f"{run.path} was trained {had} --extra. Leave it out, or start a new --run.")
-    given = zip(known.extras, extras or [None] * len(known.extras), strict=True)
+    given = zip_longest(known.extras, extras)
     return run.find(known.records, records), [run.find(*pair, "--extra") for pair in given]
 
 
@@ -117,19 +118,23 @@ def open_run(
     settings: Mapping[str, Any],
     source: Run | None,
     folds: Sequence[int],
+    parent: Run | None = None,
 ) -> Run:
-    """Resolve the config and store it. The caller holds `folds`."""
+    """Resolve the config and store it. The caller holds `folds`.
+
+    `source` is the run of --init-from, and `parent` that of --fine-tune.
+    """
     with FileLock(folder.lock_path(path, "run")):
         old = existing(path)
         bound = old is not None and (folder.has_results(path) or _others_at_work(old, folds))
-        run = _resolve(path, records, extras, settings, source, bound)
+        run = _resolve(path, records, extras, settings, source, parent, bound)
         if old and not bound and not _resumes(old, records, settings):
             note(f"{path} had no results yet, and starts anew with this command's settings alone.")
         if not bound:
             run.backbone_spec.unlink(missing_ok=True)
         if not old or old.description != run.description:
             run.save(records)
-        if source and not run.backbone_spec.exists() and source.backbone_spec.exists():
+        if (source := source or parent) and not run.backbone_spec.exists() and source.backbone_spec.exists():
             for theirs, ours in (
                 (source.backbone_weights, run.backbone_weights),
                 (source.backbone_spec, run.backbone_spec),
@@ -141,10 +146,15 @@ def open_run(
 
 
 def preview(
-    path: Path, records: Records, extras: Sequence[Records], settings: Mapping[str, Any], source: Run | None
+    path: Path,
+    records: Records,
+    extras: Sequence[Records],
+    settings: Mapping[str, Any],
+    source: Run | None,
+    parent: Run | None,
 ) -> Run:
     """The run that `open_run` would give, with nothing written."""
-    return _resolve(path, records, extras, settings, source, folder.has_results(path))
+    return _resolve(path, records, extras, settings, source, parent, folder.has_results(path))
 
 
 def _resolve(
@@ -153,11 +163,19 @@ def _resolve(
     extras: Sequence[Records],
     settings: Mapping[str, Any],
     source: Run | None,
+    parent: Run | None,
     bound: bool,
 ) -> Run:
     old = existing(path)
     resumed = old if old and (bound or _resumes(old, records, settings)) else source
-    config = _on_records(resumed.config if resumed else None, settings, records)
+    base = resumed.config if resumed else None
+    if parent:
+        parent.description.records.check_compatible(records)
+        if not (resumed and (bound or resumed.description.fine_tunes)):
+            base = fine_tuning.starting_config(parent)
+    config = _on_records(base, settings, records)
+    if parent:
+        _refuse_differences(parent, config, Config.structure(), "A run shares these with its --fine-tune.")
     if source:
         _refuse_differences(
             source, config, inherited_settings(config), "A run shares these with its --init-from."
@@ -171,12 +189,18 @@ def _resolve(
         records=RecordsNote.of(records, path),
         extras=[RecordsNote.of(extra, path) for extra in extras],
         init_from=str(source.path) if source else None,
+        fine_tunes=str(parent.path.resolve()) if parent else None,
+        ancestors=_ancestors(path, parent, resumed),
     )
     if old and bound:
         if source:
             _refuse_other_origin(old, source)
+        if parent and not old.description.fine_tunes:
+            raise InputError(
+                f"{path} already has results that did not start from {parent.path}. Choose a new --run."
+            )
         described = _continuing(old, described)
-    elif not (source or records.manifest.features):
+    elif not (source or parent or records.manifest.features):
         check_backbone(config)
     if config.extra_weights and len(config.extra_weights) != len(extras):
         raise InputError(f"extra_weights has {len(config.extra_weights)} values for {len(extras)} --extra.")
@@ -184,6 +208,29 @@ def _resolve(
     if not (bound or 0.0001 <= config.positive_share <= most):
         raise InputError(f"positive_share must be from 0.0001 to {most}, not {config.positive_share}.")
     return Run(path, described)
+
+
+def _ancestors(path: Path, parent: Run | None, resumed: Run | None) -> list[RecordsNote]:
+    """The other records that a run's weights have been trained on."""
+    notes = [one.moved(resumed.path, path) for one in resumed.description.ancestors] if resumed else []
+    if parent:
+        known = parent.description
+        notes += [one.moved(parent.path, path) for one in (known.records, *known.extras, *known.ancestors)]
+    return list({one.fingerprint: one for one in notes}.values())
+
+
+def fine_tuned_from(
+    path: Path, records: Records, settings: Mapping[str, Any], folds: Sequence[int]
+) -> Run | None:
+    """The run that an existing one fine-tunes, if a command without --fine-tune still needs it."""
+    run = existing(path)
+    if not (run and run.description.fine_tunes):
+        return None
+    if folder.has_results(path):
+        needed = not all(run.start(fold).exists() for fold in folds)
+    else:
+        needed = _resumes(run, records, settings)
+    return Run(run.description.fine_tunes) if needed else None
 
 
 def _on_records(base: Config | None, settings: Mapping[str, Any], records: Records) -> Config:
@@ -223,6 +270,7 @@ def _continuing(old: Run, asked: Description) -> Description:
         if before[key] != after[key]
     ]
     kept = {"init_from": old.description.init_from, "changes": old.description.changes + changes}
+    kept["fine_tunes"] = asked.fine_tunes or old.description.fine_tunes
     return asked.model_copy(update=kept | {"ciffnet_version": old.description.ciffnet_version})
 
 

@@ -98,6 +98,15 @@ def fills_with_black(network: Network) -> bool:
     return network.uses_context and network.config.missing_context == "black"
 
 
+def black_in_gaps(index: np.ndarray, network: Network) -> np.ndarray:
+    """The index with the black image, which follows the scored rows, wherever the model expects it."""
+    if not fills_with_black(network):
+        return index
+    context = network.config.context
+    index = np.pad(index, [(0, 0), (0, max(context - index.shape[1], 0))], constant_values=EMPTY)
+    return np.where((index == EMPTY) & (np.arange(index.shape[1]) < context), len(index), index)
+
+
 class Scorer:
     """Vectors, as `encode_all` and `with_metadata` give them, to logits."""
 
@@ -112,12 +121,7 @@ class Scorer:
 
     def __call__(self, vectors: np.ndarray, index: np.ndarray) -> Scores:
         slots = index.shape[1]
-        if fills_with_black(self.network):
-            gaps = max(self.network.config.context - slots, 0)
-            index = np.pad(index, [(0, 0), (0, gaps)], constant_values=EMPTY)
-            index = np.where(
-                (index == EMPTY) & (np.arange(slots + gaps) < self.network.config.context), len(index), index
-            )
+        index = black_in_gaps(index, self.network)
         logits, attention = [], []
         step = max(_PAIRS_AT_ONCE // index.shape[1], 1)
         for start in range(0, len(index), step):

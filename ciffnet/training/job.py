@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from ciffnet.config import Config, read_settings
 from ciffnet.data.diagnoses import has_diagnoses
 from ciffnet.data.splits import describe, make_split
-from ciffnet.runs import folder, resuming
+from ciffnet.evaluation.operating_point import store_calibration
+from ciffnet.runs import fine_tuning, folder, resuming
 from ciffnet.runs.folder import Run
+from ciffnet.runs.results import has_control
 from ciffnet.runtime.cluster import cluster, role
 from ciffnet_support.atomic import remove_drafts, write_text
 from ciffnet_support.errors import InputError, RunError
@@ -34,6 +36,7 @@ def train(
     config: PathLike | None = None,
     extra: PathLike | Sequence[PathLike] | None = None,
     init_from: PathLike | None = None,
+    fine_tune: PathLike | None = None,
     controls: bool = False,
     dry_run: bool = False,
     callbacks: Sequence[Any] = (),
@@ -47,15 +50,19 @@ def train(
     settings = read_settings(Path(config) if config else None) | settings
     Config().updated(settings)  # A bad setting is named before anything is opened.
     path, source = Path(run), Run(init_from) if init_from else None
-    if source and source.path.resolve() == path.resolve():
-        raise InputError("--init-from must be another run than --run.")
+    parent = Run(fine_tune) if fine_tune else None
+    if source and parent:
+        raise InputError("Give either --init-from, for the same records, or --fine-tune, for others.")
+    if (origin := source or parent) and origin.path.resolve() == path.resolve():
+        raise InputError(f"{'--init-from' if source else '--fine-tune'} must be another run than --run.")
     guard_outputs(folders={"--run": path})
     main, more = resuming.open_records(path, records, as_paths(extra or ()), source, settings)
-    planned = resuming.preview(path, main, more, settings, source)
-    folds, last = (
-        folder.choose(fold, planned.folds, "--fold"),
-        max(folder.choose(phase, planned.phases, "--phase")),
-    )
+    folds = folder.choose(fold, range(main.manifest.folds), "--fold")
+    parent = parent or (None if source else resuming.fine_tuned_from(path, main, settings, folds))
+    planned = resuming.preview(path, main, more, settings, source, parent)
+    last = max(folder.choose(phase, planned.phases, "--phase"))
+    starts = fine_tuning.choose_starts(planned, parent, main, folds) if parent else {}
+    control_from = _control_origin(planned) if controls and _uses_context(planned.config, last) else None
     _require_annotations(planned.config, [main, *more])
     if dry_run:
         return _dry_run(planned, main, more, folds, last)
@@ -64,26 +71,40 @@ def train(
         stack.enter_context(_reporting())
         if chief:
             stack.enter_context(resuming.holding(path, folds))
-            opened = resuming.open_run(path, main, more, settings, source, folds)
+            opened = resuming.open_run(path, main, more, settings, source, folds, parent)
+            if parent:
+                fine_tuning.store_starts(opened, parent, starts)
             for number in folds if source else ():
                 resuming.inherit_first_phase(opened, source or opened, number)
         if workers > 1:
             cluster(planned.config.cpu_replicas, True).exchange()
         opened = Run(path)
         _train_folds(opened, main, more, folds, last, callbacks)
-    if controls and _uses_context(opened.config, last):
+        if chief:
+            store_calibration(opened)
+    if control_from is not None:
         note("Training the no-context control: the same recipe without the siblings.")
-        changes = resuming.architecture_of(opened.config).without_context()
-        shares_first_phase = not changes.keys() & resuming.inherited_settings(opened.config)
-        same: dict[str, Any] = opened.config.model_dump() | changes
-        inputs: dict[str, Any] = {
-            "extra": [one.path for one in more],
-            "init_from": path if shares_first_phase else None,
-        }
+        same = opened.config.model_dump() | resuming.architecture_of(opened.config).without_context()
+        inputs: dict[str, Any] = {"extra": [one.path for one in more], **control_from}
         train(main.path, opened.control, phase=last, fold=fold, **inputs, **same)
     elif controls:
         note("No control to train: this run uses no context so far.")
     return opened
+
+
+def _control_origin(run: Run) -> dict[str, Path]:
+    """The argument by which the control starts from all that the run did, less what context taught it."""
+    if run.description.fine_tunes:
+        parent = Run(run.description.fine_tunes)
+        if parent.uses_context(trained := parent.trained()):
+            if not has_control(parent, trained):
+                raise InputError(
+                    f"A fair control must be fine-tuned from that of {parent.path}, which has none for "
+                    f"some folds. First run: ciffnet train --run {parent.path} --controls, with its --fold."
+                )
+            return {"fine_tune": parent.control}
+    changes = resuming.architecture_of(run.config).without_context()
+    return {} if changes.keys() & resuming.inherited_settings(run.config) else {"init_from": run.path}
 
 
 def _uses_context(config: Config, phases: int) -> bool:

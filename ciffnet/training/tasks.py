@@ -90,7 +90,9 @@ class Task:
                 known = self.metadata[batch[role]]
                 batch[f"{role}_metadata"] = metadata.dropped(known, self.config.metadata_dropout, rng)
             if self.mixes:
-                batch["mix"] = rng.beta(*[self.config.mixup] * 2, len(batch["label"])).astype(np.float32)
+                batch["mix"] = rng.beta(self.config.mixup, self.config.mixup, len(batch["label"])).astype(
+                    np.float32
+                )
         return drawn
 
     def is_warm_up(self, epoch: int) -> bool:

@@ -127,11 +127,12 @@ class Trainer:
             network = networks.load_network(self.run, fold, phase - 1)
             network.config = self.config
             network.grow()
+            inherited = networks.inherit(network, self.run, fold)
         rows = training_rows(network.stage, split)
         if self.config.align_sources and rows.max() >= len(self.sets[0]):
             source = Aligned(source, np.union1d(rows, split.train), self.table)
         validator = Validator(network, self.cluster, source, self.images, self.table)
-        task = self._start(network, fold, rows, source, validator)
+        task = self._start(network, fold, rows, source, validator, inherited)
         validate = (lambda: validator.losses(split.validation)) if len(split.validation) else None
         loop = Loop(task, validate, fold, self.run.checkpoint(fold, phase))
         if task.memory and loop.epochs:
@@ -173,7 +174,13 @@ class Trainer:
         )
 
     def _start(
-        self, network: Network, fold: int, rows: np.ndarray, source: Source, validator: Validator
+        self,
+        network: Network,
+        fold: int,
+        rows: np.ndarray,
+        source: Source,
+        validator: Validator,
+        inherited: bool,
     ) -> Task:
         """Build the stage's cache if it has one, and let it set its first weights from the data."""
         vectors = None
@@ -204,7 +211,7 @@ class Trainer:
             return found
 
         task = Task(network, source, rows, self.table, self.cluster, self.sets[0].manifest.positive)
-        if network.stage.start:
+        if start := network.stage.restart if inherited else network.stage.start:
             labels, balanced = validator.labels[rows], self.config.imbalance in ("weights", "oversample")
             training = TrainingSet(
                 lambda: np.asarray(source.take(rows, 0 * rows)),
@@ -215,7 +222,7 @@ class Trainer:
                 split_groups(self.table.iloc[rows]),
                 self.config.positive_share if balanced else labels.mean(),
             )
-            network.stage.start(network, training)
+            start(network, training)
         return task
 
     def _whole_model(self, network: Network) -> keras.Model:

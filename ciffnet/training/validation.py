@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.special import expit
 
 from ciffnet.data.batches import class_weights
-from ciffnet.data.context import EMPTY, from_other_patients, ring
+from ciffnet.data.context import EMPTY, other_contexts, ring
 from ciffnet.data.sources import Images, Source, Vectors
 from ciffnet.evaluation.metrics import auc
 from ciffnet.models.loss import lesion_loss
@@ -15,7 +15,6 @@ from ciffnet.runtime.cluster import Cluster
 from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, metadata_of, with_black, with_metadata
 
 _TRAINING_SAMPLE = 500  # of each class, for the training AUC
-_CONTEXT_COUNTS = (1, 2, 3, 5, 7)
 
 
 class Validator:
@@ -73,11 +72,7 @@ class Validator:
         scores = self.scorer(vectors, index)
         columns, attention = {"target": expit(scores.logit)}, {}
         if self.network.uses_context:
-            others = {
-                "masked": np.full_like(index[:, :1], EMPTY),
-                "swapped": from_other_patients(index, self.table["patient"].to_numpy()[rows], seed),
-                **{f"context_{n}": index[:, :n] for n in _CONTEXT_COUNTS if n < self.config.context},
-            }
+            others = other_contexts(index, self.table["patient"].to_numpy()[rows], self.config.context, seed)
             columns |= {name: expit(self.scorer(vectors, other).logit) for name, other in others.items()}
             siblings = np.where(index == EMPTY, EMPTY, rows[index])
             attention = {"rows": rows, "siblings": siblings, "weights": scores.attention}

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from itertools import count, cycle, islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -14,11 +14,11 @@ from ciffnet.data.cache import FeatureCache
 from ciffnet.data.feed import feed
 from ciffnet.data.sources import Arrays, Images
 from ciffnet.data.synthetic import draw_lesion
-from ciffnet.inference.ensemble import Ensemble
 from ciffnet.models.builders import new_network
 from ciffnet.models.network import Network
 from ciffnet.runs.networks import precision
 from ciffnet.runtime.cluster import cluster
+from ciffnet.runtime.ensemble import Ensemble
 from ciffnet.runtime.scoring import Encoder, encode_all
 from ciffnet.training.tasks import Task
 from experiments.benchmark.timing import Setup, Work
@@ -115,7 +115,7 @@ class Ours:
         ensemble = Ensemble([new_network(phase, self.settings | changes)], self.records)
 
         def work() -> float:
-            ensemble.images.known_checksums.clear()
+            cast(Images, ensemble.images).known_checksums.clear()
             return len(ensemble.probabilities(self.config.context))
 
         return work

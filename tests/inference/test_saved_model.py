@@ -1,6 +1,8 @@
 import io
+import json
 import shutil
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -75,7 +77,7 @@ def test_a_moved_run_with_black_context_a_frozen_backbone_and_another_size(tmp_p
         Image.open(io.BytesIO(Records(records).jpeg(n))).resize((61, 40)).save(wide / f"{n}.jpg", quality=95)
     jpegs = tf.constant([path.read_bytes() for path in sorted(wide.iterdir())])
     found = model.signatures["serving_jpeg"](jpegs=jpegs)["probability"]
-    np.testing.assert_allclose(found, api.predict(moved, images=wide)["target"], atol=0.05)
+    np.testing.assert_allclose(found, api.predict(moved, images=wide)["target"], atol=1e-5)
     exif = Image.Exif()
     exif[0x0112] = 6  # a quarter turn, which this signature is documented to ignore
     for name, tags in ("plain", Image.Exif()), ("turned", exif):
@@ -85,3 +87,49 @@ def test_a_moved_run_with_black_context_a_frozen_backbone_and_another_size(tmp_p
         for name in ("plain", "turned")
     )
     assert plain["probability"] == turned["probability"]
+
+
+def test_details_and_both_exports_give_one_risk_and_one_flag(trained, tmp_path):
+    records, [images] = stored_patients(tmp_path / "images", [30])
+    point = {"sensitivity": 0.5, "prevalence": 0.01}
+    details = api.predict(trained.path, records=records, details=True, **point)
+    folds = [api.predict(trained.path, records=records, fold=k)["target"] for k in (0, 1)]
+    np.testing.assert_allclose(details["target"], np.mean(folds, axis=0), atol=1e-6)
+    np.testing.assert_allclose(details["spread"], np.std(folds, axis=0, ddof=1), atol=1e-6)
+    assert details["rank"][details["target"].idxmax()] == 1 and 0 < details["flagged"].mean() < 1
+    serve = tf.saved_model.load(api.export(trained.path, tmp_path / "model", **point)).signatures[
+        "serving_default"
+    ]
+    model = keras.saving.load_model(api.export(trained.path, tmp_path / "m.keras", format="keras", **point))
+    [(names, inputs)], details = (
+        api.model_inputs(trained.path, records=records),
+        details.set_index("image_name"),
+    )
+    for found, expected in (serve(images=images), details), (model(inputs), details.loc[names]):
+        for ours, theirs in ("probability", "target"), ("risk", "risk"), ("flagged", "flagged"):
+            np.testing.assert_allclose(np.asarray(found[ours], float), expected[theirs], atol=1e-5)
+    with pytest.raises(api.InputError, match="such as 0.02 for 2%"):
+        api.predict(trained.path, records=records, details=True, prevalence=2)
+
+
+def test_an_export_of_version_1_is_recognised_and_left(trained, tmp_path, capsys):
+    known, folds = trained.description.records, trained.describe(trained.trained())
+    stored = {
+        "format_version": 1,
+        "size": known.size,
+        "geometry": "crop",
+        "positive": "melanoma",
+        "context": 10,
+    }
+    (tmp_path / "variables").mkdir()
+    for name in (
+        "export.json",
+        "saved_model.pb",
+        "README.md",
+        "variables/variables.index",
+        "variables/variables.data-0",
+    ):
+        (tmp_path / name).write_text(json.dumps(stored | {"folds": folds}))
+    api.export(trained.path, tmp_path)
+    assert "gives no risks" in capsys.readouterr().err
+    assert json.loads((tmp_path / "export.json").read_text())["format_version"] == 1

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ciffnet.config import Config
+from ciffnet.layers import Standardise
 from ciffnet.layers.base import Tensor
 from ciffnet.models.backbones import freeze_statistics, rebuild_backbone
 from ciffnet.models.heads import build_classifier, build_diagnosis_head, build_head, build_neck
 from ciffnet.models.loss import ClassWeights, compound_loss, diagnosis_loss
 from ciffnet.models.network import Network
-from ciffnet.models.probe import fit_probe
+from ciffnet.models.probe import adapt_probe, fit_probe
 from ciffnet.models.stage import Stage, TrainingSet, primary_loss
 from tfrecords_tools import metadata
 
@@ -36,6 +37,7 @@ class CiffNet(Network):
             learning_rate=1e-3,
             build=_add_classifier,
             start=_start_classifier,
+            restart=_adapt_classifier if config.probe else None,
             loss=_auxiliary_loss if config.diagnosis_weight else primary_loss,
             needs=("diagnosis",) * bool(config.diagnosis_weight),
             rate_factors={"backbone": config.backbone_rate, "neck": config.mksa_rate},
@@ -97,10 +99,23 @@ def _start_classifier(network: Network, training: TrainingSet) -> None:
         deviation[network.features :] = 0.5 / emphasis
         standardise.deviation.assign(deviation)
     if config.probe:
-        vectors -= standardise.mean.numpy()
-        vectors /= standardise.deviation.numpy()
-        kernel, bias = fit_probe(vectors, training.labels, training.weights, training.groups)
+        kernel, bias = fit_probe(*_probe_inputs(standardise, vectors, training))
         logit.set_weights([kernel[:, None], np.array([bias])])
+
+
+def _adapt_classifier(network: Network, training: TrainingSet) -> None:
+    standardise, logit = map(network.parts["classifier"].get_layer, ("standardise", "logit"))
+    inputs = _probe_inputs(standardise, training.vectors(), training)
+    kernel, bias = adapt_probe(*inputs, logit.kernel.numpy()[:, 0])
+    logit.set_weights([kernel[:, None], np.array([bias])])
+
+
+def _probe_inputs(
+    standardise: Standardise, vectors: np.ndarray, training: TrainingSet
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    vectors -= standardise.mean.numpy()
+    vectors /= standardise.deviation.numpy()
+    return vectors, training.labels, training.weights, training.groups
 
 
 def _floor(config: Config) -> float:

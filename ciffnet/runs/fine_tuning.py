@@ -1,0 +1,69 @@
+"""`train --fine-tune`: the settings and the weights that a new run takes from an earlier one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ciffnet.config import Config
+from ciffnet.runs import folder, weights
+from ciffnet.runs.folder import Run
+from ciffnet.runs.seen import Seen
+from ciffnet_support.errors import InputError
+from ciffnet_support.terminal import note
+from tfrecords_tools.records import Records
+
+_HIGHEST_RATE = 1e-4  # Adam's first steps move every weight by the whole rate, however well it fits.
+_OF_ITS_OWN_DATA = ("extra_weights", "withhold", "warmup_epochs", "cache_dir")
+
+
+def starting_config(parent: Run) -> Config:
+    rates = [min(rate, _HIGHEST_RATE) for rate in parent.config.learning_rates]
+    return parent.config.updated(
+        Config().model_dump(include=set(_OF_ITS_OWN_DATA)) | {"learning_rates": rates}
+    )
+
+
+def choose_starts(
+    run: Run, parent: Run, records: Records, folds: Sequence[int]
+) -> dict[int, tuple[int, int]]:
+    """For each fold, a fold and phase of `parent` whose model saw none of its held-out patients."""
+    seen, trained, starts = Seen(parent, records), parent.trained(), {}
+    for gap in seen.gaps:
+        note(gap)
+    for fold in folds:
+        held_out = records.rows["fold"].to_numpy() == fold
+        order = sorted(trained, key=lambda k: (-trained[k], (k - fold) % len(parent.folds)))
+        faults = {k: [how for rows, how in seen.by([k]) if rows[held_out].any()] for k in order}
+        if all(faults.values()):
+            raise InputError(
+                f"--fine-tune: each model of {parent.path} has seen some of the patients that fold {fold} of "
+                f"{records.path} holds out, so its AUC would be too high. {faults[order[0]][0]} Leave those "
+                f"patients out of the table, or give them the folds in {parent.path / 'images.csv'}."
+            )
+        starts[fold] = next((k, trained[k]) for k in order if not faults[k])
+        if run.start(fold).exists() and any(run.fold(fold).glob("phase*")):
+            stored, asked = weights.load(run.start(fold)), _weights_of(parent, *starts.pop(fold))
+            if weights.digest(stored) != weights.digest(asked):
+                raise InputError(
+                    f"{run.path} started from other weights than those of {parent.path}. Leave --fine-tune "
+                    "out to go on with it, or choose a new --run."
+                )
+    return starts
+
+
+def store_starts(run: Run, parent: Run, starts: dict[int, tuple[int, int]]) -> None:
+    for fold, (theirs, phase) in starts.items():
+        note(f"Fold {fold} starts from phase {phase} of fold {theirs} of {parent.path}.")
+        weights.save(run.start(fold), _weights_of(parent, theirs, phase))
+
+
+def _weights_of(run: Run, fold: int, phases: int) -> weights.Arrays:
+    """Each part as the last phase that trained it left it."""
+    arrays: dict[str, np.ndarray] = {}
+    for phase in range(1, phases + 1):
+        later = weights.load(run.phase(fold, phase) / folder.WEIGHTS)
+        replaced = set(map(weights.group_of, later))
+        arrays = {
+            name: array for name, array in arrays.items() if weights.group_of(name) not in replaced
+        } | later
+    return arrays

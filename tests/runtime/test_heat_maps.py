@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from ciffnet.data.sources import stored_inputs
+from ciffnet.models.builders import new_network
+from ciffnet.runtime.heat_maps import SIDE, heat_maps
+from tests.making import scramble
+from tfrecords_tools.records import Records
+
+ROWS = np.arange(4)
+
+
+def test_under_average_pooling_it_is_the_class_activation_map_less_its_mean(cohort):
+    records, network = (
+        Records(cohort / "records"),
+        new_network(1, {"backbone": "tiny", "size": 32, "mksa": False}),
+    )
+    maps = network.parts["backbone"](stored_inputs([records], network.config).take(ROWS, 0 * ROWS)).numpy()
+    cam = maps @ network.parts["classifier"].get_layer("logit").kernel.numpy()
+    expected = np.maximum(tf.image.resize(cam - cam.mean((1, 2), keepdims=True), (SIDE, SIDE))[..., 0], 0)
+    found = heat_maps([network], records, ROWS)
+    np.testing.assert_allclose(found, expected / expected.max((1, 2), keepdims=True), atol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"depths": 2, "metadata": True}])
+@pytest.mark.parametrize("part", ["backbone", "classifier"])
+def test_it_changes_with_the_weights(cohort, settings, part):
+    records, network = (
+        Records(cohort / "records"),
+        new_network(3, {"backbone": "tiny", "size": 32} | settings),
+    )
+    before = heat_maps([network], records, ROWS)
+    for seed in range(30):
+        scramble(network.parts[part], seed)
+    assert before.max() == 1 and np.abs(heat_maps([network], records, ROWS) - before).mean() > 0.02
