@@ -50,7 +50,7 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    architecture: str = _structure("ciff-net", "every stage", "The model and its phases")
+    architecture: str = _structure("ciff-net", "every stage", "`ciff-net`, or one of its [rivals](rivals.md)")
     backbone: str = _structure("efficientnet-b3", "every stage", "One of the [backbones](#backbones)")
     weights: str = _structure(
         "imagenet", "every stage", "The backbone's: `imagenet`, `noisy-student`, `none` or a file"
@@ -83,7 +83,7 @@ class Config(BaseModel):
         False, "fusion", "With CCFF, also each feature's distance from the siblings' mean"
     )
     bfus: int = _structure(3, "fusion", "BFUs in the cascade", ge=1, le=16)
-    width: int = _structure(256, "fusion", "Width of the fusion", ge=4, le=8192)
+    width: int = _structure(256, "fusion", "Width of the fusion, or of a rival's own layers", ge=4, le=8192)
     residual: bool = _structure(True, "fusion", "Add the fusion's logit to phase 1's")
     dropout: Rate = _setting(0.0, "every stage", "On the feature vectors")
     context: int = _setting(10, "fusion", "Most siblings per lesion", ge=1, le=LARGEST_CONTEXT)
@@ -251,8 +251,17 @@ def feature_defaults(images: int, dimensions: int) -> Config:
     )
 
 
-def read_settings(path: Path | None) -> dict[str, Any]:
-    """Those of a TOML file or, where there is no such file, of the recipe of that name."""
+def read_settings(path: Path | None, architecture: str | None = None) -> dict[str, Any]:
+    """Those of a TOML file or a recipe, with any in its table `[architectures.NAME]` on top."""
+    settings = _read_toml(path)
+    tables = settings.pop("architectures", {})
+    if not (isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
+        raise InputError(f"In {path}, architectures needs tables such as [architectures.ci-net].")
+    return settings | tables.get(architecture or settings.get("architecture", Config().architecture), {})
+
+
+def _read_toml(path: Path | None) -> dict[str, Any]:
+    """A file or, where there is no such file, the recipe of that name."""
     if path is None:
         return {}
     recipes = {one.stem: one for one in sorted(RECIPES.glob("*.toml"))}

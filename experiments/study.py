@@ -31,24 +31,27 @@ class Study:
     settings: dict[str, Any]
     _trained: dict[Config, Run] = field(default_factory=dict)
 
-    def run(self, name: str, changes: Mapping[str, Any]) -> Run:
+    def run(self, name: str, changes: Mapping[str, Any], phase: int | str = "all") -> Run:
         """Train a row. Rows with the same extractor start from one phase 1, and share its feature cache."""
         settings: dict[str, Any] = {"cache_dir": str(self.out / "cache")} | self.settings | dict(changes)
         config = Config().updated(settings)
         if config not in self._trained:
             note(f"== {name}")
-            first = (
-                self.out
-                / "phase1"
-                / slug(f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}")
-            )
+            kind = f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}"
+            first, row = self.out / "phase1" / slug(kind), self.out / slug(name)
             shared = self.settings | {
                 key: settings[key] for key in (*inherited_settings(config), "cache_dir") if key in settings
             }
-            api.train(self.records, first, phase=1, fold=self.fold, extra=self.extra, **shared)
-            row = self.out / slug(name)
-            self._trained[config] = api.train(self.records, row, fold=self.fold, init_from=first, **settings)
+            run = api.train(self.records, first, phase=1, fold=self.fold, extra=self.extra, **shared)
+            if phase != 1:
+                run = api.train(self.records, row, fold=self.fold, init_from=first, **settings)
+            self._trained[config] = run
         return self._trained[config]
+
+    def run_alone(self, name: str, settings: Mapping[str, Any]) -> Run:
+        """Train a row that shares nothing with the others, not even their settings."""
+        note(f"== {name}")
+        return api.train(self.records, self.out / slug(name), fold=self.fold, extra=self.extra, **settings)
 
     def write(
         self,
@@ -60,26 +63,24 @@ class Study:
     ) -> None:
         """Write our rows, each with its gain over the row that `against` names, beside the published ones."""
         ours = _measure(predictions, against)
-        names = list(quoted if len(quoted) > len(ours) else ours)
+        names = list(ours)
         columns = list(next(iter(quoted.values())))
         brief = columns if len(columns) <= 4 else [column for column in columns if column.endswith("auc")]
         lines, rows = [], []
         for name in names:
-            theirs, row = quoted.get(name, {}), ours.get(name)
+            theirs, row = quoted.get(name, {}), ours[name]
             lines.append([name, *_cells(row), *(shown(theirs[c]) if theirs else "" for c in brief)])
-            flat = {key: value for key, value in (row or {}).items() if not key.endswith("_ci")}
+            flat = {key: value for key, value in row.items() if not key.endswith("_ci")}
             for key in ("auc", "auc_within_folds", "gain"):
-                flat |= dict(
-                    zip((f"{key}_low", f"{key}_high"), (row or {}).get(f"{key}_ci") or (), strict=False)
-                )
+                flat |= dict(zip((f"{key}_low", f"{key}_high"), row.get(f"{key}_ci") or (), strict=False))
             paper = {slug(f"published {c}").replace("-", "_"): value for c, value in theirs.items()}
-            rows.append({"row": name, "rebuilt": bool(row), **flat, **paper})
+            rows.append({"row": name, **flat, **paper})
         header = ["", "pooled AUC", "gain within folds", "mean ± sd of folds", "sensitivity", "specificity"]
         if not all(row["auc_ci"] and row.get("gain_ci", True) for row in ours.values()):
             title += f" Some figures have no interval: {WHY_NO_INTERVAL}."
         page = (
             f"{title} Intervals are 95%, over patients; our threshold is 0.5. Ours are on "
-            f"{self.records.name}, and the paper's on all of ISIC 2020.\n\n"
+            f"{self.records.name} and the paper's on all of ISIC 2020: they are not comparable.\n\n"
         ) + to_markdown([*header, *(f"paper: {c.replace('auc', 'AUC')}" for c in brief)], lines)
         write_text(self.out / f"{stem}.csv", to_csv(pd.DataFrame(rows)))
         write_text(self.out / f"{stem}.md", page)
@@ -110,9 +111,7 @@ def _measure(
     return rows
 
 
-def _cells(row: dict[str, Any] | None) -> list[str]:
-    if row is None:
-        return ["not rebuilt", "", "", "", ""]
+def _cells(row: dict[str, Any]) -> list[str]:
     return [
         bounded(row),
         signed(row["gain"], row["gain_ci"]) if "gain" in row else "",

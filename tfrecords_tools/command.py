@@ -35,6 +35,9 @@ def prepare(
         Path | None, Option(help="A folder of images (nested or not), or a zip, TFRecord or HDF5 file.")
     ] = None,
     features: Annotated[Path | None, Option(help="Or your own model's vectors, as .npz or CSV.")] = None,
+    masks: Annotated[
+        Path | None, Option(help="A folder or zip of lesion masks, named NAME or NAME_segmentation.")
+    ] = None,
     size: Annotated[int, Option(help="Side of the stored images, in pixels.")] = 384,
     folds: Annotated[int, Option(help="Number of folds, unless the table has a fold column.")] = 5,
     seed: Annotated[int, Option(help="Seed of the folds.")] = 0,
@@ -53,6 +56,7 @@ def prepare(
         table,
         out,
         features=features,
+        masks=masks,
         size=size,
         folds=folds,
         seed=seed,
@@ -108,6 +112,8 @@ def _summarise(records: "Records", out: Path) -> None:
         say(f"Left out {counted(len(marked), 'duplicate')} with tfrecord = -1: {listing(marked)}.")
     if bad := [name for name, reason in manifest.skipped.items() if reason != MARKED]:
         say(f"Skipped {counted(len(bad), 'image')}, which the manifest lists: {listing(bad)}.")
+    if manifest.masks:
+        say(f"Found a mask for {manifest.masks:,} of {counted(len(rows), 'image')}.")
     if manifest.unnamed_files:
         unnamed = counted(manifest.unnamed_files, "vector" if manifest.features else "image file")
         say(f"Left out {unnamed} that no row names.")

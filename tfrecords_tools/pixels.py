@@ -12,6 +12,8 @@ from tfrecords_tools import limits
 
 Geometry = Literal["crop", "squash"]
 Reserve = Callable[[int], object]
+Box = tuple[float, float, float, float]
+Loaded = tuple[Image.Image, Box]
 JPEG_QUALITY = 95
 _BYTES_PER_PIXEL = 16  # Pillow stores 4, and decoding, turning and converting make copies.
 _COEFFICIENT_BYTES = 2  # A progressive JPEG's decoder holds these for each sample of the full image.
@@ -19,9 +21,7 @@ _STRIP_ROWS = 16
 _SENSOR_BITS = (8, 10, 12, 14, 16)
 
 
-def load(
-    data: bytes, at_least: int, reserve: Reserve = lambda amount: None
-) -> tuple[Image.Image, tuple[float, float, float, float]]:
+def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> Loaded:
     """Decode to upright 8-bit RGB. A JPEG is decoded at a reduced size whose sides are `at_least` long.
 
     Also return the box that the frame fills: a reduced JPEG's last row and column may be partial.
@@ -48,7 +48,11 @@ def load(
 
 
 def square(data: bytes, size: int, geometry: Geometry, reserve: Reserve = lambda amount: None) -> Image.Image:
-    image, (_, _, width, height) = load(data, size, reserve)
+    return resize(*load(data, size, reserve), size, geometry)
+
+
+def resize(image: Image.Image, frame: Box, size: int, geometry: Geometry) -> Image.Image:
+    width, height = frame[2:]
     across, down = (min(width, height),) * 2 if geometry == "crop" else (width, height)
     left, top = (width - across) / 2, (height - down) / 2
     # One axis at a time: Pillow rounds after each, and its versions differ in which they take first.

@@ -3,7 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -27,6 +27,7 @@ from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note, progress
 from tfrecords_tools import folds as folding
 from tfrecords_tools import limits, schema, sources, staging
+from tfrecords_tools import masks as masking
 from tfrecords_tools.delimited import column_key, to_csv
 from tfrecords_tools.features import checked, read_features
 from tfrecords_tools.labels import Positive, count_words
@@ -37,6 +38,10 @@ from tfrecords_tools.table import ALIASES, Table, one_patient, read_table
 
 _SHARD_BYTES = 128 << 20
 _SKIP_HINT = "--skip-bad leaves such images out, and records that it did."
+_MASK_FIELDS = {
+    "mask_piece": "piece", "mask_offset": "offset", "mask_length": "length", "mask_hash": "jpeg_hash",
+    "fault": "fault",
+}  # fmt: skip
 MARKED = "a duplicate, by the table's tfrecord = -1"
 
 
@@ -47,6 +52,7 @@ class _Content(NamedTuple):
     flag: str
     stage: Callable[..., list[staging.Staged]]
     settings: dict[str, Any]
+    masks: Sequence[sources.ImageFile] | None = None
 
 
 def prepare(
@@ -55,6 +61,7 @@ def prepare(
     out: PathLike | None = None,
     *,
     features: PathLike | None = None,
+    masks: PathLike | None = None,
     size: int = 384,
     folds: int = 5,
     seed: int = 0,
@@ -67,23 +74,26 @@ def prepare(
     """Write patient-grouped records with fixed folds. The arguments are the flags of `ciffnet prepare`."""
     if (images is None) == (features is None) or out is None:
         raise InputError("Give either --images or --features, with --table and --out.")
-    if features and (size, geometry) != (384, "crop"):
-        raise InputError("--size and --geometry have no use with --features. Leave them out.")
+    if features and (size, geometry, masks) != (384, "crop", None):
+        raise InputError("--size, --geometry and --masks have no use with --features. Leave them out.")
     if not limits.SMALLEST_SIZE <= size <= limits.LARGEST_SIZE:
         raise InputError(f"--size must be from {limits.SMALLEST_SIZE} to {limits.LARGEST_SIZE}, not {size}.")
     if folds < 1 or seed < 0:
         raise InputError(f"--folds must be 1 or more and --seed 0 or more, not {folds} and {seed}.")
     if geometry not in get_args(Geometry) or positive not in get_args(Positive):
         raise InputError("--geometry must be crop or squash, and --positive melanoma or malignant.")
-    guard_outputs(folders={"--out": out}, inputs=[images, features, *as_paths(table)])
+    guard_outputs(folders={"--out": out}, inputs=[images, features, masks, *as_paths(table)])
     parsed = read_table(table, positive, columns, diagnoses=diagnoses, drop_marked=True)
     _check_name_column(parsed, columns or {})
     if "fold" in parsed.rows:
         folding.check_given_folds(parsed.rows, folding.linked(parsed.rows, ["patient_id", "lesion_id"]))
     elif not parsed.label_source:
         folds = 1
-    with _open(images, features, size, geometry, parsed) as content:
-        return _build(parsed, content, Path(out), positive, folds, seed, skip_bad)
+    with (
+        _open(images, features, size, geometry, parsed) as content,
+        sources.open_source(Path(masks), "--masks") if masks else nullcontext() as mask_files,
+    ):
+        return _build(parsed, content._replace(masks=mask_files), Path(out), positive, folds, seed, skip_bad)
 
 
 def prepare_for_scoring(
@@ -176,6 +186,12 @@ def _build(
     unnamed = len(sources.unnamed([*rows["image_name"], *table.marked], files))
     settings = content.settings | {"positive": positive, "seed": seed}
     asked = repr((settings, folds, to_csv(table.rows), staging.describe(found)))
+    if content.masks is not None:
+        masks = masking.match(rows["image_name"].tolist(), found, content.masks)
+        rows = rows.assign(
+            **{k: pd.Series(v, rows.index, object) for k, v in (("file", found), ("mask", masks))}
+        )
+        asked += repr(staging.describe(masks))
     # Version 1 held no diagnoses, so its digest leaves them out.
     earlier, request = (
         schema.content_hash((asked + more).encode()) for more in ("", ",".join(rows["diagnosis"]))
@@ -198,6 +214,7 @@ def _build(
             rows["features_hash"] = ""
             if "features" in settings:  # Equal JPEGs are duplicates, but equal vectors need not be.
                 rows = rows.assign(features_hash=rows["jpeg_hash"], jpeg_hash="")
+            rows = _with_masks(rows, settings, work)
             broken = rows[rows["fault"] != ""].set_index("image_name")["fault"].to_dict()
             if broken and not skip_bad:
                 faults = listing((f"{name}: {fault}" for name, fault in broken.items()), 200, "\n  ")
@@ -218,6 +235,18 @@ def _build(
     return Records(out)
 
 
+def _with_masks(rows: pd.DataFrame, settings: Mapping[str, Any], work: Path) -> pd.DataFrame:
+    """Stage the masks of the images that could be read. A mask's fault becomes its row's."""
+    rows = rows.assign(**schema.NO_MASK, mask_piece="")
+    if "mask" in rows and len(own := rows[rows["mask"].notna() & (rows["fault"] == "")]):
+        staged = masking.stage(
+            list(own["mask"]), list(own["file"]), settings["size"], settings["geometry"], work
+        )
+        for column, field in _MASK_FIELDS.items():
+            rows.loc[own.index, column] = [getattr(one, field) for one in staged]
+    return rows
+
+
 def _write(rows: pd.DataFrame, work: Path, out: Path, described: Mapping[str, object]) -> None:
     out.mkdir()
     before = rows.groupby("fold")["length"].cumsum() - rows["length"]
@@ -225,14 +254,19 @@ def _write(rows: pd.DataFrame, work: Path, out: Path, described: Mapping[str, ob
     rows["shard"] = list(map(schema.shard_name, rows["fold"], number))
     shards = {}
 
-    def patients(part: pd.DataFrame) -> Iterator[tuple[list[Any], list[bytes]]]:
+    def read(piece: str, offset: int, length: int) -> bytes:
+        return sources.read_span(work / piece, offset, length) if piece else b""
+
+    def patients(part: pd.DataFrame) -> Iterator[tuple[list[Any], list[bytes], list[bytes]]]:
         for _, group in groupby(part.itertuples(), attrgetter("patient_id")):  # they are sorted
             own = list(group)
-            yield own, [sources.read_span(work / row.piece, row.offset, row.length) for row in own]
+            masks = [read(row.mask_piece, row.mask_offset, row.mask_length) for row in own]
+            yield own, [read(row.piece, row.offset, row.length) for row in own], masks
 
     with progress("Writing", len(rows)) as advance:
         for name, part in rows.groupby("shard"):
-            rows.loc[part.index, "offset"] = schema.write_shard(out / name, patients(part))
+            offsets = schema.write_shard(out / name, patients(part))
+            rows.loc[part.index, "offset"], rows.loc[part.index, "mask_offset"] = offsets
             shards[name] = schema.Shard(
                 bytes=(out / name).stat().st_size, sha256=schema.file_sha256(out / name)
             )
@@ -243,6 +277,7 @@ def _write(rows: pd.DataFrame, work: Path, out: Path, described: Mapping[str, ob
         "images": len(rows),
         "patients": rows["patient_id"].nunique(),
         "positives": int((rows["target"] == 1).sum()),
+        "masks": int((rows["mask_hash"] != "").sum()),
         "index_sha256": schema.file_sha256(out / schema.INDEX),
         "shards": shards,
     }

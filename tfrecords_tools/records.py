@@ -52,6 +52,7 @@ class Records:
         self.rows["family"] = self.rows["group"]  # the name under which release 0.1 gave this column
         self._hash = "features_hash" if self.manifest.features else "jpeg_hash"
         self._spans = list(rows[["shard", "offset", "length", self._hash]].itertuples(index=False))
+        self._masks = rows[["shard", "mask_offset", "mask_length", "mask_hash"]].to_numpy()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -69,25 +70,28 @@ class Records:
     @cached_property
     def details_fingerprint(self) -> str:
         """Of what only some models read, and `fingerprint` leaves out."""
-        content = self.rows[["sex", "age", "site", "diagnosis"]]
+        content = self.rows[["sex", "age", "site", "diagnosis", "mask_hash"]]
         return schema.content_hash(content.to_csv(index=False, lineterminator="\n").encode())
 
     def jpeg(self, position: int) -> bytes:
         """The JPEG of `rows.iloc[position]`, checked against its checksum."""
         if self.manifest.features:
             raise InputError(f"{self.path} holds features, and this needs images.")
-        return self._read(position)
+        return self._read(position, *self._spans[position])
+
+    def mask(self, position: int) -> bytes:
+        """A PNG that is 255 in the lesion, or no bytes if the image has no mask."""
+        return self._read(position, *self._masks[position]) if self._masks[position, -1] else b""
 
     @cached_property
     def vectors(self) -> np.ndarray:
         """The features of all `rows`."""
         vectors = np.empty((len(self), self.manifest.features), np.float32)
         for position, vector in enumerate(vectors):
-            vector[:] = np.frombuffer(self._read(position), STORED_TYPE)
+            vector[:] = np.frombuffer(self._read(position, *self._spans[position]), STORED_TYPE)
         return vectors
 
-    def _read(self, position: int) -> bytes:
-        shard, offset, length, expected = self._spans[position]
+    def _read(self, position: int, shard: str, offset: int, length: int, expected: str) -> bytes:
         data = read_span(self.path / shard, offset, length)
         if schema.content_hash(data) != expected:
             raise self._damaged(shard, f"fails its checksum at {self.rows['image_name'].iloc[position]}")

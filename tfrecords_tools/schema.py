@@ -18,11 +18,13 @@ INDEX = "index.csv"
 INDEX_COLUMNS = (
     "image_name", "patient_id", "fold", "target", "diagnosis", "lesion_id", "sex", "age", "site",
     "source_hash", "jpeg_hash", "features_hash", "shard", "offset", "length",
+    "mask_hash", "mask_offset", "mask_length",
 )  # fmt: skip
 INDEX_TEXTS = tuple(
-    name for name in INDEX_COLUMNS if name not in ("fold", "target", "age", "offset", "length")
+    name for name in INDEX_COLUMNS if not name.endswith(("fold", "target", "age", "offset", "length"))
 )
-SINCE_VERSION_2 = {"diagnosis": "", "features_hash": ""}
+NO_MASK = {"mask_hash": "", "mask_offset": 0, "mask_length": 0}
+SINCE_VERSION_2 = {"diagnosis": "", "features_hash": "", **NO_MASK}
 
 
 class Shard(BaseModel):
@@ -42,6 +44,7 @@ class Manifest(BaseModel):
     images: int
     patients: int
     positives: int
+    masks: int = 0
     skipped: dict[str, str]
     request: str  # a digest of what `prepare` was given, by which it knows that it is done
     index_sha256: str
@@ -65,22 +68,24 @@ def shard_name(fold: int, number: int) -> str:
     return f"fold{fold}-{number:04}.tfrec"
 
 
-def write_shard(path: Path, patients: Iterable[tuple[Sequence[Any], Sequence[bytes]]]) -> list[int]:
-    """Write an Example of each patient's rows and JPEGs or vectors, and return the offset of each."""
-    offsets = []
+def write_shard(
+    path: Path, patients: Iterable[tuple[Sequence[Any], Sequence[bytes], Sequence[bytes]]]
+) -> tuple[list[int], list[int]]:
+    """Write an Example of each patient's rows, JPEGs or vectors, and masks. Return the offsets of both."""
+    offsets: tuple[list[int], list[int]] = [], []
     with path.open("wb") as shard:
-        for rows, jpegs in patients:
-            payload = _example(rows, jpegs)
-            cursor = 0
-            for jpeg in jpegs:
-                cursor = payload.index(jpeg, cursor)
-                offsets.append(shard.tell() + example.RECORD_HEAD + cursor)
-                cursor += len(jpeg)
+        for rows, *contents in patients:
+            payload, cursor = _example(rows, *contents), 0
+            for found, files in zip(offsets, contents, strict=True):
+                for file in files:
+                    cursor = payload.index(file, cursor)
+                    found.append(shard.tell() + example.RECORD_HEAD + cursor if file else 0)
+                    cursor += len(file)
             shard.writelines(example.framed(payload))
     return offsets
 
 
-def _example(rows: Sequence[Any], jpegs: Sequence[bytes]) -> bytes:
+def _example(rows: Sequence[Any], jpegs: Sequence[bytes], masks: Sequence[bytes]) -> bytes:
     patient = rows[0].patient_id
     if sum(map(len, jpegs)) > limits.PATIENT_BYTES:
         raise InputError(f"Patient {patient!r} has over 2 GB of resized images. Use a smaller --size.")
@@ -88,6 +93,7 @@ def _example(rows: Sequence[Any], jpegs: Sequence[bytes]) -> bytes:
     return example.serialise(
         patient_id=example.bytes_list([patient.encode()]),
         **{"features" if rows[0].features_hash else "image": example.bytes_list(jpegs)},
+        **({"mask": example.bytes_list(masks)} if any(masks) else {}),
         target=example.int64_list(row.target for row in rows),
         age=example.float_list([row.age for row in rows]),
         **{name: example.bytes_list(getattr(row, name).encode() for row in rows) for name in texts},

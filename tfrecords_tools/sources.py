@@ -33,10 +33,10 @@ class ImageFile(NamedTuple):
 
 
 @contextmanager
-def open_source(source: Path) -> Iterator[list[ImageFile]]:
+def open_source(source: Path, flag: str = "--images") -> Iterator[list[ImageFile]]:
     """List the images in a folder, or a zip, TFRecord or HDF5 file, without hidden files and litter."""
     if not source.exists():
-        raise InputError(f"--images: {source} does not exist.")
+        raise InputError(f"{flag}: {source} does not exist.")
     if source.is_dir() or source.suffix.lower() in _TFRECORDS + _HDF5:
         files = sorted(_walk(source)) if source.is_dir() else [source]
         images = [_loose(file, source) for file in files if file.suffix.lower() in FORMATS]
@@ -63,7 +63,7 @@ def open_source(source: Path) -> Iterator[list[ImageFile]]:
                 if path.suffix.lower() in FORMATS and not any(map(_is_litter, path.parts))
             ]
     else:
-        raise InputError(f"--images: {source} is not a folder, or a complete zip, TFRecord or HDF5 file.")
+        raise InputError(f"{flag}: {source} is not a folder, or a complete zip, TFRecord or HDF5 file.")
 
 
 def _is_litter(name: str) -> bool:

@@ -2,9 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -97,17 +97,21 @@ def stage_with(
     return staged
 
 
+@contextmanager
+def decoding() -> Iterator[pixels.Reserve]:
+    """Memory that a decoder reserves is held until the block ends."""
+    with ExitStack() as held:
+        yield lambda amount: held.enter_context(_DECODING.reserve(amount))
+
+
 def _convert(file: ImageFile, size: int, geometry: pixels.Geometry) -> tuple[bytes, str, str]:
     if file.path.suffix.lower() in UNREAD_FORMATS:
         return b"", "", f"{file.path.suffix} files are not read; convert it to JPEG or PNG"
     if file.size > limits.IMAGE_BYTES:
         return b"", "", f"over the limit of {limits.IMAGE_BYTES >> 20} MiB for a file"
     try:
-        with _FILES.reserve(file.size), ExitStack() as held:
+        with _FILES.reserve(file.size), decoding() as reserve:
             data = file.read()
-            image = pixels.square(
-                data, size, geometry, lambda amount: held.enter_context(_DECODING.reserve(amount))
-            )
-            return pixels.encode(image), content_hash(data), ""
+            return pixels.encode(pixels.square(data, size, geometry, reserve)), content_hash(data), ""
     except Exception as error:  # decoders raise all kinds; each is reported under its file's name
         return b"", "", str(error) or type(error).__name__

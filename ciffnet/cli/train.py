@@ -18,6 +18,9 @@ def train(
     config: Annotated[
         Path | None, Option(help="A TOML file of settings, or a recipe such as cpu_best. Flags override it.")
     ] = None,
+    architecture: Annotated[
+        str | None, Option(metavar="ciff-net|ci-net|taxonomies|l-cnn|mb-dcnn", help="[default: ciff-net]")
+    ] = None,
     backbone: Annotated[
         str | None,
         Option(
@@ -53,12 +56,13 @@ def train(
     ] = False,
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:
-    """Train CIFF-Net's three phases. The same command again resumes."""
+    """Train CIFF-Net's three phases, or a rival's. The same command again resumes."""
     from ciffnet.config import Config, parse_settings
     from ciffnet.reporting.tables import show_run
     from ciffnet.training import job
 
     flags = {"backbone": backbone, "weights": weights, "size": size, "batch_size": batch_size, "seed": seed}
+    flags["architecture"] = architecture
     chosen = parse_settings([*(settings or []), *([f"epochs={epochs}"] if epochs is not None else [])])
     chosen |= {
         k: v for k, v in (flags | {"shared_extractor": shared_extractor or None}).items() if v is not None

@@ -88,7 +88,7 @@ def _warp_one(image: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
         return tf.cast(before, tf.int32), (point - before)[..., None]
 
     (x, across), (y, down) = axis(matrix[:3]), axis(matrix[3:])
-    pixels = tf.reshape(image, (-1, 3))
+    pixels = tf.reshape(image, (size * size, -1))
     a, b, c, d = (tf.gather(pixels, y * size + x + step) for step in (0, 1, size, size + 1))
     top, bottom = a + (b - a) * across, c + (d - c) * across
     return top + (bottom - top) * down

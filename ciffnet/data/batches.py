@@ -8,6 +8,7 @@ A batch has P primaries and, where there is context, a pool of C context images:
     context_label           (C,)
     index                   (P, slots)  each primary's places in the pool, or EMPTY
     slot                    (P,)  in patient groups, each primary's own place in the pool
+    partner, partner_view, partner_label   (P,)  in pairs, the other image
 """
 
 from collections.abc import Sequence
@@ -55,6 +56,25 @@ def single_images(rows: np.ndarray, labels: np.ndarray, config: Config, rng: Rng
         {"primary": p, "primary_view": v, "label": labels[p].astype(np.float32), "real": r.astype(np.float32)}
         for p, v, r in zip(picked, views, real, strict=True)
     ]
+
+
+def pairs(rows: np.ndarray, labels: np.ndarray, config: Config, rng: Rng) -> list[Batch]:
+    """Each image with a random partner, which in every second pair is of the other class.
+
+    Either may come first, so that both places see the same share of positives.
+    """
+    batches, classes = single_images(rows, labels, config, rng), [rows[labels[rows] == y] for y in (0, 1)]
+    for number, batch in enumerate(batches):
+        size = len(batch["primary"])
+        wanted = labels[batch["primary"]] ^ (np.arange(size) + number) % 2
+        both = np.array([batch["primary"], np.choose(wanted, [rng.choice(one, size) for one in classes])])
+        first, second = rng.permuted(both, axis=0)
+        batch |= {"primary": first, "partner": second, "partner_view": random_views(rng, size)}
+        batch |= {
+            "label": labels[first].astype(np.float32),
+            "partner_label": labels[second].astype(np.float32),
+        }
+    return batches
 
 
 def random_siblings(rows: np.ndarray, table: pd.DataFrame, count: int, rng: Rng) -> np.ndarray:

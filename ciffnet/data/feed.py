@@ -38,7 +38,7 @@ def feed(
             rest = {
                 k: tf.constant(v)
                 for k, v in part.items()
-                if k.removesuffix("_view") not in ("primary", "context")
+                if k.removesuffix("_view") not in ("primary", "context", "partner")
             }
             loaded.append(inputs | rest)
         return loaded

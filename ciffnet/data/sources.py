@@ -1,5 +1,6 @@
 """Model inputs by row number: images or vectors from records, or arrays from a cache."""
 
+import io
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -19,12 +20,18 @@ class Source(Protocol):
         """One input for each row, in the view of that number. View 0 is the plain image."""
 
 
+def _located(sets: Sequence[Records], rows: np.ndarray) -> list[tuple[Records, int]]:
+    """Each row's record set and its place there. BLACK stays as it is."""
+    starts = np.cumsum([0, *map(len, sets)])
+    owners = np.maximum(np.searchsorted(starts, rows, side="right") - 1, 0)
+    return [(sets[owner], row - starts[owner]) for row, owner in zip(rows, owners, strict=True)]
+
+
 class Images:
     """The images of several record sets, numbered in a row. Only the batch in hand is in memory."""
 
     def __init__(self, sets: Sequence[Records], size: int, config: Config) -> None:
         self.sets, self.size, self.config = sets, size, config
-        self._starts = np.cumsum([0, *map(len, sets)])
         sizes = {records.manifest.size for records in sets}
         self._stored = sizes.pop() if len(sizes) == 1 else None
         self._black = pixels.encode(Image.new("RGB", (self._stored or size,) * 2))
@@ -56,13 +63,8 @@ class Images:
         return np.array([self.known_checksums[row] for row in rows.tolist()], np.int64)
 
     def _jpegs(self, rows: np.ndarray) -> tf.Tensor:
-        owners = np.searchsorted(self._starts, rows, side="right") - 1
-        return tf.constant(
-            [
-                self._black if row == BLACK else self.sets[owner].jpeg(row - self._starts[owner])
-                for row, owner in zip(rows, owners, strict=True)
-            ]
-        )
+        located = _located(self.sets, rows)
+        return tf.constant([self._black if row == BLACK else records.jpeg(row) for records, row in located])
 
     def _decode(self, jpegs: tf.Tensor) -> tf.Tensor:
         def one(jpeg: tf.Tensor) -> tf.Tensor:
@@ -78,6 +80,22 @@ class Images:
             jpegs,
             fn_output_signature=tf.int64,
         )
+
+
+class WithMasks:
+    """A source's images with their masks, from 0 to 1, as a fourth channel. Both get the same warp."""
+
+    def __init__(self, source: Source, sets: Sequence[Records], config: Config) -> None:
+        self.source, self.sets, self.config, self.size = source, sets, config, config.size or 0
+        self._warp = tf.function(augment.warp, autograph=False, reduce_retracing=True)
+
+    def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
+        stored = (Image.open(io.BytesIO(records.mask(row))) for records, row in _located(self.sets, rows))
+        masks = np.array([one.resize((self.size,) * 2, Image.Resampling.BILINEAR) for one in stored])
+        with tf.device("CPU:0"):
+            matrices = augment.transforms(views, self.size, self.config)
+            warped = self._warp(masks[..., None] / np.float32(255), matrices)
+            return tf.concat([self.source.take(rows, views), warped], axis=-1)
 
 
 class Arrays:

@@ -1,7 +1,7 @@
 """Which rows a fold trains on, validates on and reports. It does not depend on a run's seed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -91,6 +91,19 @@ def _usable_extra(records: Records, extra: Records, unseen: np.ndarray) -> tuple
             f"{leakage.tally(reasons)}"
         )
     return usable, " ".join([f"{remark}.", *overlap.caveats])
+
+
+def with_masks(split: Split, table: pd.DataFrame) -> Split:
+    """The rows that have masks. If the held-out fold has none, a tenth of the training rows' stand in."""
+    masked = table["mask_hash"].to_numpy() != ""
+    train, validation, held_out = (
+        rows[masked[rows]] for rows in (split.single_images, split.validation, split.held_out)
+    )
+    if not len(held_out) and len(train):
+        group = table.iloc[train].groupby(["source", "group"]).ngroup().to_numpy()
+        kept = (balanced_split(group, table["target"].to_numpy()[train], 10, 0) > 0) | (group.max() == 0)
+        train, held_out = train[kept], train[~kept]
+    return replace(split, single_images=train, validation=validation, held_out=held_out)
 
 
 def describe(split: Split, records: Records) -> pd.DataFrame:

@@ -32,6 +32,8 @@ def _fit(run: Run, chosen: Mapping[int, int], sensitivity: float) -> Calibration
 
 def store_calibration(run: Run) -> None:
     """For the models that `predict` and `export` use by default."""
+    if not any(run.scores(fold, run.last_phase(fold)) for fold in run.folds):
+        return
     chosen = run.trained()
     if fitted := _fit(run, chosen, run.config.sensitivity):
         write_json(run.calibration, fitted._asdict() | {"folds": run.describe(chosen)})

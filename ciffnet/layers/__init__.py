@@ -6,6 +6,7 @@ from ciffnet.layers.cbam import CBAM
 from ciffnet.layers.ccff import CCFF
 from ciffnet.layers.cff import CFF
 from ciffnet.layers.contrast import Contrast
+from ciffnet.layers.gain import Gain
 from ciffnet.layers.gather_context import GatherContext
 from ciffnet.layers.input_scaling import InputScaling
 from ciffnet.layers.mksa import MKSA
@@ -14,8 +15,9 @@ from ciffnet.layers.sa import SA
 from ciffnet.layers.se import SE
 from ciffnet.layers.standardise import Standardise
 from ciffnet.layers.summarise import Summarise
+from ciffnet.layers.zoom import Zoom
 
 __all__ = [
     "BFF", "BFU", "CBAM", "CCFF", "CFF", "MKSA", "SA", "SE",
-    "Contrast", "GatherContext", "InputScaling", "PatchGrid", "Standardise", "Summarise",
+    "Contrast", "Gain", "GatherContext", "InputScaling", "PatchGrid", "Standardise", "Summarise", "Zoom",
 ]  # fmt: skip

@@ -18,6 +18,7 @@ def new_network(phase: int | None, settings: dict[str, Any]) -> Network:
     backbone, spec = fetch_configured(config)
     backbone.trainable = not config.freeze_backbone
     network = architecture(architecture.with_defaults(config), spec, backbone)
+    network.pretrained = backbone.get_weights if config.weights != "none" else None
     for _ in network.stages[:phase]:
         network.grow()
     return network

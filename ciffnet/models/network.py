@@ -8,8 +8,9 @@ import keras
 from ciffnet.config import Config
 from ciffnet.layers.base import Tensor
 from ciffnet.models.backbone_spec import BackboneSpec
+from ciffnet.models.backbones import rebuild_backbone
 from ciffnet.models.stage import Stage
-from ciffnet_support.errors import InputError
+from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import metadata
 
 
@@ -20,17 +21,25 @@ def mean_probability(logits: Sequence[Tensor]) -> Tensor:
     return positive - negative
 
 
+def is_backbone(part: str) -> bool:
+    return part.endswith("backbone")
+
+
 class Network:
     """One model's parts, by name. An architecture is a subclass that defines `stages_for`.
 
     An image passes through `backbone` and `neck` to a feature vector, and `classify` turns vectors into
     logits. Context images use `context_backbone` and `context_neck`, where a stage has added those.
-    A frozen backbone may be left out (None) where its feature maps are cached.
+    A frozen backbone may be left out (None) where its feature maps are cached. A stage may add more
+    backbones, under names that end in `backbone`.
     """
+
+    unsupported: tuple[str, ...] = ()  # settings that must keep their defaults
 
     def __init__(self, config: Config, spec: BackboneSpec, backbone: keras.Model | None) -> None:
         self.config, self.spec, self.stages, self.phase = config, spec, self.stages_for(config), 0
         self.parts: dict[str, keras.Model] = {"backbone": backbone} if backbone is not None else {}
+        self.pretrained: Callable[[], list[Any]] | None = None  # gives a further backbone's first weights
 
     @staticmethod
     def stages_for(config: Config) -> list[Stage]:
@@ -44,6 +53,10 @@ class Network:
     @classmethod
     def with_defaults(cls, config: Config) -> Config:
         """The config with a number of epochs and a learning rate for each stage."""
+        if changed := [key for key in cls.unsupported if getattr(config, key) != getattr(Config(), key)]:
+            raise InputError(
+                f"{config.architecture} trains on images, and has no use for {listing(changed)}."
+            )
         stages = cls.stages_for(config)
         defaults = {"epochs": [s.epochs for s in stages], "learning_rates": [s.learning_rate for s in stages]}
         for key in defaults:
@@ -60,6 +73,19 @@ class Network:
         self.phase += 1
         if self.stage.build:
             self.stage.build(self)
+
+    def add(self, name: str, inputs: Any, outputs: Any) -> None:
+        self.parts[name] = keras.Model(inputs, outputs, name=name)
+
+    def add_backbone(self, name: str) -> None:
+        """Another backbone, as the first was before any training."""
+        self.parts[name] = rebuild_backbone(self.spec, name)
+        if self.pretrained:
+            self.parts[name].set_weights(self.pretrained())
+
+    @property
+    def trains_a_backbone(self) -> bool:
+        return any(map(is_backbone, self.trained_parts))
 
     @property
     def stage(self) -> Stage:

@@ -9,6 +9,7 @@ import numpy as np
 from ciffnet.config import Config, Scope
 from ciffnet.layers.base import Tensor
 from ciffnet.models.loss import ClassWeights, lesion_loss
+from tfrecords_tools.labels import Positive
 
 
 class TrainingSet(NamedTuple):
@@ -20,6 +21,7 @@ class TrainingSet(NamedTuple):
     weights: np.ndarray  # in the loss
     groups: np.ndarray  # rows that no split may part
     positive_share: float  # of the loss
+    positive: Positive
 
 
 def primary_loss(
@@ -35,12 +37,19 @@ class Stage:
     Attributes:
         batches: "images" are shuffled across patients, and include `--extra`. "cached features" are those
             of the extractor as the earlier stages left it. "patient groups" are images of whole patients.
+            "pairs" are "images", each with a `partner`.
         trains: The names of the parts that learn. Those that the network lacks are passed over.
             With none, the stage repeats the result of the one before it.
         epochs, learning_rate: The defaults.
         build: Adds this stage's parts to the network.
         start: Sets the network's weights from the training set, before the first epoch.
         restart: Takes its place where the weights come from a run that is being fine-tuned.
+        forward: The outputs in training, from the network, the batch and the call for backbones. By default
+            they are those of `encode` and then `classify`.
+        segment: Mask logits, from the network, images and the call for backbones. A stage with this trains on
+            the rows that have masks, which are its images' fourth channel, and is judged by Dice.
+        scores: False while the network cannot score a lesion yet.
+        learns_input: Whether something before a backbone learns, and so needs the gradient of its input.
         loss: Each primary's loss, from the config, the batch, the network's outputs and the class weights.
         uses_context: Whether `classify` takes the primary's siblings from this stage on.
         rate_factors: Factors on the learning rate, by part.
@@ -49,7 +58,7 @@ class Stage:
         reads: The scopes of the settings that affect it, besides those that affect every stage.
     """
 
-    batches: Literal["images", "cached features", "patient groups"]
+    batches: Literal["images", "pairs", "cached features", "patient groups"]
     trains: tuple[str, ...]
     epochs: int
     learning_rate: float
@@ -57,11 +66,20 @@ class Stage:
     start: Callable[[Any, TrainingSet], None] | None = None
     loss: Callable[..., Tensor] = primary_loss
     restart: Callable[[Any, TrainingSet], None] | None = None
+    forward: Callable[..., dict[str, Tensor]] | None = None
+    segment: Callable[..., Tensor] | None = None
+    scores: bool = True
+    learns_input: bool = False
     uses_context: bool = False
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     warmup_epochs: int = 0
     needs: tuple[str, ...] = ()
     reads: tuple[Scope, ...] = ()
+
+    @property
+    def whole_patients(self) -> bool:
+        """Whether it trains on the records' patients, and not on single images with `--extra`."""
+        return self.batches in ("cached features", "patient groups")
 
     def settings(self, config: Config) -> list[str]:
         """The settings that decide this stage's result, and that no resumed run may change."""

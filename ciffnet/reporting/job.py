@@ -17,7 +17,7 @@ from ciffnet.reporting.external import score_external
 from ciffnet.reporting.tables import OPTIMISTIC
 from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
-from ciffnet.runs.results import baseline_predictions, control_predictions, models_of
+from ciffnet.runs.results import baseline_predictions, control_predictions, dice_of, models_of
 from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
@@ -166,6 +166,7 @@ def _about_run(run: Run, rows: pd.DataFrame) -> dict[str, Any]:
     means = first[["training_auc", "auc"]].astype(float).mean().replace(np.nan, None)
     return {
         "models": {name: fold_aucs(frame) for name, frame in models_of(run).items()},
+        "segmentation": dice_of(run),
         "phase_1_fit": {"training_auc": means["training_auc"], "held_out_auc": means["auc"]},
     }
 

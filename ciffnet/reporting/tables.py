@@ -9,7 +9,7 @@ from ciffnet.evaluation.metrics import MEASURES, shown
 from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.runs.folder import Run
-from ciffnet.runs.results import models_of
+from ciffnet.runs.results import dice_of, models_of
 from ciffnet_support.errors import counted
 from ciffnet_support.terminal import is_brief, say, show_table
 
@@ -61,7 +61,10 @@ def tables_of(result: Result) -> dict[str, Table]:
         title = (
             "Phase 1's AUC, mean over folds. The wider the gap, the fewer errors phase 2 sees to learn from."
         )
-        found["fit"] = Table(["on its training images", "held out"], [fit], title)
+        found["fit"] = Table(
+            ["on its training images", "held out"], [fit] * any(result["phase_1_fit"].values()), title
+        )
+        found["segmentation"] = _dice(result["segmentation"])
     found["controls"] = _controls(result)
     sizes = [[one["images"], bounded(one)] for one in result.get("context_sizes", [])]
     found["context_sizes"] = Table(["most context images", "AUC"], sizes, "AUC by the amount of context")
@@ -115,6 +118,11 @@ def _thresholds(result: Result) -> Table:
     measures = ["accuracy", "sensitivity", "specificity"]
     rows = [[name, *(shown(point[m]) for m in measures)] for name, point in points.items() if point]
     return Table(["threshold", *measures], rows, "Yes-or-no calls")
+
+
+def _dice(found: list[Result]) -> Table:
+    rows = [[f"phase {one['phase']}", one["fold"], one["masks"], shown(one["dice"])] for one in found]
+    return Table(["segmenter", "fold", "held-out masks", "mean Dice"], rows, "Segmentation")
 
 
 def _calls(calls: Result | None) -> Table:
@@ -204,6 +212,8 @@ OPTIMISTIC = "These figures are optimistic: the epoch was chosen on the reported
 
 def show_run(run: Run) -> None:
     aucs = {name: fold_aucs(frame) for name, frame in models_of(run).items()}
-    show_table(*auc_table(aucs), f"Out-of-fold AUC of {run.path}")
+    for table in Table(*auc_table(aucs), f"Out-of-fold AUC of {run.path}"), _dice(dice_of(run)):
+        if table.rows:
+            show_table(*table)
     if run.config.monitor == "fold":
         say(OPTIMISTIC)

@@ -181,6 +181,10 @@ class Run:
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}") from None
 
+    def scores(self, fold: int, phase: int) -> bool:
+        """Whether a phase has finished with a model that scores lesions, which a segmenter alone does not."""
+        return bool((summary := self.summary(fold, phase)) and summary.get("scores", True))
+
     def last_phase(self, fold: int) -> int:
         """The last finished phase, or 0."""
         last = max((phase for phase in self.phases if self.summary(fold, phase)), default=0)
@@ -200,7 +204,11 @@ class Run:
         if not chosen:
             have = listing(f"fold {k} up to phase {n}" for k, n in last.items() if n) or "nothing yet"
             raise InputError(f"{self.path} has not trained fold {fold} to phase {phase or 1}. It has {have}.")
-        return chosen
+        if not (scoring := {k: n for k, n in chosen.items() if self.scores(k, n)}):
+            raise InputError(
+                f"In {self.path}, {describe_choice(chosen)} only segments. A later phase gives scores."
+            )
+        return scoring
 
     def describe(self, chosen: Mapping[int, int]) -> list[dict[str, Any]]:
         """What identifies the models that `trained` chose."""
@@ -235,7 +243,7 @@ class Run:
 
     def predictions(self, phase: int) -> pd.DataFrame:
         """The out-of-fold predictions of the folds that have finished `phase`. `target` is the score."""
-        return self.out_of_fold({fold: phase for fold in self.folds if self.summary(fold, phase)})
+        return self.out_of_fold({fold: phase for fold in self.folds if self.scores(fold, phase)})
 
     def out_of_fold(self, chosen: Mapping[int, int]) -> pd.DataFrame:
         done = [self.read_predictions(self.phase(k, n) / PREDICTIONS, [k]) for k, n in chosen.items()]

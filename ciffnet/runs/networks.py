@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from ciffnet.models import architectures
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.backbones import fetch_configured, freeze_statistics, rebuild_backbone
-from ciffnet.models.network import Network
+from ciffnet.models.network import Network, is_backbone
 from ciffnet.runs import weights
 from ciffnet.runs.folder import WEIGHTS, Run, lock_path
 from ciffnet_support.atomic import write_json
@@ -111,7 +111,7 @@ def inherit(network: Network, run: Run, fold: int) -> bool:
                 now = network.parts[twin].get_weights()
                 values = [own + (new - old) for own, new, old in zip(values, now, of(twin), strict=True)]
             part.set_weights(values)
-        if name in stored and name.endswith("backbone"):
+        if name in stored and is_backbone(name):
             freeze_statistics(part)  # New statistics would shift the features under all that follows.
     return bool(stored & network.trained_parts.keys() - earlier)
 

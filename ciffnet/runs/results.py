@@ -1,6 +1,7 @@
 """The out-of-fold predictions that a run holds: its own, its control's and its baselines'."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
@@ -33,6 +34,16 @@ def baseline_predictions(run: Run) -> dict[str, pd.DataFrame]:
     return {
         path.stem: run.read_predictions(path, run.folds) for path in sorted(run.baselines.glob("[!.]*.csv"))
     }
+
+
+def dice_of(run: Run) -> list[dict[str, Any]]:
+    """The mean Dice on held-out masks of each phase and fold that segments."""
+    found = ((n, k, run.summary(k, n) or {}) for n in run.phases for k in run.folds)
+    return [
+        {"phase": n, "fold": k, "masks": one["masks"], "dice": one["dice"]}
+        for n, k, one in found
+        if "dice" in one
+    ]
 
 
 def models_of(run: Run) -> dict[str, pd.DataFrame]:

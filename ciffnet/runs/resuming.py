@@ -251,7 +251,7 @@ def _continuing(old: Run, asked: Description) -> Description:
     advice = "Start a new --run; with --init-from it can keep this one's phase 1."
     _refuse_differences(old, asked.config, Config.names(resumable=False), advice)
     stages = architecture_of(old.config).stages_for(old.config)
-    detailed = old.config.metadata or any(stage.needs for stage in stages)
+    detailed = old.config.metadata or any(stage.needs or stage.segment for stage in stages)
     notes = [
         [(one.fingerprint, detailed and one.details_fingerprint) for one in (d.records, *d.extras)]
         for d in (old.description, asked)

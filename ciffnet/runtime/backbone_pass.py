@@ -23,6 +23,7 @@ class Plan(NamedTuple):
 
     recomputed: int = 0  # so many of the first blocks keep only their input, and run again for the gradient
     chunks: int = 1  # the batch passes in so many parts, and again for the gradient
+    to_input: bool = False  # in chunks, the gradient goes on to the images, as it always does otherwise
 
 
 class BackbonePass:
@@ -66,7 +67,7 @@ class BackbonePass:
         masks = {n: layer(ones, training=True) for n, layer in enumerate(self._depth_drops)}
         run = self._function(True, plan.recomputed)
         if plan.chunks > 1:
-            run = partial(self._in_chunks, run, plan.chunks)
+            run = partial(self._in_chunks, run, plan)
         maps, changed = run(self._read(), images, masks)
         for n, value in changed.items():
             self.variables[n].assign(value)
@@ -119,7 +120,7 @@ class BackbonePass:
         return x
 
     def _in_chunks(
-        self, run: Callable[..., Any], chunks: int, values: Values, images: tf.Tensor, masks: Values
+        self, run: Callable[..., Any], plan: Plan, values: Values, images: tf.Tensor, masks: Values
     ) -> tuple[tf.Tensor, Values]:
         """Encode without a tape. For the gradient, encode each chunk again and pass it its maps' gradient.
 
@@ -128,14 +129,15 @@ class BackbonePass:
         learnt = [n for n, variable in enumerate(self.variables) if variable.trainable]
         state = {n: value for n, value in values.items() if not self.variables[n].trainable}
         seeds = {n: value for n, value in state.items() if not value.dtype.is_floating}
-        count, changed = tf.shape(images)[0], {}
+        count, chunks, changed = tf.shape(images)[0], plan.chunks, {}
 
         def part(batch: tf.Tensor, chunk: tf.Tensor) -> tf.Tensor:
             return batch[chunk * count // chunks : (chunk + 1) * count // chunks]
 
         def encode(chunk: tf.Tensor, weights: Any, seeds: Values) -> tuple[tf.Tensor, Values]:
-            given = state | seeds | dict(zip(learnt, weights, strict=True))
-            return run(given, part(images, chunk), {n: part(mask, chunk) for n, mask in masks.items()})
+            given = state | seeds | dict(zip(learnt, weights, strict=False))
+            pixels = part(weights[-1] if plan.to_input else images, chunk)
+            return run(given, pixels, {n: part(mask, chunk) for n, mask in masks.items()})
 
         def loop(step: Callable[..., tuple[Any, ...]], *start: Any) -> Any:
             body = lambda chunk, *carried: (chunk + 1, *step(chunk, *carried))  # noqa: E731
@@ -169,7 +171,7 @@ class BackbonePass:
             changed.update({n: last_seeds[n] if n in seeds else state[n] + moves[n] for n in moved})
             return tf.ensure_shape(done.concat(), (images.shape[0], *shape[1:])), gradient
 
-        return whole(*(values[n] for n in learnt)), changed
+        return whole(*(values[n] for n in learnt), *[images] * plan.to_input), changed
 
 
 @tf.custom_gradient

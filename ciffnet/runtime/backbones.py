@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from ciffnet.config import Config
-from ciffnet.models.network import Network
+from ciffnet.models.network import Network, is_backbone
 from ciffnet.runtime.backbone_pass import BackbonePass, Plan
-from ciffnet.runtime.memory import Choice, Footprint, Load
+from ciffnet.runtime.memory import Choice, Footprint, Load, made_values
 
 
 class BackboneCalls:
@@ -27,9 +27,11 @@ class BackboneCalls:
 
     def fit_in_memory(self, network: Network, passes: Sequence[int]) -> Choice:
         """Choose the plan for a step in which each device makes `passes` of so many images."""
-        load = Load(tuple(passes), sum(part.count_params() for part in network.parts.values()))
+        heads = [part for name, part in network.trained_parts.items() if not is_backbone(name)]
+        weights = sum(part.count_params() for part in network.parts.values())
+        load = Load(tuple(passes), weights, sum(map(made_values, heads)))
         value_bytes = 4 if self.config.precision == "float32" else 2
         backbone = self.pass_of(network.parts["backbone"])
         choice = Footprint(backbone, value_bytes).choose_plan(load, float(self.config.memory_gb))
-        self.plan = choice.plan
+        self.plan = choice.plan._replace(to_input=network.stage.learns_input)
         return choice

@@ -27,6 +27,7 @@ class Load(NamedTuple):
 
     passes: tuple[int, ...]  # the images of each backbone pass that needs a gradient
     weights: int  # the number of weights in the whole network
+    head_values: int = 0  # that the other learning parts make for each image, which no plan saves
 
 
 class Choice(NamedTuple):
@@ -54,7 +55,7 @@ class Footprint:
     def peak_gb(self, load: Load, plan: Plan) -> float:
         at_once = sum(math.ceil(images / plan.chunks) for images in load.passes)
         fixed = _PROCESS_BYTES + 4 * _WEIGHT_COPIES * load.weights
-        batches = _BATCH_COPIES * self.image * sum(load.passes)
+        batches = (_BATCH_COPIES * self.image + 4 * _SLACK * load.head_values) * sum(load.passes)
         return (fixed + batches + _SLACK * at_once * self.per_image(plan.recomputed)) / 1e9
 
     def choose_plan(self, load: Load, memory_gb: float) -> Choice:
@@ -66,6 +67,13 @@ class Footprint:
             f"Training needs about {gb:.1f} GB even with one image at a time, and memory_gb is "
             f"{memory_gb:g}. Raise it if the device has more, or choose a smaller --backbone or --size."
         )
+
+
+def made_values(model: keras.Model) -> int:
+    """How many values per image all the calls in a model give."""
+    # Keras has no public way to list the calls in a model, and a layer may be called several times.
+    calls = (call for level in model._nodes_by_depth.values() for call in level)
+    return sum(math.prod(side or 1 for side in made.shape[1:]) for call in calls for made in call.outputs)
 
 
 def _by_speed(blocks: int, images: int, learns_statistics: bool) -> Iterator[Plan]:

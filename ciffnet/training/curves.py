@@ -15,6 +15,8 @@ def plot_history(
     panels = {"Loss": {"loss": "training", "val_loss": validation}, "AUC": {"val_auc": validation}}
     if monitor == "train":
         panels = {"Loss": {"loss": "training"}}
+    elif history and "val_auc" not in history[0]:
+        panels = {"Loss": {"loss": "training", "val_loss": f"1 − Dice, {validation}"}}
     panels["Learning rate"] = {"learning_rate": ""}
     figure = Figure(figsize=(3.6 * len(panels), 3.2))
     figure.subplots_adjust(left=0.1, right=0.98, top=0.82, bottom=0.16, wspace=0.35)

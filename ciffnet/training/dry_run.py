@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from ciffnet.data import cache
-from ciffnet.data.sources import Source, stored_inputs
-from ciffnet.data.splits import Split, all_rows
+from ciffnet.data.sources import Source, WithMasks, stored_inputs
+from ciffnet.data.splits import Split, all_rows, with_masks
 from ciffnet.models import architectures
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.backbones import fetch_configured
@@ -77,18 +77,26 @@ def estimate(
         source, disk = Zeros(shape), np.dtype(dtype).itemsize * views * len(table) * int(np.prod(shape))
         lines.append(["cache, for all folds", "", "", "", clock(seconds), f"{disk / 1e9:.2f}"])
     calls = cluster.backbone_calls(config)
-    encoding = seconds_per_image(lambda x: encode_all([network], x, calls)[0])
+    encoding = 0.0
     for phase, epochs in enumerate(config.epochs[:last], 1):
         note(f"Timing phase {phase}.")
         with cluster.strategy.scope(), precision(config.precision):
             while network.phase < phase:
                 network.grow()
-        rows, cached = training_rows(network.stage, split), network.stage.batches == "cached features"
-        task = Task(network, Zeros((network.features,)) if cached else source, rows, table, cluster)
+        stage, inputs = network.stage, source
+        if stage.scores and not (encoding and stage.whole_patients):
+            encoding = seconds_per_image(lambda x: encode_all([network], x, calls)[0]) / len(
+                network.extractors
+            )
+        rows, cached = training_rows(stage, split), stage.batches == "cached features"
+        if stage.segment:
+            rows, inputs = (
+                with_masks(split, table).single_images,
+                WithMasks(source, [records, *extras], config),
+            )
+        task = Task(network, Zeros((network.features,)) if cached else inputs, rows, table, cluster)
         encoded = (1 if cached else epochs) * len(split.validation) + len(split.held_out)
-        encoded += views * len(rows) * cached + min(len(rows), _TRAINING_SAMPLE) * (
-            network.stage.batches == "images"
-        )
+        encoded += views * len(rows) * cached + min(len(rows), _TRAINING_SAMPLE) * (not stage.whole_patients)
         start, epoch = _epoch_seconds(task) if epochs else (0, 0)
         took = start + epochs * epoch + encoded * len(network.extractors) * encoding
         # The weights, and a checkpoint with them, Adam's two moments and the best epoch's weights.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ciffnet.config import Config, read_settings
 from ciffnet.data.diagnoses import has_diagnoses
-from ciffnet.data.splits import describe, make_split
+from ciffnet.data.splits import all_rows, describe, make_split, with_masks
 from ciffnet.evaluation.operating_point import store_calibration
 from ciffnet.runs import fine_tuning, folder, resuming
 from ciffnet.runs.folder import Run
@@ -47,7 +47,10 @@ def train(
     Any setting may be given as a keyword, and overrides the `config` file. `callbacks` are Keras
     callbacks, to which each phase is one `fit` of the whole model.
     """
-    settings = read_settings(Path(config) if config else None) | settings
+    if config:
+        known = resuming.existing(Path(run)) or (Run(fine_tune) if fine_tune else None)
+        architecture = settings.get("architecture") or (known.config.architecture if known else None)
+        settings = read_settings(Path(config), architecture) | settings
     Config().updated(settings)  # A bad setting is named before anything is opened.
     path, source = Path(run), Run(init_from) if init_from else None
     parent = Run(fine_tune) if fine_tune else None
@@ -63,7 +66,7 @@ def train(
     last = max(folder.choose(phase, planned.phases, "--phase"))
     starts = fine_tuning.choose_starts(planned, parent, main, folds) if parent else {}
     control_from = _control_origin(planned) if controls and _uses_context(planned.config, last) else None
-    _require_annotations(planned.config, [main, *more])
+    _require_annotations(planned.config, main, more, folds)
     if dry_run:
         return _dry_run(planned, main, more, folds, last)
     chief, workers = role()
@@ -111,9 +114,21 @@ def _uses_context(config: Config, phases: int) -> bool:
     return any(stage.uses_context for stage in resuming.architecture_of(config).stages_for(config)[:phases])
 
 
-def _require_annotations(config: Config, sets: Sequence[Records]) -> None:
-    needs = {need for stage in resuming.architecture_of(config).stages_for(config) for need in stage.needs}
-    if "diagnosis" in needs and not any(has_diagnoses(one.rows) for one in sets):
+def _require_annotations(
+    config: Config, records: Records, extras: Sequence[Records], folds: Sequence[int]
+) -> None:
+    stages, sets = resuming.architecture_of(config).stages_for(config), [records, *extras]
+    for fold in folds if any(stage.segment for stage in stages) else ():
+        if not len(
+            with_masks(make_split(records, extras, fold, config), all_rows(records, extras)).single_images
+        ):
+            raise InputError(
+                f"This model learns from lesion masks, and fold {fold} has none to train on. Prepare the "
+                "records into a new folder with --masks, or add --extra records that have them."
+            )
+    if any("diagnosis" in stage.needs for stage in stages) and not any(
+        has_diagnoses(one.rows) for one in sets
+    ):
         raise InputError(
             "This model learns from diagnoses, and the records have none but their labels. Prepare them into "
             "a new folder from a table with a diagnosis column, or add --extra records that have them."

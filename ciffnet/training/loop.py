@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from ciffnet.models.network import is_backbone
 from ciffnet.runs import weights
 from ciffnet.training.tasks import Task
 from ciffnet_support.errors import InputError, RunError
@@ -125,7 +126,7 @@ class Loop:
     def _variables(self) -> weights.Variables:
         """With the optimiser's, and dropout's seeds, which also move in parts that do not learn."""
         network = self.task.network
-        parts = {name: part for name, part in network.parts.items() if not name.endswith("backbone")}
+        parts = {name: part for name, part in network.parts.items() if not is_backbone(name)}
         return weights.named(parts | network.trained_parts, seeds=True) | self.step.state()
 
     def _save(self) -> None:

@@ -15,7 +15,7 @@ from ciffnet.data.diagnoses import allowed_classes
 from ciffnet.data.feed import Shard, feed
 from ciffnet.data.sources import Source
 from ciffnet.data.splits import Split
-from ciffnet.models.network import Network
+from ciffnet.models.network import Network, is_backbone
 from ciffnet.models.stage import Stage
 from ciffnet.runtime.cluster import Cluster
 from ciffnet.runtime.scoring import metadata_of
@@ -26,7 +26,7 @@ from tfrecords_tools.labels import Positive
 
 
 def training_rows(stage: Stage, split: Split) -> np.ndarray:
-    return split.single_images if stage.batches == "images" else split.train
+    return split.train if stage.whole_patients else split.single_images
 
 
 class Task:
@@ -54,13 +54,16 @@ class Task:
             table["target"].to_numpy(),
         )
         self.config, self.calls = config, cluster.backbone_calls(config)
-        self.class_weights = class_weights(labels[rows], config, sampled=kind != "patient groups")
+        partners = np.arange(len(rows) * (kind == "pairs")) % 2  # Half of them are positive.
+        self.class_weights = class_weights(
+            np.append(labels[rows], partners), config, kind != "patient groups"
+        )
         self.roles = ["primary", "context"] if network.uses_context else ["primary"]
         images = {"primary": config.batch_size, "context": config.batch_size * config.context}
         self.mixes = bool(config.mixup) and kind == "images"
         self.metadata = metadata_of(table, config)
         self.per_row: Batch = {}
-        if kind == "images" and (config.extra_weights or config.align_sources):
+        if not network.stage.whole_patients and (config.extra_weights or config.align_sources):
             self.per_row["weight"] = source_weights(rows, table, config)
         if "diagnosis" in network.stage.needs:
             self.per_row["diagnosis"] = allowed_classes(table, positive)
@@ -74,12 +77,13 @@ class Task:
             self._draw = partial(batches.packed_groups, rows, table, shape, config)
         elif network.uses_context:
             self._draw = partial(batches.with_siblings, rows, table, config)
+        elif kind == "pairs":
+            self.roles, images["partner"] = ["primary", "partner"], config.batch_size
+            self._draw = partial(batches.pairs, rows, labels, config)
         else:
             self._draw = partial(batches.single_images, rows, labels, config)
         passes = [cluster.share(images[role]) for role in self.roles]
-        self.memory = (
-            self.calls.fit_in_memory(network, passes) if "backbone" in network.trained_parts else None
-        )
+        self.memory = self.calls.fit_in_memory(network, passes) if network.trains_a_backbone else None
 
     def batches(self, rng: np.random.Generator) -> list[Batch]:
         """Draw one epoch."""
@@ -96,12 +100,16 @@ class Task:
         return drawn
 
     def is_warm_up(self, epoch: int) -> bool:
-        return "backbone" in self.network.trained_parts and epoch < self.network.stage.warmup_epochs
+        return self.network.trains_a_backbone and epoch < self.network.stage.warmup_epochs
 
     def step(self, warm_up: bool = False) -> Step:
         network = self.network
-        parts = {name: p for name, p in network.trained_parts.items() if not (warm_up and name == "backbone")}
-        loss = partial(self._loss, self.calls.train if "backbone" in parts else self.calls.predict)
+        parts = {name: p for name, p in network.trained_parts.items() if not (warm_up and is_backbone(name))}
+
+        def through(backbone: keras.Model, images: tf.Tensor) -> tf.Tensor:
+            return (self.calls.train if backbone in parts.values() else self.calls.predict)(backbone, images)
+
+        loss = partial(self._loss, through)
         rate = self.config.learning_rates[network.phase - 1]
         return Step(self.cluster, parts, loss, rate, network.stage.rate_factors, self.config)
 
@@ -126,9 +134,12 @@ class Task:
                 "weight", 1.0
             )
 
-        pool = gather_pool(vectors("context")) if "context" in self.roles else None
-        primary = vectors("primary") if "primary" in self.roles else tf.gather(pool, shard["slot"])
-        outputs = network.classify(primary, pool, shard.get("index"), training=True)
+        if network.stage.forward:
+            outputs = network.stage.forward(network, shard, backbone_call)
+        else:
+            pool = gather_pool(vectors("context")) if "context" in self.roles else None
+            primary = vectors("primary") if "primary" in self.roles else tf.gather(pool, shard["slot"])
+            outputs = network.classify(primary, pool, shard.get("index"), training=True)
         if not self.mixes:
             return loss_on(shard)
         partners = {name: tf.roll(shard[name], 1, 0) for name in ("label", *self.per_row)}

@@ -16,8 +16,8 @@ from ciffnet.data.alignment import Aligned
 from ciffnet.data.batches import class_weights
 from ciffnet.data.cache import FeatureCache, cached_form, view_count
 from ciffnet.data.context import BLACK
-from ciffnet.data.sources import Arrays, Images, Source, stored_inputs
-from ciffnet.data.splits import Split, all_rows
+from ciffnet.data.sources import Arrays, Images, Source, WithMasks, stored_inputs
+from ciffnet.data.splits import Split, all_rows, with_masks
 from ciffnet.evaluation.metrics import auc, shown
 from ciffnet.models import architectures
 from ciffnet.models.network import Network
@@ -30,7 +30,7 @@ from ciffnet.runtime.scoring import Encoder
 from ciffnet.training.curves import plot_history
 from ciffnet.training.loop import Loop
 from ciffnet.training.tasks import Task, training_rows
-from ciffnet.training.validation import Validator
+from ciffnet.training.validation import MaskValidator, Validator
 from ciffnet_support.atomic import atomic_write, write_json, write_text
 from ciffnet_support.errors import RunError
 from ciffnet_support.terminal import note
@@ -126,50 +126,72 @@ class Trainer:
             )
             network = networks.load_network(self.run, fold, phase - 1)
             network.config = self.config
+            if self.config.weights != "none":
+                network.pretrained = lambda: networks.starting_backbone(self.run).get_weights()
             network.grow()
             inherited = networks.inherit(network, self.run, fold)
-        rows = training_rows(network.stage, split)
+        stage = network.stage
+        own = with_masks(split, self.table) if stage.segment else split
+        rows = training_rows(stage, own)
         if self.config.align_sources and rows.max() >= len(self.sets[0]):
             source = Aligned(source, np.union1d(rows, split.train), self.table)
         validator = Validator(network, self.cluster, source, self.images, self.table)
+        segmenter = None
+        if stage.segment:
+            source = WithMasks(source, self.sets, self.config)
+            segmenter = MaskValidator(network, stage.segment, self.cluster, source)
         task = self._start(network, fold, rows, source, validator, inherited)
-        validate = (lambda: validator.losses(split.validation)) if len(split.validation) else None
+        validate = (lambda: (segmenter or validator).losses(own.validation)) if len(own.validation) else None
+        monitor = split.monitor if validate else "train"
         loop = Loop(task, validate, fold, self.run.checkpoint(fold, phase))
         if task.memory and loop.epochs:
             note(f"{loop.label}: {task.memory.words}; about {task.memory.gb:.1f} GB at the peak.")
-        history = loop.run(self._whole_model(network) if callbacks else keras.Model(), callbacks)
+        history = loop.run(
+            self._whole_model(network) if callbacks and stage.scores else keras.Model(), callbacks
+        )
         arrays = weights.snapshot(loop.trained)
         digest = weights.digest(arrays)
         if len(set(self.cluster.exchange(int(digest[:15], 16)))) > 1:
             raise RunError(
                 f"{loop.label}: the workers' weights differ. Do they have the same flags and records?"
             )
-        predictions, attention = validator.out_of_fold(split.held_out, fold)
+        predictions, attention = validator.out_of_fold(split.held_out, fold) if stage.scores else (None, {})
         summary = {
             "epochs": loop.epochs,
             "epochs_trained": len(history),
             "chosen_epoch": loop.chosen_epoch,
-            "monitor": split.monitor,
-            "auc": auc(predictions["label"], predictions["target"]),
-            "training_auc": validator.training_auc(rows) if network.stage.batches == "images" else None,
+            "monitor": monitor,
+            "auc": None if predictions is None else auc(predictions["label"], predictions["target"]),
+            "training_auc": validator.training_auc(rows)
+            if stage.scores and not stage.whole_patients
+            else None,
             "replicas": self.cluster.replicas,
             **self.config.model_dump(include={"precision", "xla", "memory_gb"}),
             "memory_plan": task.memory.words if task.memory else None,
             "weights_digest": digest,
         }
+        found = [f"AUC {shown(summary['auc'], 4)}"] * stage.scores
+        if segmenter:
+            summary |= {
+                "dice": segmenter.dice(own.held_out),
+                "masks": len(own.held_out),
+                "scores": stage.scores,
+            }
+            found.append(f"Dice {shown(summary['dice'], 4)}")
         if self.cluster.chief:
             with atomic_write(self.run.phase(fold, phase)) as draft:
                 weights.save(draft / folder.WEIGHTS, arrays)
                 if attention:
                     weights.save(draft / folder.ATTENTION, attention)
-                write_text(draft / folder.PREDICTIONS, to_csv(predictions))
+                if predictions is not None:
+                    write_text(draft / folder.PREDICTIONS, to_csv(predictions))
                 write_text(draft / folder.HISTORY, to_csv(pd.DataFrame(history or {"epoch": []})))
-                plot_history(history, loop.label, loop.chosen_epoch, split.monitor, draft / folder.CURVES)
+                plot_history(history, loop.label, loop.chosen_epoch, monitor, draft / folder.CURVES)
                 write_json(draft / folder.SUMMARY, summary)
                 self.run.set_aside(fold, phase)
         self.cluster.exchange()
         note(
-            f"{loop.label} is done: epoch {loop.chosen_epoch} kept, held-out AUC {shown(summary['auc'], 4)}, "
+            f"{loop.label} is done: epoch {loop.chosen_epoch} kept, held-out {' and '.join(found)}, "
             f"weights {digest[:12]}."
         )
 
@@ -221,6 +243,7 @@ class Trainer:
                 * task.per_row.get("weight", np.ones(len(self.table)))[rows],
                 split_groups(self.table.iloc[rows]),
                 self.config.positive_share if balanced else labels.mean(),
+                self.sets[0].manifest.positive,
             )
             start(network, training)
         return task

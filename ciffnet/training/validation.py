@@ -1,7 +1,10 @@
 """Scoring a network in training: the validation loss, and the out-of-fold predictions with their controls."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 from scipy.special import expit
 
 from ciffnet.data.batches import class_weights
@@ -77,3 +80,26 @@ class Validator:
             siblings = np.where(index == EMPTY, EMPTY, rows[index])
             attention = {"rows": rows, "siblings": siblings, "weights": scores.attention}
         return folder.out_of_fold(self.table.iloc[rows], **columns), attention
+
+
+class MaskValidator:
+    """Judges a stage that segments by its mean Dice. `source` gives images with their masks."""
+
+    def __init__(
+        self, network: Network, segment: Callable[..., tf.Tensor], cluster: Cluster, source: Source
+    ) -> None:
+        calls = cluster.backbone_calls(network.config)
+
+        def dice(images: tf.Tensor) -> tf.Tensor:
+            found = tf.cast(segment(network, images[..., :3], calls.predict) > 0, tf.float32)
+            true = tf.round(images[..., 3])
+            shared, both = (tf.reduce_sum(x, (1, 2)) for x in (found * true, found + true))
+            return tf.where(both > 0, 2 * shared / both, 1)
+
+        self.encoder = Encoder(cluster, dice, source, network.config.batch_size)
+
+    def dice(self, rows: np.ndarray) -> float | None:
+        return float(self.encoder(rows, "Segmenting").mean()) if len(rows) else None
+
+    def losses(self, rows: np.ndarray) -> dict[str, float]:
+        return {"val_loss": 1 - (self.dice(rows) or 0)}

@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from ciffnet.config import Config, read_settings
+from ciffnet.config import RECIPES, Config, read_settings
 from ciffnet.runs.folder import Run
 from experiments import published, tables
 from experiments.study import Study
 
-CONFIGS = sorted((Path(tables.__file__).parent / "configs").glob("*.toml"))
+CONFIGS = sorted([*(Path(tables.__file__).parent / "configs").glob("*.toml"), *RECIPES.glob("*.toml")])
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)

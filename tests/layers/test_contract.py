@@ -21,6 +21,8 @@ CASES = {
     "CFF": ({"reduction": 2}, [SLOTS, PRESENT]),
     "CCFF": ({"width": 5, "bfus": 1}, [VECTORS, SLOTS, PRESENT]),
     "Contrast": ({}, [VECTORS, SLOTS, PRESENT]),
+    "Gain": ({}, [MAPS]),
+    "Zoom": ({}, [MAPS, MAPS[:, :4, :4, 0] ** 3]),
     "GatherContext": ({}, [VECTORS, np.array([[1, -1], [0, 1]], "int32")]),
     "InputScaling": ({"scale": [1, 2, 3], "offset": [0, 1, 0], "bgr": True}, [MAPS]),
     "PatchGrid": ({"side": 1}, [SLOTS]),

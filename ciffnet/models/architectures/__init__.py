@@ -1,10 +1,20 @@
 """The architectures that the setting `architecture` can name."""
 
+from ciffnet.models.architectures.ci_net import CiNet
 from ciffnet.models.architectures.ciff_net import CiffNet
+from ciffnet.models.architectures.l_cnn import LCnn
+from ciffnet.models.architectures.mb_dcnn import MbDcnn
+from ciffnet.models.architectures.taxonomies import Taxonomies
 from ciffnet.models.network import Network
 from ciffnet_support.errors import InputError, listing
 
-REGISTRY: dict[str, type[Network]] = {"ciff-net": CiffNet}
+REGISTRY: dict[str, type[Network]] = {
+    "ciff-net": CiffNet,
+    "ci-net": CiNet,
+    "taxonomies": Taxonomies,
+    "l-cnn": LCnn,
+    "mb-dcnn": MbDcnn,
+}
 
 
 def find(name: str) -> type[Network]:

@@ -80,6 +80,8 @@ def _add_classifier(network: Network) -> None:
     network.parts["classifier"] = build_classifier(network.vector_size, network.config)
     if network.config.diagnosis_weight:
         network.parts["diagnosis"] = build_diagnosis_head(network.parts["classifier"])
+    if "backbone" in network.parts and (network.config.probe or network.config.depths):
+        freeze_statistics(network.parts["backbone"])  # The classifier's scaling is measured with these.
 
 
 def _start_classifier(network: Network, training: TrainingSet) -> None:

@@ -1,0 +1,21 @@
+from keras import ops
+
+from ciffnet.layers.base import Module, Shape, Tensor, serialisable
+
+
+@serialisable
+class Gain(Module):
+    """Multiply by one learnt number that starts at 0, so that a new branch begins silent.
+
+    Shapes:
+        Any, unchanged.
+    """
+
+    def build(self, input_shape: Shape) -> None:
+        self.gain = self.add_weight((), "zeros", name="gain")
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.multiply(self.gain, inputs)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape

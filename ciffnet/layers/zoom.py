@@ -1,0 +1,40 @@
+from keras import ops
+
+from ciffnet.layers.base import Module, Shape, Tensor, serialisable
+
+_MARGIN = 0.1
+
+
+@serialisable
+class Zoom(Module):
+    """Enlarge to the whole frame the part of each image in which a class activation map stands out.
+
+    The box holds the cells that are further from the map's median than half of the furthest is, and a tenth
+    more. A flat map keeps the frame.
+
+    Shapes:
+        `images` `(batch, size, size, channels)` and `activation` `(batch, side, side)` give images.
+    """
+
+    def call(self, images: Tensor, activation: Tensor) -> Tensor:
+        side, size = activation.shape[1], images.shape[1]
+        ordered = ops.sort(ops.reshape(activation, (-1, side * side)), axis=1)
+        median = (ordered[:, side * side // 2] + ordered[:, (side * side - 1) // 2]) / 2
+        distance = ops.abs(activation - median[:, None, None])
+        inside = distance >= ops.max(distance, axis=(1, 2), keepdims=True) / 2
+        rows, columns = (self._sampling(ops.any(inside, axis=other), size) for other in (2, 1))
+        return ops.einsum("bywc,bxw->byxc", ops.einsum("byh,bhwc->bywc", rows, images), columns)
+
+    def _sampling(self, inside: Tensor, size: int) -> Tensor:
+        """Along one axis, each old pixel's bilinear weight in each new one."""
+        side = inside.shape[1]
+        cells, pixels = ops.arange(side, dtype=self.compute_dtype), ops.arange(size, dtype=self.compute_dtype)
+        low = ops.min(ops.where(inside, cells, side), axis=1, keepdims=True) / side
+        high = ops.max(ops.where(inside, cells + 1, 0), axis=1, keepdims=True) / side
+        margin = _MARGIN / 2 * (high - low)
+        low, high = ops.maximum(low - margin, 0), ops.minimum(high + margin, 1)
+        places = ops.clip(low * size + (pixels + 0.5) * (high - low) - 0.5, 0, size - 1)
+        return ops.relu(1 - ops.abs(places[..., None] - pixels))
+
+    def compute_output_shape(self, images_shape: Shape) -> Shape:
+        return images_shape

@@ -1,0 +1,148 @@
+"""Taxonomies (Barata, Celebi and Marques, 2020): an LSTM descends a tree of diagnoses, with attention."""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from ciffnet.config import Config
+from ciffnet.layers.base import Tensor
+from ciffnet.models.architectures import rival
+from ciffnet.models.architectures.rival import Rival, Tensors, Through
+from ciffnet.models.loss import ClassWeights
+from ciffnet.models.stage import Stage, TrainingSet
+from tfrecords_tools.diagnoses import CLASSES
+
+CHILDREN = {
+    "root": ("melanocytic", "other"),
+    "melanocytic": ("benign melanocytic", "malignant melanocytic"),
+    "other": ("other benign", "other malignant"),
+    "benign melanocytic": ("NV",),
+    "malignant melanocytic": ("MEL",),
+    "other benign": ("BKL", "DF", "VASC"),
+    "other malignant": ("BCC", "AKIEC"),
+}
+NODES = [child for children in CHILDREN.values() for child in children]
+LEAVES = [node for node in NODES if node not in CHILDREN]
+_LEVELS, _EMBEDDING, _REDUCTION = 3, 50, 8
+_NEVER = -1e4  # the log of a probability of 0
+
+
+def _path(node: str) -> list[str]:
+    """From the root, which it includes."""
+    return [*next((_path(parent) for parent, children in CHILDREN.items() if node in children), []), node]
+
+
+def _table(rows: list[list[bool]]) -> np.ndarray:
+    return np.array(rows, np.float32)
+
+
+_ON_PATH = _table([[node in _path(leaf) for node in NODES] for leaf in LEAVES])
+_OFFERED = _table([[_path(node)[-2] in _path(leaf) for node in NODES] for leaf in LEAVES])  # on the way to it
+_MALIGNANT = _table([["malignant" in _path(leaf)[2] for leaf in LEAVES]])[0]
+# The tree has no leaf for invasive squamous cell carcinoma, which joins its precursors.
+_LEAF_OF_CLASS = _table([[name.replace("SCC", "AKIEC") == leaf for leaf in LEAVES] for name in CLASSES])
+
+
+class Taxonomies(Rival):
+    """Its vector holds the log of each node's probability, given its parent."""
+
+    @staticmethod
+    def stages_for(config: Config) -> list[Stage]:
+        own = {"build": _add_decoder, "start": _mark_positives, "loss": path_loss, "needs": ("diagnosis",)}
+        return [rival.stage(config, "images", ("backbone", "neck", "classifier"), 120, 1e-6, **own)]
+
+    def extract(self, images: Tensor, through: Through, training: bool | None) -> Tensor:
+        return self.parts["neck"](through(self.parts["backbone"], images), training=training)
+
+    def classify(
+        self, primary: Tensor, context: Tensor = None, index: Tensor = None, training: bool | None = None
+    ) -> dict[str, Tensor]:
+        return super().classify(primary) | ({"nodes": primary} if training else {})
+
+
+def leaf_logs(nodes: Tensor) -> Tensor:
+    """The log of each leaf's probability, which is the product along its path."""
+    return ops.stack(
+        [sum(nodes[:, NODES.index(node)] for node in _path(leaf)[1:]) for leaf in LEAVES], axis=-1
+    )
+
+
+def path_loss(config: Config, batch: Tensors, outputs: Tensors, weights: ClassWeights) -> Tensor:
+    """The mean cross-entropy over levels. A row without a diagnosis says only benign or positive."""
+    label, allowed = batch["label"][:, None], ops.minimum(ops.matmul(batch["diagnosis"], _LEAF_OF_CLASS), 1)
+    diagnosed = ops.sum(batch["diagnosis"], axis=1, keepdims=True) == 1
+    known = ops.cast(ops.sum(allowed, axis=1, keepdims=True) == 1, "float32")
+    allowed = ops.where(diagnosed | (label == 1), allowed, 1 - _MALIGNANT)
+    # A diagnosis that is not in the tree leaves open every leaf that its label allows.
+    outside = ops.where(label == 1, _MALIGNANT, _table([[leaf != "MEL" for leaf in LEAVES]]))
+    allowed = ops.where(ops.sum(allowed, axis=1, keepdims=True) > 0, allowed, outside)
+    entropy = -ops.logsumexp(leaf_logs(outputs["nodes"]) + _NEVER * (1 - allowed), axis=1) / _LEVELS
+    offered = ops.exp(outputs["nodes"]) * ops.matmul(allowed, _OFFERED)
+    cosine = ops.sum(ops.normalize(offered) * ops.normalize(ops.matmul(allowed, _ON_PATH)), axis=1)
+    return (entropy + known[:, 0] * (1 - cosine)) * (weights[0] + (weights[1] - weights[0]) * batch["label"])
+
+
+class Decoder:
+    """The layers of one step down the tree, which all steps share."""
+
+    def __init__(self, maps: Tensor, units: int) -> None:
+        depth = maps.shape[-1]
+        self.maps = layers.Reshape((-1, depth), name="places")(maps)
+        mean, peak = ops.mean(self.maps, axis=1), ops.max(self.maps, axis=1)
+        self.start = [layers.Dense(units, "tanh", name=f"first_{name}")(mean) for name in ("output", "cell")]
+        squeeze = layers.Dense(max(depth // _REDUCTION, 1), "relu", name="squeeze")
+        self.squeezed = squeeze(mean) + squeeze(peak)
+        sizes = {"gate_state": self.squeezed.shape[-1], "gate": depth, "query": depth, "place": 1}
+        self.dense = {name: layers.Dense(size, name=name) for name, size in sizes.items()}
+        self.embed = layers.Dense(_EMBEDDING, use_bias=False, name="embed")
+        self.cell, self.drop = layers.LSTMCell(units, name="lstm"), layers.Dropout(0.5, name="drop")
+        self.nodes = layers.Dense(len(NODES), dtype="float32", name="nodes")
+
+    def step(self, state: list[Tensor], parent: str) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The log-probabilities of `parent`'s children, the new state, and the attention over places."""
+        dense, joined = self.dense, ops.concatenate(state, axis=-1)
+        gate = ops.sigmoid(dense["gate"](ops.tanh(self.squeezed + dense["gate_state"](joined))))
+        maps = self.maps * ops.expand_dims(gate, 1)
+        attention = ops.softmax(
+            dense["place"](ops.tanh(maps + ops.expand_dims(dense["query"](joined), 1))), 1
+        )
+        one = ops.ones_like(joined[:, :1])
+        fed = self.embed(ops.concatenate([one * float(node == parent) for node in NODES], axis=-1))
+        inputs = self.drop(ops.concatenate([ops.sum(maps * attention, axis=1), fed], axis=-1))
+        _, state = self.cell(inputs, state)
+        first = NODES.index(CHILDREN[parent][0])
+        logits = self.nodes(self.drop(ops.concatenate(state, axis=-1)))
+        return ops.log_softmax(logits[:, first : first + len(CHILDREN[parent])]), state, attention
+
+
+def _add_decoder(network: Taxonomies) -> None:
+    """Every path is followed with its own parents fed in, so training takes the true one from among them."""
+    maps = network.maps()
+    decoder = Decoder(maps, 2 * network.config.width)
+    states, found = {"root": decoder.start}, []
+    for parent, children in CHILDREN.items():
+        logs, state, _ = decoder.step(states[parent], parent)
+        states |= dict.fromkeys(children, state)
+        found.append(logs)
+    network.add("neck", maps, ops.concatenate(found, axis=-1))
+    # Its fixed bias, which `_mark_positives` sets, takes the other side's leaves out of each sum.
+    nodes, sides = (
+        keras.Input((len(NODES),)),
+        layers.Dense(2 * len(LEAVES), dtype="float32", trainable=False, name="sides"),
+    )
+    both = sides(leaf_logs(nodes))
+    positive, negative = (ops.logsumexp(side, axis=-1) for side in ops.split(both, 2, axis=-1))
+    network.add("classifier", nodes, positive - negative)
+    _mark(network, "melanoma")
+
+
+def _mark_positives(network: Taxonomies, training: TrainingSet) -> None:
+    _mark(network, training.positive)
+
+
+def _mark(network: Taxonomies, positive: str) -> None:
+    counts = _MALIGNANT if positive == "malignant" else _table([[leaf == "MEL" for leaf in LEAVES]])[0]
+    copies = np.tile(np.eye(len(LEAVES)), 2)
+    network.parts["classifier"].get_layer("sides").set_weights(
+        [copies, _NEVER * np.append(1 - counts, counts)]
+    )
