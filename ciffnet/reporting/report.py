@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ciffnet.runtime.ensemble import Ensemble, Scored
 
 _MOST_LESIONS = 250
+_MOST_HEAT_MAPS = 50
 
 
 def write_page(template: str, path: Path, **content: Any) -> None:
@@ -120,7 +121,7 @@ def write_patient_report(
     gallery, patient = Gallery(ensemble.records), ensemble.records.rows["patient_id"][found.rows[0]]
     scores, alone = found.mean(), found.mean("masked")
     shown = np.argsort(-scores, kind="stable")[:_MOST_LESIONS]
-    gallery.add_heat(ensemble.networks, found.rows[shown])
+    gallery.add_heat(ensemble.networks, found.rows[shown[:_MOST_HEAT_MAPS]])
     write_page(
         "patient.html.j2",
         path,
