@@ -1,4 +1,4 @@
-"""What a release stored opens in every later one. Never regenerate `fixtures/v1`: add a folder beside it."""
+"""What a release stored opens in every later one. Never regenerate a version's fixtures: add a folder."""
 
 import shutil
 from pathlib import Path
@@ -20,10 +20,11 @@ def stored(request, tmp_path):
 
 def test_a_stored_run_scores_as_it_did(stored):
     Records(stored / "records").verify()
-    found = api.predict(stored / "run", records=stored / "records")
+    found = api.predict(stored / "run", records=stored / "records", details=True)
     expected = pd.read_csv(stored / "submission.csv")
     assert found["image_name"].equals(expected["image_name"])
-    np.testing.assert_allclose(found["target"], expected["target"], atol=1e-4)
+    for column in {"target", "risk", "flagged"} & set(expected):
+        np.testing.assert_allclose(found[column], expected[column], atol=1e-4)
     assert api.evaluate(stored / "run", resamples=100, report=stored / "report.html")["phase"] == 3
     assert "data:image/jpeg" in (stored / "report.html").read_text()
 
