@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ciffnet.evaluation.risk import Calibration, check_shares
 from ciffnet.runs.folder import Run
 from ciffnet_support.atomic import write_json
-from ciffnet_support.errors import InputError
+from ciffnet_support.errors import InputError, counted
 
 
 def calibration_at(
@@ -42,6 +42,6 @@ def store_calibration(run: Run) -> None:
 def in_words(calibration: Calibration) -> str:
     return (
         f"Risks hold where {calibration.prevalence:.2%} of lesions are positive. Scores from "
-        f"{calibration.threshold:.4g} up are flagged, which found {calibration.sensitivity:.0%} of "
-        f"{calibration.positives:,} held-out positives."
+        f"{calibration.threshold:.4g} up are flagged, which found at least "
+        f"{calibration.sensitivity:.0%} of {counted(calibration.positives, 'held-out positive')}."
     )
