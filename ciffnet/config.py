@@ -234,8 +234,12 @@ WITHOUT_IMAGES: dict[str, Any] = {
 }
 
 
-def feature_defaults(images: int, dimensions: int) -> Config:
-    """The defaults of a run on vectors. On a few, dropout is only noise, so it grows with their number."""
+def feature_defaults(images: int, positives: int, dimensions: int) -> Config:
+    """The defaults of a run on vectors. On a few, dropout is only noise, so it grows with their number.
+
+    With few positives there is no inner split to stop the fusion from learning patients by heart,
+    so the weight decay has to.
+    """
     return Config(
         **WITHOUT_IMAGES,
         probe=True,
@@ -244,9 +248,9 @@ def feature_defaults(images: int, dimensions: int) -> Config:
         dropout=round(min(dimensions / 1024, 0.5), 2),
         batch_size=min(max(images // 100, 32), 256),
         epochs=(0, 12, 0),
-        learning_rates=(1e-4, 1e-3, 1e-5),
+        learning_rates=(1e-4, 3e-3, 1e-5),
         schedule="cosine",
-        weight_decay=0.1,
+        weight_decay=round(min(max(1600 / max(positives, 1), 0.1), 20), 1),
         precision="float32",
     )
 

@@ -20,6 +20,7 @@ from ciffnet_support.program import run_command
 from ciffnet_support.terminal import brief, note, say
 from tfrecords_tools.delimited import to_markdown
 
+_RECIPE: dict[str, Any] = {"controls": True, "weight_decay": 0.1, "learning_rates": (1e-4, 1e-3, 1e-5)}
 _HEADER = [
     *("Seed", "No context", "With context", "Gain", "Gain, both with count and metadata"),
     *("Count's own gain", "Smallest gain that could show", "Verdict"),
@@ -47,7 +48,7 @@ def public_scores(
             note(f"== {title}, seed {seed}")
             with brief():
                 found.append(
-                    _scores(api.train(records.path, out / folder / f"seed{seed}", seed=seed, controls=True))
+                    _scores(api.train(records.path, out / folder / f"seed{seed}", seed=seed, **_RECIPE))
                 )
         lines = [[str(seed), *_line(one)] for seed, one in enumerate(found)]
         means = {name: np.mean([one[name] for one in found], axis=0) for name in ("score", "no_context")}

@@ -239,7 +239,8 @@ def _on_records(base: Config | None, settings: Mapping[str, Any], records: Recor
         config = (base or Config()).updated(settings)
         config = config.updated({"size": config.size or records.manifest.size})
         return architecture_of(config).with_defaults(config)
-    config = (base or feature_defaults(len(records), records.manifest.features)).updated(settings)
+    defaults = feature_defaults(len(records), records.manifest.positives, records.manifest.features)
+    config = (base or defaults).updated(settings)
     if idle := [key for key, value in WITHOUT_IMAGES.items() if getattr(config, key) != value]:
         raise InputError(
             f"{records.path} holds features, so these have no use: {listing(idle)}. Leave them out."
