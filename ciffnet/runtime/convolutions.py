@@ -80,6 +80,9 @@ class Unit:
         elif self.on_cpu and training and _is_pointwise(layer):
             return kernels.pointwise(x, kernel, bias)
         elif isinstance(layer, layers.Conv2D):
+            if self.on_cpu and training and padding == "SAME" and x.shape[1] < layer.kernel_size[0]:
+                # oneDNN's gradient is many times slower if it pads a map that is narrower than the kernel.
+                x, padding = tf.pad(x, [[0, 0], *_same_pads(layer, x.shape[1:]), [0, 0]]), "VALID"
             y = tf.nn.conv2d(x if gate is None else x * gate, kernel, strides, padding)
         elif self.on_cpu and training and padding == "SAME" and layer.kernel_size[1] > 3:
             y = kernels.wide_depthwise(x, kernel, strides, [[0, 0], *_same_pads(layer, x.shape[1:]), [0, 0]])

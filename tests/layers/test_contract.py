@@ -55,8 +55,9 @@ def test_every_layer_loads_after_import_ciffnet_and_gives_the_same_on_jax(tmp_pa
     model.save(tmp_path / "all.keras")
     np.savez(tmp_path / "in.npz", *values)
     script = (
-        "import ciffnet, keras, numpy as np; assert keras.backend.backend() == 'jax';"
-        "np.savez('out.npz', *keras.saving.load_model('all.keras')(list(np.load('in.npz').values())))"
+        "import ciffnet, jax, keras, numpy as np; assert keras.backend.backend() == 'jax';"
+        "model = jax.jit(keras.saving.load_model('all.keras').__call__);"  # No TensorFlow op can be traced.
+        "np.savez('out.npz', *model(list(np.load('in.npz').values())))"
     )
     python("-c", script, cwd=tmp_path, check=True, env=os.environ | {"KERAS_BACKEND": "jax"})
     for ours, theirs in zip(model(values), np.load(tmp_path / "out.npz").values(), strict=True):

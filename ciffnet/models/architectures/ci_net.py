@@ -85,7 +85,8 @@ def _add_branches(network: CiNet) -> None:
 
 
 def _convolve(x: Tensor, filters: int, kernel: int, name: str) -> Tensor:
-    x = layers.LeakyReLU(0.01)(layers.Conv2D(filters, kernel, padding="same", name=name)(x))
+    x = layers.ZeroPadding2D(kernel // 2)(x)  # On a small map, a CPU is slow to pad within the convolution.
+    x = layers.LeakyReLU(0.01)(layers.Conv2D(filters, kernel, name=name)(x))
     return layers.BatchNormalization(momentum=0.9, name=f"{name}_norm")(x)
 
 
