@@ -108,9 +108,8 @@ def _add_gallery(
     networks, folds = load_networks(run, chosen), gallery.records.rows["fold"].to_numpy()[places]
     if external:
         return gallery.add_heat(networks, places)
-    for fold, network in zip(
-        chosen, networks, strict=True
-    ):  # Each image's map is by the model that scored it.
+    # Each image's map is by the model that scored it.
+    for fold, network in zip(chosen, networks, strict=True):
         gallery.add_heat([network], places[folds == fold])
 
 

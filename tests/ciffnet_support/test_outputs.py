@@ -132,7 +132,7 @@ def test_drafts_of_dead_processes_go_and_those_of_live_ones_stay(tmp_path):
     ("arguments", "message"),
     [
         ("predict --run a --records b --run=c", "--run takes one value, and was given 2 times"),
-        ("baselines --extra a --extra b", "--extra takes one value"),
+        ("baselines --records a --records b", "--records takes one value"),
         ("prepare --images a --images b --table c --out d", "--images takes one value"),
         ("prepare --images a --table b --table c --out d --skip-bad --skip-bad", "b does not exist"),
         ("predict --run run --records records --column age=x", "--column names a column of --table"),

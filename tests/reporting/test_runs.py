@@ -3,14 +3,12 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from ciffnet import api
 from ciffnet.reporting import tables
-from ciffnet.reporting.report import write_patient_report
-from tfrecords_tools.records import Records
 
 STORED = Path(__file__).parents[1] / "fixtures/v1"
 CASES = Path(__file__).parent / "cases"
@@ -45,14 +43,14 @@ def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsy
     attention.write_bytes(attention.read_bytes()[:200])
     assert api.evaluate(tmp_path / "run", report=page) == result
     assert f"{attention} is missing or damaged" in capsys.readouterr().err
-    assert "There is no gallery" in page.read_text()
+    assert "The gallery is not whole" in page.read_text()
 
 
 def test_one_patient_is_named_in_plain_words(tmp_path):
-    records, page = Records(STORED / "records"), tmp_path / "patient.html"
-    records.rows["patient_id"] = "patient"
-    scores, siblings = np.array([0.2, 0.4]), np.array([[1], [0]])
-    write_patient_report(records, np.arange(2), scores, siblings, np.ones((2, 1)), scores, "fold 0", page)
+    page, table = tmp_path / "patient.html", pd.DataFrame({"image_name": ["a", "b"], "patient_id": "patient"})
+    for shade, name in enumerate(table["image_name"]):
+        Image.new("RGB", (32, 32), (200 * shade, 90, 60)).save(tmp_path / f"{name}.png")
+    api.predict(STORED / "run", images=tmp_path, table=table, report=page)
     assert (
         "<h1>Lesions of one patient" in page.read_text() and "patient patient" not in page.read_text().lower()
     )

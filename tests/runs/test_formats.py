@@ -1,5 +1,6 @@
 """What a release stored opens in every later one. Never regenerate a version's fixtures: add a folder."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -23,8 +24,13 @@ def test_a_stored_run_scores_as_it_did(stored):
     found = api.predict(stored / "run", records=stored / "records", details=True)
     expected = pd.read_csv(stored / "submission.csv")
     assert found["image_name"].equals(expected["image_name"])
-    for column in {"target", "risk", "flagged"} & set(expected):
+    for column in {"target", "risk"} & set(expected):
         np.testing.assert_allclose(found[column], expected[column], atol=1e-4)
+    if "flagged" in expected:
+        # The threshold is one image's own score, which another CPU may round to either side of it.
+        threshold = json.loads((stored / "run/calibration.json").read_text())["threshold"]
+        clear = (expected["target"] - threshold).abs() > 1e-6
+        assert (~clear).sum() <= 1 and (found["flagged"] == expected["flagged"])[clear].all()
     assert api.evaluate(stored / "run", resamples=100, report=stored / "report.html")["phase"] == 3
     assert "data:image/jpeg" in (stored / "report.html").read_text()
 

@@ -83,9 +83,9 @@ def test_after_running_out_of_memory_a_run_resumes_in_chunks_with_the_same_resul
         patch.setattr(Task, "run_epoch", exhausted)
         api.train(run=short, fold=1)
     monkeypatch.setattr(memory, "_SLACK", 3000)  # so that tiny images need gigabytes
-    resumed = api.train(run=short, fold=1, memory_gb=7)
+    resumed = api.train(run=short, fold=1, memory_gb=10)
     summary = resumed.summary(1, 3)
-    assert "Running on the CPU, with no GPU: float32, XLA off, 7 GB" in capsys.readouterr().err
+    assert "Running on the CPU, with no GPU: float32, XLA off, 10 GB" in capsys.readouterr().err
     assert "chunks" in summary["memory_plan"] and (summary["precision"], summary["xla"]) == ("float32", False)
     assert whole.summary(1, 3)["memory_plan"] == "the plain step"
     np.testing.assert_allclose(resumed.predictions(3)["target"], whole.predictions(3)["target"], atol=1e-5)

@@ -58,7 +58,9 @@ def test_refusals(tmp_path, table, message):
 
 
 def test_the_summary_counts_each_diagnosis(tmp_path, capsys):
-    command.prepare(CASES / "images", [CASES / "tables/diagnosis-shorthand.csv"], tmp_path / "a", 32, 2)
+    command.prepare(
+        [CASES / "tables/diagnosis-shorthand.csv"], tmp_path / "a", CASES / "images", size=32, folds=2
+    )
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"SSM MEL 0 1", "nevus NV 7 0", "non_melanoma NOT_MEL 1 0", "Melanom unknown 0 1"} <= set(lines)
 
@@ -72,6 +74,6 @@ def test_pixels(name):
 
 
 def test_a_folder_loses_no_format(tmp_path):
-    records = prepare_for_scoring(CASES / "pixels", [], tmp_path / "records", 16, "crop", {})
+    records = prepare_for_scoring(CASES / "pixels", None, [], tmp_path / "records", 16, "crop", {})
     names = ["photo.tif", "photo.webp", "reference", "rgb-tag-on-ycbcr", "signed-grey"]
     assert records.rows["image_name"].tolist() == names

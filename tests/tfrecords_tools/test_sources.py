@@ -56,7 +56,7 @@ def test_the_summary_accounts_for_what_is_left_out(tmp_path, capsys):
     images, table, out = lay_out(tmp_path, files, "isic_id,tfrecord\na,0\nb,1\nc,-1")
     with pytest.raises(InputError, match="1 image cannot be read:\n  b: .HEIC files are not read; convert"):
         prepare(images, table, out, size=16)
-    command.prepare(images, [table], out, 16, skip_bad=True)
+    command.prepare([table], out, images, size=16, skip_bad=True)
     printed = capsys.readouterr().out
     assert "Left out 1 duplicate with tfrecord = -1: c." in printed and "Skipped 1 image, " in printed
     assert "Left out 1 image file that no row names." in printed
@@ -65,7 +65,7 @@ def test_the_summary_accounts_for_what_is_left_out(tmp_path, capsys):
 
 def test_without_a_table_an_unread_format_is_named(tmp_path, capsys):
     images, _, out = lay_out(tmp_path, {"a.jpg": JPEGS[0], "more/a.jpg": JPEGS[1], "b.heic": b"x"})
-    assert sources_of(prepare_for_scoring(images, [], out, 16, "crop", {})) == list(
+    assert sources_of(prepare_for_scoring(images, None, [], out, 16, "crop", {})) == list(
         map(content_hash, JPEGS[:2])
     )
     assert "does not read the format of b.heic" in capsys.readouterr().err
@@ -77,7 +77,7 @@ def test_a_latin_1_file_name_is_named(tmp_path):
     images, table, out = lay_out(tmp_path, files, "image\ncafé\nb")
     for tables in ([], [table]):
         with pytest.raises(InputError, match="not UTF-8: caf\ufffd.jpg"):
-            prepare_for_scoring(images, tables, out, 16, "crop", {})
+            prepare_for_scoring(images, None, tables, out, 16, "crop", {})
     assert len(prepare(images, table, out, size=16, skip_bad=True)) == 1
 
 
