@@ -72,6 +72,16 @@ def test_training_gives_the_maps_gradients_and_state_of_keras(frozen, dropout, o
     assert_alike(step(ours, lambda x: tuned.train(x, plan)), expected)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_map_that_is_narrower_than_its_kernel_is_padded_as_keras_does(stride):
+    images = keras.Input(IMAGES.shape[1:])
+    x = layers.Conv2D(4, 3, stride, "same")(layers.Conv2D(4, 10, 10)(images))
+    model = scramble(keras.Model(images, x))
+    tuned = BackbonePass(model, on_cpu=True)
+    for ours, theirs in zip(step(model, lambda x: tuned.train(x, Plan())), step(model, model), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+
 def test_chunks_are_batches_of_their_own_whose_statistics_move_once():
     """With dropout on single values, whose second pass must meet the first one's masks."""
     ours, theirs = backbone(dropout=0.3), backbone(dropout=0.3)
