@@ -8,7 +8,7 @@ from ciffnet.config import Config
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
 from ciffnet.runs.seen import Seen
-from ciffnet_support.errors import InputError
+from ciffnet_support.errors import InputError, listing
 from ciffnet_support.terminal import note
 from tfrecords_tools.records import Records
 
@@ -35,10 +35,13 @@ def choose_starts(
         order = sorted(trained, key=lambda k: (-trained[k], (k - fold) % len(parent.folds)))
         faults = {k: [how for rows, how in seen.by([k]) if rows[held_out].any()] for k in order}
         if all(faults.values()):
+            known = records.rows[np.any([rows for rows, _ in seen.by(trained)], axis=0)]
+            patients = listing(known["patient_id"].str.removeprefix("image:").unique(), most=50)
             raise InputError(
                 f"--fine-tune: each model of {parent.path} has seen some of the patients that fold {fold} of "
-                f"{records.path} holds out, so its AUC would be too high. {faults[order[0]][0]} Leave those "
-                f"patients out of the table, or give them the folds in {parent.path / 'images.csv'}."
+                f"{records.path} holds out, so its AUC would be too high. {faults[order[0]][0]} Leave the "
+                f"patients that it knows out of the table, or give them the folds in "
+                f"{parent.path / 'images.csv'}. They are: {patients}."
             )
         starts[fold] = next((k, trained[k]) for k in order if not faults[k])
         if run.start(fold).exists() and any(run.fold(fold).glob("phase*")):
