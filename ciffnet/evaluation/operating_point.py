@@ -43,5 +43,5 @@ def in_words(calibration: Calibration) -> str:
     return (
         f"Risks hold where {calibration.prevalence:.2%} of lesions are positive. Scores from "
         f"{calibration.threshold:.4g} up are flagged, which found at least "
-        f"{calibration.sensitivity:.0%} of {counted(calibration.positives, 'held-out positive')}."
+        f"{calibration.sensitivity:.0%} of the run's {counted(calibration.positives, 'held-out positive')}."
     )
