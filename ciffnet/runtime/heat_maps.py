@@ -40,8 +40,13 @@ def _cut(backbone: keras.Model) -> Cut:
 def _evidence(
     networks: Sequence[Network], cut: Callable[[keras.Model], Cut], images: tf.Tensor, metadata: np.ndarray
 ) -> np.ndarray:
-    """Each place's share of the logit, to first order, beyond that of the image's average place."""
+    """Each place's share of the logit, to first order, beyond that of the image's average place.
+
+    Features count from those of a blank image. Else padding and position embeddings draw the same pattern
+    on every lesion.
+    """
     tapped: dict[keras.Model, list[tf.Tensor]] = {}
+    blank: dict[keras.Model, list[tf.Tensor]] = {}
     with tf.GradientTape() as tape:
 
         def through(backbone: keras.Model, x: tf.Tensor) -> tf.Tensor:
@@ -49,6 +54,10 @@ def _evidence(
             if backbone not in tapped:
                 with tape.stop_recording():
                     tapped[backbone] = keras.tree.flatten(before(x, training=False))
+                    colour = tf.reduce_mean(tf.cast(x, tf.float32), (1, 2), True)
+                    blank[backbone] = keras.tree.flatten(
+                        before(tf.broadcast_to(colour, x.shape), training=False)
+                    )
                 tape.watch(tapped[backbone])
             return after(tapped[backbone])
 
@@ -61,7 +70,8 @@ def _evidence(
         tapped.items(), tape.gradient(logits, list(tapped.values()), None, "zero"), strict=True
     ):
         as_map = cut(backbone)[2]
-        for maps, gradient in zip(map(as_map, own), map(as_map, gradients), strict=True):
+        for found, empty, gradient in zip(own, blank[backbone], gradients, strict=True):
+            maps, gradient = as_map(found - empty), as_map(gradient)
             share = tf.reduce_sum(gradient * (maps - tf.reduce_mean(maps, (1, 2), True)), -1, True)
             total += tf.image.resize(share, (SIDE, SIDE)).numpy()[..., 0] * maps.shape[1] * maps.shape[2]
     return total

@@ -11,12 +11,14 @@ from tfrecords_tools.records import Records
 ROWS = np.arange(4)
 
 
-def test_under_average_pooling_it_is_the_class_activation_map_less_its_mean(cohort):
+def test_under_average_pooling_it_is_the_class_activation_map_less_a_blank_images_and_its_mean(cohort):
     records, network = (
         Records(cohort / "records"),
         new_network(1, {"backbone": "tiny", "size": 32, "mksa": False}),
     )
-    maps = network.parts["backbone"](stored_inputs([records], network.config).take(ROWS, 0 * ROWS)).numpy()
+    images = stored_inputs([records], network.config).take(ROWS, 0 * ROWS).numpy().astype("float32")
+    blank = np.ones_like(images) * images.mean((1, 2), keepdims=True)
+    maps = (network.parts["backbone"](images) - network.parts["backbone"](blank)).numpy()
     cam = maps @ network.parts["classifier"].get_layer("logit").kernel.numpy()
     expected = np.maximum(tf.image.resize(cam - cam.mean((1, 2), keepdims=True), (SIDE, SIDE))[..., 0], 0)
     found = heat_maps([network], records, ROWS)
