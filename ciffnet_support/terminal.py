@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 
 from rich import box
@@ -64,7 +64,8 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     started = logged = time.monotonic()
     done = 0
-    with Progress(*columns, console=_err, transient=True, disable=not _err.is_terminal) as bar:
+    bar = Progress(*columns, console=_err, transient=True)
+    with bar if _err.is_terminal else nullcontext():
         task = bar.add_task(label, total=total)
 
         def advance(count: int) -> None:

@@ -41,7 +41,7 @@ def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
         [
             normal_scores(rows, scores),
             np.log(rows["count"]),
-            rows["age"].fillna(rows["age"].median()).fillna(0),
+            rows["age"].fillna(rows["age"].median() if rows["age"].notna().any() else 0),
             pd.get_dummies(pd.DataFrame(common), dummy_na=True),
         ]
     )

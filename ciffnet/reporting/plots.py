@@ -33,8 +33,8 @@ def _finish(axes: Axes, title: str) -> Plot:
     if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False, fontsize="small")
     buffer = io.BytesIO()
-    figure = axes.get_figure(root=True)
-    assert figure is not None
+    figure = axes.figure
+    assert isinstance(figure, Figure)
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return Plot(title, base64.b64encode(buffer.getvalue()).decode())
 
