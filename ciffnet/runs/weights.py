@@ -88,7 +88,8 @@ def digest(arrays: Arrays) -> str:
 
 def save(path: Path, arrays: Arrays) -> None:
     with atomic_write(path) as draft:
-        np.savez(draft, allow_pickle=False, **arrays)
+        # No allow_pickle: NumPy 2.0 would store it as one more array.
+        np.savez(draft, **arrays)  # type: ignore[arg-type]
 
 
 def load(path: Path) -> Arrays:

@@ -185,7 +185,9 @@ def test_a_vit_at_another_size_has_its_positions_resampled(kind, width, leading,
 
 
 def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
-    build = pytest.importorskip("keras_hub").models.SwinTransformerBackbone
+    build = getattr(pytest.importorskip("keras_hub").models, "SwinTransformerBackbone", None)
+    if not build:
+        pytest.skip("This KerasHub has no Swin.")
     sizes = {"embed_dim": 4, "depths": (1, 1), "num_heads": (1, 2), "window_size": 2}
     source, expected = (build(image_shape=(side, side, 3), **sizes) for side in (16, 32))
     source.save_to_preset(str(tmp_path))

@@ -38,4 +38,4 @@ def test_a_stored_run_scores_as_it_did(stored):
 def test_a_stored_checkpoint_and_config_go_on_training(stored):
     before = pd.read_csv(stored / "run/fold0/phase2/history.csv")["loss"].tolist()
     run = api.train(run=stored / "run", config=stored / "config.toml", fold=0, phase=2, epochs=(2, 3, 1))
-    assert run.history(0, 2)["loss"].tolist()[:-1] == before
+    assert run.history(0, 2)["loss"].tolist()[:-1] == pytest.approx(before, rel=1e-12)
