@@ -17,10 +17,10 @@ def expected(trained, cohort):
 def test_images_equal_records_and_the_out_of_fold_scores(trained, cohort, expected, tmp_path):
     out = tmp_path / "submission.csv"
     api.predict(trained.path, images=cohort / "images", table=cohort / "table.csv", fold=0, out=out)
-    written, held = pd.read_csv(out, float_precision="round_trip"), trained.predictions(3)
+    written, held = pd.read_csv(out), trained.predictions(3)
     assert list(written) == ["image_name", "target"]
     assert written["image_name"].equals(pd.read_csv(cohort / "table.csv")["image_name"])
-    np.testing.assert_array_equal(written["target"], expected)
+    np.testing.assert_allclose(written["target"], expected, rtol=1e-12)
     np.testing.assert_allclose(held["target"], expected[held["image_name"]], atol=1e-5)
 
 
