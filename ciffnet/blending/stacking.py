@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from ciffnet.evaluation.controls import normal_scores
+from ciffnet.evaluation.controls import filled_ages, normal_scores
 from ciffnet.evaluation.metrics import auc
 
 _C = 0.01  # Members are strongly correlated, and weaker regularisation fits their noise.
@@ -23,7 +23,7 @@ def ranked(scores: pd.DataFrame, folds: pd.DataFrame) -> np.ndarray:
 
 def clinical_features(rows: pd.DataFrame, training: pd.DataFrame) -> np.ndarray:
     """Age, sex and site. The `training` rows decide the categories, and the age where it is unknown."""
-    columns = [rows["age"].fillna(training["age"].median() if training["age"].notna().any() else 0)]
+    columns = [filled_ages(rows, training)]
     for name in "sex", "site":
         counts = training[name].value_counts().sort_index()
         columns += [rows[name] == value for value in counts.index[counts >= _FEWEST_OF_A_KIND]]

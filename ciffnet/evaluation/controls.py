@@ -32,6 +32,11 @@ def normal_scores(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray:
     return np.asarray(ndtri((by_fold.rank() - 0.5) / by_fold.transform("size")))
 
 
+def filled_ages(rows: pd.DataFrame, training: pd.DataFrame) -> pd.Series:
+    """An unknown age is the median of the `training` rows, or 0 if they have none."""
+    return rows["age"].fillna(training["age"].median() if training["age"].notna().any() else 0)
+
+
 def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
     """A logistic regression on the rank, lesion count, age, sex and site, fitted on the other folds."""
     common = {
@@ -41,7 +46,7 @@ def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
         [
             normal_scores(rows, scores),
             np.log(rows["count"]),
-            rows["age"].fillna(rows["age"].median() if rows["age"].notna().any() else 0),
+            filled_ages(rows, rows),
             pd.get_dummies(pd.DataFrame(common), dummy_na=True),
         ]
     )
