@@ -185,9 +185,7 @@ def test_a_vit_at_another_size_has_its_positions_resampled(kind, width, leading,
 
 
 def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
-    build = getattr(pytest.importorskip("keras_hub").models, "SwinTransformerBackbone", None)
-    if not build:
-        pytest.skip("This KerasHub has no Swin.")
+    build = pytest.importorskip("keras_hub", minversion="0.27").models.SwinTransformerBackbone
     sizes = {"embed_dim": 4, "depths": (1, 1), "num_heads": (1, 2), "window_size": 2}
     source, expected = (build(image_shape=(side, side, 3), **sizes) for side in (16, 32))
     source.save_to_preset(str(tmp_path))

@@ -37,7 +37,8 @@ def test_each_fold_starts_from_a_model_that_never_saw_its_patients(trained, coho
     assert "Fold 0 starts from phase 2 of fold 1" in said and "Fold 1 starts from phase 3 of fold 0" in said
     api.prepare(cohort / "images", cohort / "table.csv", tmp_path / "mixed", size=32, folds=3)
     with pytest.raises(
-        api.InputError, match=f"the patients that fold 0.*They are: .*{table['patient_id'][0]}"
+        api.InputError,
+        match=f"has seen some of the patients that fold 0.*They are: .*{table['patient_id'][0]}",
     ):
         api.train(tmp_path / "mixed", tmp_path / "refused", fine_tune=trained.path)
     assert not (tmp_path / "refused").exists()
