@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo test test-oldest lint
+.PHONY: install demo test test-all test-oldest lint
 
 install: .venv/.installed
 
@@ -11,6 +11,9 @@ demo: install
 	$(BIN)/ciffnet demo
 
 test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-all: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-oldest: .venv-oldest/.installed

@@ -3,6 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 from ciffnet.data.synthetic import generate
 
@@ -24,6 +25,7 @@ def run_cells(inputs, output, leave_out="", **settings):
             names |= {"INPUT": inputs, "OUTPUT": output, **QUICK, **settings}
 
 
+@pytest.mark.slow
 def test_it_submits_stops_in_time_and_resumes_from_attached_output(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     inputs = tmp_path / "input"
