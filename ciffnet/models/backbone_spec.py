@@ -2,6 +2,8 @@
 
 import importlib
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -55,9 +57,22 @@ class BackboneSpec(BaseModel):
 
 def import_extra(module: str, extra: str) -> Any:
     """Import a package that only some backbones need."""
-    try:
+    with explaining_imports(extra):
         return importlib.import_module(module)
+
+
+@contextmanager
+def explaining_imports(extra: str) -> Iterator[None]:
+    """Say what to install when a package of `extra`, or one that it needs, cannot be imported."""
+    try:
+        yield
     except ImportError as error:
-        raise InputError(
-            f"This backbone needs the {extra} extra: pip install '.[{extra}]' ({error})."
-        ) from None
+        reason = str(error).strip().partition("\n")[0]
+        if "tensorflow" not in f"{error.name} {reason}".lower():
+            raise InputError(
+                f"This backbone needs the {extra} extra: pip install '.[{extra}]' ({reason})."
+            ) from None
+        cure = "pip install tensorflow"
+        if extra == "hub":
+            cure += " tensorflow-text, or pip install 'keras-hub>=0.32', which needs neither for images"
+        raise InputError(f"This backbone cannot load without TensorFlow: {cure} ({reason}).") from None

@@ -5,9 +5,8 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from ciffnet.models.backbone_spec import TORCH, BackboneSpec, import_extra, normalising
+from ciffnet.models.backbone_spec import TORCH, BackboneSpec, explaining_imports, import_extra, normalising
 from ciffnet_support.errors import InputError
 
 # For presets that say nothing of their input scaling.
@@ -17,6 +16,7 @@ _FIXED_POSITIONS = ("ViTBackbone", "DeiTBackbone")
 _SWIN = "SwinTransformerBackbone"
 
 
+@explaining_imports("hub")  # KerasHub imports some packages only when a preset needs them.
 def fetch_preset(spec: BackboneSpec, pretrained: bool, path: str | None) -> keras.Model:
     """Build the preset that `spec` names, with its own weights or those at `path`, and fill in `spec`."""
     load = import_extra("keras_hub", "hub").models.Backbone.from_preset
@@ -84,7 +84,10 @@ def _copy_resampled(source: keras.Model, target: keras.Model) -> None:
         value = stored.numpy()
         if value.shape != tuple(variable.shape):
             leading, patches = np.split(value.reshape(-1, value.shape[-1]), [-old.prod()])
-            grid = tf.image.resize(patches.reshape(*old, -1), new, "bicubic", antialias=True).numpy()
+            resized = keras.ops.image.resize(
+                patches.reshape(*old, -1), new.tolist(), "bicubic", antialias=True
+            )
+            grid = keras.ops.convert_to_numpy(resized)
             value = np.concatenate([leading, grid.reshape(new.prod(), -1)]).reshape(variable.shape)
         variable.assign(value)
 

@@ -1,6 +1,8 @@
 """No test here downloads: where Keras would, it is handed a local file."""
 
 import json
+import os
+import sys
 
 import keras
 import numpy as np
@@ -12,6 +14,7 @@ from ciffnet.api import InputError
 from ciffnet.config import APPLICATIONS, Config, check_backbone
 from ciffnet.models.backbones import REGISTRY, BackboneSpec, fetch_backbone, rebuild_backbone
 from ciffnet.runs import weights as weights_by_name
+from tests.making import python
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float32")
 GET_FILE = "keras.src.utils.file_utils.get_file"
@@ -182,6 +185,53 @@ def test_a_vit_at_another_size_has_its_positions_resampled(kind, width, leading,
         model = restored(*fetch_backbone(str(tmp_path), str(weights), 32))
         assert_alike(model(IMAGES), np.reshape(tokens[:, leading:], (2, 4, 4, 8)))
     assert_trains(model, IMAGES)
+
+
+FETCH_WITHOUT_TENSORFLOW = """
+import sys
+sys.modules["tensorflow"] = sys.modules["tensorflow_text"] = None
+import numpy as np
+from ciffnet.models.backbones import fetch_backbone
+for size in 16, 56:
+    model, _ = fetch_backbone(sys.argv[1], "imagenet", size)
+    np.save(f"{sys.argv[1]}/{size}.npy", next(v for v in model.weights if "position" in v.path).numpy())
+"""
+
+
+@pytest.mark.filterwarnings("ignore:Skipping nested container")
+def test_jax_alone_shrinks_and_enlarges_positions_as_tensorflow_does(tmp_path):
+    build = pytest.importorskip("keras_hub").models.ViTBackbone
+    source = build(image_shape=(40, 40, 3), patch_size=8, num_layers=1, hidden_dim=8, num_heads=2, mlp_dim=8)
+    source.save_to_preset(str(tmp_path))
+    done = python("-c", FETCH_WITHOUT_TENSORFLOW, tmp_path, env=os.environ | {"KERAS_BACKEND": "jax"})
+    assert done.returncode == 0, done.stderr
+    stored = next(v for v in source.weights if "position" in v.path).numpy().reshape(-1, 8)
+    for side in 2, 7:
+        expected = tf.image.resize(stored[1:].reshape(5, 5, 8), (side, side), "bicubic", antialias=True)
+        found = np.load(tmp_path / f"{8 * side}.npy").reshape(-1, 8)
+        np.testing.assert_allclose(found[1:].reshape(side, side, 8), expected, atol=1e-6)
+        np.testing.assert_array_equal(found[0], stored[0])
+
+
+@pytest.mark.parametrize(
+    ("source", "cure"),
+    [
+        ("import tensorflow", "without TensorFlow: pip install tensorflow tensorflow-text"),
+        ("import safetensors", r"pip install '.\[hub\]'"),
+    ],
+)
+@pytest.mark.parametrize("when", ["imported", "loading"])
+def test_a_preset_that_lacks_a_package_names_the_cure(source, cure, when, tmp_path, monkeypatch):
+    if when == "loading":
+        source = f"class models:\n class Backbone:\n  def from_preset(name, **options): {source}"
+    (tmp_path / "keras_hub.py").write_text(source)
+    pytest.importorskip("keras_hub")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "tensorflow", "safetensors":
+        monkeypatch.setitem(sys.modules, name, None)  # The real ones are put back after the test.
+    monkeypatch.delitem(sys.modules, "keras_hub")
+    with pytest.raises(InputError, match=cure):
+        fetch_backbone(str(tmp_path), "imagenet", 32)
 
 
 def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
