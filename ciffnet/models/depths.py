@@ -26,6 +26,9 @@ def at_depths(core: keras.Model, count: int, name: str) -> keras.Model:
         raise InputError(
             f"{name} has {max(len(found), 1)} depths to pool at this size, not depths = {count}."
         )
+    if type(core).__name__ == "DINOV3Backbone":
+        # In a graph that does not know its batch size it loses the number of tokens, which pooling needs.
+        found = [keras.layers.Reshape(tokens.shape[1:])(tokens) for tokens in found]
     return keras.Model(images, found, name=core.name)
 
 
@@ -42,14 +45,25 @@ def _last_map_of_each_size(core: keras.Model) -> list[Tensor]:
 
 
 def _spaced_blocks(core: keras.Model, images: Tensor, count: int) -> list[Tensor]:
-    """KerasHub's DINOv2, ViT and DeiT hold their blocks in one layer. Each output gets the last norm."""
-    _, embed, encoder, *rest = core.layers
-    if type(core).__name__ not in ("DINOV2Backbone", "ViTBackbone", "DeiTBackbone"):
+    """KerasHub's transformers hold their blocks in one layer. Each output gets the last norm."""
+    kind, options = type(core).__name__, {}
+    if kind in ("DINOV2Backbone", "DINOV3Backbone"):
+        embed, blocks, norm = core.embeddings, core.encoder.layers, core.layernorm
+    elif kind in ("ViTBackbone", "DeiTBackbone"):
+        _, embed, encoder = core.layers
+        blocks, norm = encoder.encoder_layers, encoder.layer_norm
+    else:
         return []
-    blocks, norm = (encoder.layers, rest[0]) if rest else (encoder.encoder_layers, encoder.layer_norm)
+    if kind == "DINOV3Backbone":
+        # Its blocks rotate each patch by its position, but not the class and register tokens before them.
+        options = {
+            "position_embeddings": core.rope_embedding(images),
+            "num_prefix_tokens": 1 + core.num_register_tokens,
+        }
     x, outputs = embed(images), []
     for block in blocks:
-        outputs.append(x := keras.tree.flatten(block(x))[0])
+        x = keras.tree.flatten(block(x, **options))[0]
+        outputs.append(x)
     chosen = sorted({math.ceil(len(blocks) * n / count) - 1 for n in range(1, count + 1)})
     return [norm(outputs[n]) for n in chosen]
 

@@ -14,7 +14,7 @@ from ciffnet.api import InputError
 from ciffnet.config import APPLICATIONS, Config, check_backbone
 from ciffnet.models.backbones import REGISTRY, BackboneSpec, fetch_backbone, rebuild_backbone
 from ciffnet.runs import weights as weights_by_name
-from tests.making import python
+from tests.making import python, scramble
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float32")
 GET_FILE = "keras.src.utils.file_utils.get_file"
@@ -158,6 +158,25 @@ def test_a_transformer_preset_gives_its_patch_grid(tmp_path):
     assert fetch_backbone(str(tmp_path), "imagenet", 35)[1].map_shape == (4, 4, 8)
     with pytest.raises(InputError, match="serialised objects"):
         rebuild_backbone(spec.model_copy(update={"hub_config": {"x": {"class_name": "Lambda"}}}))
+
+
+@pytest.mark.parametrize(("depths", "blocks"), [(1, [4]), (2, [2, 4])])
+def test_dinov3_is_pooled_at_its_own_depths(depths, blocks, tmp_path):
+    models = pytest.importorskip("keras_hub").models
+    if not hasattr(models, "DINOV3Backbone"):
+        pytest.skip("This KerasHub has no DINOv3.")
+    sizes = {"patch_size": 8, "num_layers": 4, "hidden_dim": 16, "num_heads": 2, "intermediate_dim": 8}
+    core = scramble(models.DINOV3Backbone(image_shape=(32, 32, 3), apply_layernorm=True, **sizes))
+    core.save_to_preset(str(tmp_path))
+    (tmp_path / "preprocessor_config.json").write_text('{"do_normalize": false}')
+    stages = keras.Model(core.inputs[0], [core.pyramid_outputs[f"stage{n}"] for n in blocks])
+    expected = []
+    for tokens in map(np.asarray, keras.tree.flatten(stages(IMAGES / 255))):
+        expected += [tokens[:, 0], tokens[:, -16:].mean(axis=1)]
+    expected.append(np.reshape(core({"pixel_values": IMAGES / 255})[:, -16:], (2, -1)))
+    model = restored(*fetch_backbone(str(tmp_path), "imagenet", 32, depths=depths, pooling=("class", "mean")))
+    assert_alike(model(IMAGES), np.hstack(expected))
+    assert_trains(model, IMAGES)
 
 
 @pytest.mark.parametrize(
