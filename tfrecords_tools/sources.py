@@ -15,9 +15,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from ciffnet_support.errors import InputError, listing
-from ciffnet_support.quiet_tensorflow import start_tensorflow
 from tfrecords_tools import limits
-from tfrecords_tools.example import RECORD_HEAD, RECORD_TAIL
+from tfrecords_tools.example import RECORD_HEAD, RECORD_TAIL, DamagedRecord, find_bytes, payloads
 from tfrecords_tools.names import FORMATS, READ_FORMATS, image_key
 
 _TFRECORDS = (".tfrec", ".tfrecord", ".tfrecords")
@@ -93,23 +92,20 @@ def read_span(file: Path, offset: int, length: int) -> bytes:
 
 def _kaggle_records(shard: Path) -> Iterator[ImageFile]:
     """Note where each image lies in the shard, so that no more than one is in memory."""
-    start_tensorflow()
-    import tensorflow as tf
-    from google.protobuf.message import DecodeError
-
     position, stamp = 0, shard.stat().st_mtime_ns
     try:
-        for payload in tf.data.TFRecordDataset(str(shard)).as_numpy_iterator():
-            features = tf.train.Example.FromString(payload).features.feature
-            images, names = features["image"].bytes_list.value, features["image_name"].bytes_list.value
+        for payload in payloads(shard):
+            features = find_bytes(payload)
+            images, names = features.get(b"image", []), features.get(b"image_name", [])
             if not images or len(images) != len(names):
                 raise InputError(f"{shard} needs the features `image` and `image_name` in each record.")
             for image, name in zip(images, names, strict=True):
-                read = partial(read_span, shard, position + RECORD_HEAD + payload.find(image), len(image))
-                stem = name.decode(errors="replace").removesuffix(".jpg")
-                yield ImageFile(PurePosixPath(shard.name, f"{stem}.jpg"), len(image), stamp, read)
+                size = image.stop - image.start
+                read = partial(read_span, shard, position + RECORD_HEAD + image.start, size)
+                stem = payload[name.start : name.stop].decode(errors="replace").removesuffix(".jpg")
+                yield ImageFile(PurePosixPath(shard.name, f"{stem}.jpg"), size, stamp, read)
             position += RECORD_HEAD + len(payload) + RECORD_TAIL
-    except (tf.errors.DataLossError, DecodeError):
+    except DamagedRecord:
         raise InputError(f"{shard} is damaged after byte {position}, or is not a TFRecord file.") from None
 
 
