@@ -60,6 +60,9 @@ def _spaced_blocks(core: keras.Model, images: Tensor, count: int) -> list[Tensor
             "position_embeddings": core.rope_embedding(images),
             "num_prefix_tokens": 1 + core.num_register_tokens,
         }
+    elif kind == "DeiTBackbone":
+        # Its blocks would give None in the place of the scores, and a model's layers may give only tensors.
+        options = {"return_attention_scores": True}
     x, outputs = embed(images), []
     for block in blocks:
         x = keras.tree.flatten(block(x, **options))[0]

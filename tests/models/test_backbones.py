@@ -13,6 +13,7 @@ from PIL import Image
 from ciffnet.api import InputError
 from ciffnet.config import APPLICATIONS, Config, check_backbone
 from ciffnet.models.backbones import REGISTRY, BackboneSpec, fetch_backbone, rebuild_backbone
+from ciffnet.models.depths import at_depths
 from ciffnet.runs import weights as weights_by_name
 from tests.making import python, scramble
 
@@ -158,6 +159,18 @@ def test_a_transformer_preset_gives_its_patch_grid(tmp_path):
     assert fetch_backbone(str(tmp_path), "imagenet", 35)[1].map_shape == (4, 4, 8)
     with pytest.raises(InputError, match="serialised objects"):
         rebuild_backbone(spec.model_copy(update={"hub_config": {"x": {"class_name": "Lambda"}}}))
+
+
+@pytest.mark.parametrize("kind", ["DINOV2", "ViT", "DeiT"])
+def test_an_earlier_depth_is_a_shorter_transformer_with_the_same_weights(kind):
+    build = getattr(pytest.importorskip("keras_hub").models, f"{kind}Backbone")
+    sizes = {"image_shape": (32, 32, 3), "patch_size": 8, "hidden_dim": 8, "num_heads": 2}
+    sizes["mlp_dim" if kind == "ViT" else "intermediate_dim"] = 8
+    whole, half = scramble(build(num_layers=2, **sizes)), build(num_layers=1, **sizes)
+    weights = whole.get_weights()
+    half.set_weights(weights[: len(half.weights) - 2] + weights[-2:])  # The last two are the last norm's.
+    for ours, reference in zip(at_depths(whole, 2, kind)(IMAGES / 255), (half, whole), strict=True):
+        assert_alike(ours, reference(keras.tree.pack_sequence_as(reference.input, [IMAGES / 255])))
 
 
 @pytest.mark.parametrize(("depths", "blocks"), [(1, [4]), (2, [2, 4])])
