@@ -11,7 +11,7 @@ import pandas as pd
 from ciffnet.baselines.on_folds import baselines
 from ciffnet.baselines.ph2_tables import ph2_baselines
 from ciffnet.blending import job as blending
-from ciffnet.config import LARGEST_CONTEXT
+from ciffnet.config import LARGEST_CONTEXT, Precision
 from ciffnet.evaluation.operating_point import calibration_at, in_words
 from ciffnet.inference.saved_model import export, load
 from ciffnet.inference.submission import joined_vectors, open_inputs, remark, with_details
@@ -21,7 +21,7 @@ from ciffnet.reporting.report import write_patient_report
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.members import read_members
 from ciffnet.runs.score_files import read_submission
-from ciffnet.runtime.cluster import cluster
+from ciffnet.runtime import engines
 from ciffnet.training.job import train
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError, RunError
@@ -69,6 +69,7 @@ def predict(
     sensitivity: float | None = None,
     prevalence: float | None = None,
     features_out: PathLike | None = None,
+    precision: Precision = "auto",
 ) -> pd.DataFrame:
     """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
     opened, tables = Run(run), as_paths(table)
@@ -80,6 +81,7 @@ def predict(
     context = opened.config.context if context is None else context
     if not 0 <= context <= LARGEST_CONTEXT:
         raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
+    opened.config.updated({"precision": precision})  # A bad value is named before any work.
     if patient is not None and not report:
         raise InputError("--patient chooses whom --report shows. Give --report too.")
     if (sensitivity, prevalence) != (None, None) and not (details or report):
@@ -96,16 +98,15 @@ def predict(
         note(f"Warning: --context has no effect, since {describe_choice(chosen)} judges each lesion alone.")
     for role in sorted({"target", "fold"}.intersection(map(column_key, columns or {}))):
         note(f"Warning: --column {role} has no effect, since scoring reads neither labels nor folds.")
+    engines.start()
     with open_inputs(opened, records, images, features, tables, columns or {}) as inputs:
         rows = inputs.rows
         if patient is not None and patient not in set(rows["patient_id"]):
             raise InputError(f"--patient: there is no patient {patient!r}.")
         remark(opened, inputs, chosen)
-        cluster().announce(opened.config.updated({"precision": "float32"}))
-        from ciffnet.runs.networks import load_networks
-        from ciffnet.runtime.ensemble import Ensemble
+        from ciffnet.runtime.ensemble import load_ensemble
 
-        ensemble, each, vectors = Ensemble(load_networks(opened, chosen), inputs, max(tta, 1)), [], []
+        ensemble, each, vectors = load_ensemble(opened, chosen, inputs, precision, max(tta, 1)), [], []
         for part in ensemble.in_parts(context):
             each.append(part.probabilities["score"])
             vectors += [part.vectors] * bool(features_out)
@@ -141,7 +142,7 @@ def model_inputs(
     """Each patient's image names, and the inputs with which `load`'s model scores them as `predict` does."""
     opened = Run(run)
     with open_inputs(opened, records, images, features, as_paths(table), columns or {}) as inputs:
-        cluster()
+        engines.load()
         from ciffnet.inference.keras_model import patient_inputs
         from ciffnet.runs.networks import load_networks
 

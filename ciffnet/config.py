@@ -154,7 +154,7 @@ class Config(BaseModel):
     precision: Precision = _setting(
         "auto", "hardware", "`float32`, `mixed_float16` or `mixed_bfloat16`", True
     )
-    xla: bool | Literal["auto"] = _setting("auto", "hardware", "Compile the backbone", True)
+    xla: bool | Literal["auto"] = _setting("auto", "hardware", "Compile the steps. JAX always does", True)
     memory_gb: PositiveFloat | Literal["auto"] = _setting(
         "auto", "hardware", "What each device may use, for the [memory plan](long-runs.md#memory)", True
     )

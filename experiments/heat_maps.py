@@ -10,7 +10,7 @@ from scipy.stats import sem, spearmanr
 from typer import Option
 
 from ciffnet.runs.folder import Run
-from ciffnet.runtime.cluster import cluster
+from ciffnet.runtime import engines
 from ciffnet_support.errors import InputError
 from ciffnet_support.program import run_command
 from ciffnet_support.terminal import show_table
@@ -30,19 +30,21 @@ def heat_maps(
     if rows.empty:
         raise InputError(f"Fold {fold} of {records.path} has no masks. Prepare the records with --masks.")
     rows = rows.sample(frac=1, random_state=0).groupby("target").head(images)
-    cluster()
+    engine = engines.start()
     from ciffnet.runs.networks import load_networks
     from ciffnet.runtime import heat_maps as drawing
+    from ciffnet.runtime.passes import Passes
 
+    passes = Passes(engine, opened.config.updated({"precision": "float32"}))
     places, side, [network] = rows.index.to_numpy(), drawing.SIDE, load_networks(opened, opened.trained(fold))
     masks = np.array([Image.open(io.BytesIO(records.mask(n))).resize((side, side)) for n in places]) / 255
     bell = np.exp(-0.5 * (np.linspace(-0.5, 0.5, side) / _BLOB) ** 2)
-    maps = {"the model": drawing.heat_maps([network], records, places)}
+    maps = {"the model": drawing.heat_maps(passes, [network], records, places)}
     for name in "classifier", "backbone":  # From the top down, as in Adebayo et al. (2018).
         for variable in network.parts[name].weights:
             if len(variable.shape) > 1:
                 variable.assign(rng.permutation(variable.numpy().ravel()).reshape(variable.shape))
-        maps[f"shuffled down to the {name}"] = drawing.heat_maps([network], records, places)
+        maps[f"shuffled down to the {name}"] = drawing.heat_maps(passes, [network], records, places)
     maps["a blob in the centre"] = np.broadcast_to(np.outer(bell, bell), masks.shape)
     maps["even heat"] = np.ones_like(masks)
     lines = []

@@ -1,21 +1,33 @@
+"""With KERAS_BACKEND=jax the tests run on the JAX engine, and TensorFlow cannot be imported."""
+
+import atexit
 import gc
 import os
+import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import wrapt
 
 from ciffnet import api
-from tests.making import SMALL, make_records
+from tests.making import ENGINE, SMALL, WITHOUT_TENSORFLOW, make_records
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-steps-")
+atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+if ENGINE == "jax":
+    sys.modules["tensorflow"] = None
+    os.environ["PYTHONPATH"] = str(WITHOUT_TENSORFLOW)
+else:
 
-
-@wrapt.when_imported("tensorflow")
-def two_logical_cpus(tf):
-    gc.freeze()  # As in `start_tensorflow`, which test modules that import Keras come before.
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    @wrapt.when_imported("tensorflow")
+    def two_logical_cpus(tf):
+        gc.freeze()  # As in `engines.load`, which test modules that import Keras come before.
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,9 @@
 """Inputs that several test files need."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,9 @@ from ciffnet import api
 from ciffnet.data.synthetic import generate
 
 SMALL = {"backbone": "tiny", "width": 16, "views": 2}
+ENGINE = os.environ.get("KERAS_BACKEND", "tensorflow")
+OTHER_ENGINE = {"tensorflow": "jax", "jax": "tensorflow"}[ENGINE]
+WITHOUT_TENSORFLOW = Path(__file__).parent / "without_tensorflow"
 
 
 def make_records(folder, patients, seed=0, prefix="SYNTHETIC", **options):
@@ -19,6 +24,14 @@ def make_records(folder, patients, seed=0, prefix="SYNTHETIC", **options):
 
 def python(*arguments, **options):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def environment_of(engine):
+    """For a process on that engine. Under JAX it has no TensorFlow."""
+    return os.environ | {
+        "KERAS_BACKEND": engine,
+        "PYTHONPATH": str(WITHOUT_TENSORFLOW) if engine == "jax" else "",
+    }
 
 
 def scramble(model, seed=0):

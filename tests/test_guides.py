@@ -58,7 +58,6 @@ def test_own_features_reveal_the_odd_lesion_from_an_array_to_a_submission(tmp_pa
     assert auc(test["target"], submission["target"]) > 0.9
 
 
-@pytest.mark.slow
 def test_a_run_is_validated_fine_tuned_calibrated_and_loaded(cohort, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     api.train(cohort / "records", "runs/isic", fold=0, epochs=(2, 2, 0), controls=True, **SMALL)

@@ -64,7 +64,6 @@ def test_the_archives_diagnoses_agree_with_its_verdicts(sample_data, tmp_path, n
     assert found.tolist() == (cells["diagnosis_1"] == "Malignant").tolist()
 
 
-@pytest.mark.slow
 def test_a_respelt_cohort_gives_the_same_records(sample_data, tmp_path):
     folder = sample_data / "isic2020"
     clean = pd.read_csv(folder / "cohort.csv", dtype=str)
@@ -101,7 +100,6 @@ def test_originals_and_dicoms(sample_data, tmp_path):
 
 
 @pytest.mark.parametrize("model", [DCSMIL(), MILRL()], ids=repr)
-@pytest.mark.slow
 def test_musk1(sample_data, model):
     data = np.load(sample_data / "mil/musk1.npz")
     bags = [data["instances"][data["bag"] == n] for n in range(len(data["label"]))]

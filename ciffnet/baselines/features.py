@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from ciffnet.config import Config, check_backbone
+from ciffnet.runtime import engines
 from ciffnet_support.errors import InputError
-from ciffnet_support.quiet_tensorflow import start_tensorflow
 from ciffnet_support.terminal import progress
 
 GRID = 4
@@ -72,24 +72,12 @@ def describer(backbone: str | None, seed: int, depths: int = 1) -> Describer:
         )
     config = Config().updated({"backbone": backbone})
     check_backbone(config)
-    start_tensorflow()
-    import keras
-    import tensorflow as tf
+    engine = engines.start()
+    from ciffnet.baselines.backbone_cells import BackboneCells
 
-    from ciffnet.models.backbones import fetch_backbone
-    from ciffnet.models.depths import summaries
-
-    keras.utils.set_random_seed(seed)
-    model, spec = fetch_backbone(backbone, config.weights, _BACKBONE_SIZE, depths=depths, pooling=["mean"])
-    pools = summaries(model)
-    model = keras.Model(model.input, [pool.input for pool in pools])
-
-    @tf.function(input_signature=[tf.TensorSpec([None, spec.size, spec.size, 3])], autograph=False)
-    def cells(images: tf.Tensor) -> tf.Tensor:
-        outputs = zip(pools, keras.tree.flatten(model(255 * images, training=False)), strict=True)
-        pooled = tf.concat([tf.image.resize(pool.as_map(x), (GRID, GRID), "area") for pool, x in outputs], -1)
-        return tf.reshape(pooled, (-1, GRID**2, spec.pooled))
-
+    cells = BackboneCells(
+        engine, config.updated({"size": _BACKBONE_SIZE, "depths": depths, "seed": seed}), GRID
+    )
     every = list(product(range(GRID), range(GRID)))
     name = backbone.rstrip("/").rpartition("/")[2] + f"-{depths}-depths" * (depths > 1)
-    return Describer(name, spec.size, every, _COMPONENTS, lambda x: cells(x.astype(np.float32)).numpy())
+    return Describer(name, _BACKBONE_SIZE, every, _COMPONENTS, cells)

@@ -21,8 +21,10 @@ _SYNTHETIC = "The data is synthetic: these figures show that the code works, and
 def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo")) -> None:
     """Run the whole job on generated patients, with no download."""
     from ciffnet.data import synthetic
+    from ciffnet.runtime import engines
     from ciffnet_support.atomic import require_unused, write_text
 
+    engines.start()  # Whatever is wrong with the engine is said before anything is written.
     notice = out / "SYNTHETIC.txt"
     if not notice.exists():
         require_unused(out)

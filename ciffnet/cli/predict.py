@@ -1,7 +1,7 @@
 """The `predict` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -35,6 +35,10 @@ def predict(
     sensitivity: flags.Sensitivity = None,
     prevalence: flags.Prevalence = None,
     features_out: Annotated[Path | None, Option(metavar="NPZ", help="Write the feature vectors.")] = None,
+    precision: Annotated[
+        Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"],
+        Option(help="By default float32 on a CPU, and on an accelerator its fastest."),
+    ] = "auto",
 ) -> None:
     """Score images beside their patients' other lesions, and write a Kaggle submission."""
     from ciffnet import api
@@ -59,6 +63,7 @@ def predict(
         sensitivity=sensitivity,
         prevalence=prevalence,
         features_out=features_out,
+        precision=precision,
     )
     page = f", and one patient's page to {report}" if report else ""
     # Where a file went to standard output, nothing else may.

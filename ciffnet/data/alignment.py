@@ -2,10 +2,9 @@
 
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 
 from ciffnet.config import Config
-from ciffnet.data.sources import Source
+from ciffnet.data.sources import Loaded, Source
 
 _SAMPLE = 320  # of each class of each source
 _AT_ONCE = 32
@@ -29,7 +28,7 @@ def source_weights(rows: np.ndarray, table: pd.DataFrame, config: Config) -> np.
     return np.asarray(weights / weights[rows].mean(), np.float32)
 
 
-class Aligned:
+class Aligned(Source):
     """Gives each channel of each `--extra` set the mean and spread that it has in the main records.
 
     The channels are an image's colours, or a frozen backbone's features. Classes are compared with
@@ -66,8 +65,6 @@ class Aligned:
             sums = sums + np.stack([values.mean(axis=0), (values**2).mean(axis=0)]) * len(part) / len(rows)
         return np.stack([sums[0], np.maximum(sums[1] - sums[0] ** 2, 0)])
 
-    def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
-        inputs, owner = self.source.take(rows, views), self.owner[rows]
-        shape = len(rows), *[1] * (len(inputs.shape) - 2), -1
-        with tf.device("CPU:0"):
-            return inputs * self.scale[owner].reshape(shape) + self.offset[owner].reshape(shape)
+    def load(self, rows: np.ndarray, views: np.ndarray) -> Loaded:
+        owner = self.owner[rows]
+        return self.source.load(rows, views) | {"scale": self.scale[owner], "offset": self.offset[owner]}

@@ -7,11 +7,11 @@ import numpy as np
 from keras import ops
 
 from ciffnet.data.context import patient_rows
+from ciffnet.data.sources import siblings_of, stored_inputs
 from ciffnet.evaluation.risk import LARGEST_LOGIT, Calibration
 from ciffnet.layers.base import Tensor
 from ciffnet.models.network import Network, mean_probability
-from ciffnet.runtime.ensemble import Ensemble
-from ciffnet.runtime.scoring import black_in_gaps, with_black
+from ciffnet.runtime.scoring import black_in_gaps, metadata_of, with_black
 from tfrecords_tools.records import Records
 
 
@@ -42,14 +42,13 @@ def from_logit(logit: Tensor, calibration: Calibration | None) -> dict[str, Tens
 
 
 def patient_inputs(network: Network, records: Records) -> Iterator[tuple[list[str], dict[str, np.ndarray]]]:
-    ensemble = Ensemble([network], records)
+    stored, metadata = stored_inputs([records], network.config), metadata_of(records.rows, network.config)
     for rows in patient_rows(records.rows["patient"].to_numpy()):
         roles = {"primary": rows} | ({"context": with_black(rows, network)} if network.uses_context else {})
-        inputs = {role: np.asarray(ensemble.images.take(own, 0 * own)) for role, own in roles.items()}
+        inputs = {role: stored.take(own, 0 * own) for role, own in roles.items()}
         if network.uses_context:
-            inputs["index"] = black_in_gaps(ensemble.index(rows, network.config.context), network).astype(
-                np.int32
-            )
+            index = siblings_of(stored, records.rows, rows, network.config.context)
+            inputs["index"] = black_in_gaps(index, network).astype(np.int32)
         if network.config.metadata:
-            inputs |= {f"{role}_metadata": ensemble.metadata[own] for role, own in roles.items()}
+            inputs |= {f"{role}_metadata": metadata[own] for role, own in roles.items()}
         yield records.rows["image_name"][rows].tolist(), inputs

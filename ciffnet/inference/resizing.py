@@ -7,7 +7,6 @@ from functools import partial
 
 import tensorflow as tf
 
-from ciffnet.data import augment
 from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
 
 _REDUCTIONS = (1, 2, 4, 8)  # at which a JPEG can be decoded
@@ -32,7 +31,7 @@ def as_stored(jpeg: tf.Tensor, size: int, geometry: Geometry) -> tf.Tensor:
         weights = _bicubic(tf.shape(image)[axis], start, kept[axis], size)
         pixels = tf.clip_by_value(tf.floor(tf.einsum(product, pixels, weights) / _ONE + 0.5), 0, 255)
     encoded = tf.io.encode_jpeg(tf.cast(pixels, tf.uint8), quality=JPEG_QUALITY, chroma_downsampling=False)
-    return tf.ensure_shape(augment.decode(encoded), [size, size, 3])
+    return tf.ensure_shape(tf.io.decode_jpeg(encoded, channels=3), [size, size, 3])
 
 
 def _bicubic(length: tf.Tensor, start: tf.Tensor, span: tf.Tensor, size: int) -> tf.Tensor:

@@ -10,12 +10,13 @@ from jinja2 import Environment, PackageLoader
 from ciffnet import __version__
 from ciffnet.evaluation.metrics import shown
 from ciffnet.evaluation.operating_point import calibration_at
+from ciffnet.inference.writing import write_saved_model
 from ciffnet.runs.folder import Run, describe_choice
+from ciffnet.runtime import engines
 from ciffnet_support.atomic import atomic_write, require_unused, write_json, write_text
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike
-from ciffnet_support.quiet_tensorflow import start_tensorflow
 from ciffnet_support.terminal import note
 
 FORMAT_VERSION = 2
@@ -71,18 +72,9 @@ def export(
     else:
         require_unused(path)
     note(f"Exporting {describe_choice(chosen)}.")
-    start_tensorflow()
-    import tensorflow as tf
-
-    from ciffnet.inference import serving
-    from ciffnet.runs.networks import load_networks
-
-    networks = load_networks(opened, chosen)
+    engines.load()
     with atomic_write(path, repair=repair) as draft:
-        try:
-            serving.save(networks, known.size, known.geometry, calibration, draft)
-        except tf.errors.OpError as error:
-            raise OSError(f"could not write {path}: {error.message}") from None
+        write_saved_model(opened, chosen, calibration, draft)
         write_json(draft / DESCRIPTION, description)
         if not ((path / CARD).is_file() and (path / CARD).stat().st_size):  # Its owner may have added to it.
             write_text(draft / CARD, _card(opened, chosen, summaries, description))
@@ -101,7 +93,7 @@ def load(
     opened = Run(run)
     chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)
-    start_tensorflow()
+    engines.load()
     from ciffnet.inference.keras_model import compose
     from ciffnet.runs.networks import load_networks
 

@@ -5,17 +5,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from ciffnet.data import augment
 from ciffnet.data.context import EMPTY
-from ciffnet.data.sources import vector_order
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.keras_model import from_logit
 from ciffnet.inference.resizing import as_stored
 from ciffnet.models.network import Network, mean_probability
-from ciffnet.runtime.backbones import BackboneCalls
-from ciffnet.runtime.scoring import encode_all, fills_with_black
+from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
+from ciffnet.runtime.scoring import fills_with_black
 from tfrecords_tools import metadata
 from tfrecords_tools.pixels import Geometry
 
@@ -58,7 +57,10 @@ def save(
     module = tf.Module()
     used = {id(v): v.value for network in networks for part in network.parts.values() for v in part.variables}
     module.weights = list(used.values())
-    tf.saved_model.save(module, str(path), signatures)
+    try:
+        tf.saved_model.save(module, str(path), signatures)
+    except tf.errors.OpError as error:
+        raise OSError(f"could not write the SavedModel: {error.message}") from None
 
 
 def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
@@ -74,8 +76,10 @@ def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
 
 def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     count = tf.shape(images)[0]
-    order = vector_order if networks[0].config.on_features else augment.pixel_checksum
-    index = _ring(order(images), networks[0].config.context)
+    checksums = tf.bitcast(tf.fingerprint(images), tf.int64)  # those of `decoding.checksum`
+    if networks[0].config.on_features:  # Equal vectors stay apart, as in `Vectors.checksums`.
+        checksums = tf.argsort(tf.argsort(checksums, stable=True))
+    index = _ring(checksums, networks[0].config.context)
     if any(map(fills_with_black, networks)):
         images = tf.concat([images, tf.zeros_like(images[:1])], axis=0)
         index, known = tf.where(index == EMPTY, count, index), tf.pad(known, [(0, 1), (0, 0)])
@@ -95,15 +99,27 @@ def _vectors(networks: Sequence[Network], images: tf.Tensor) -> tf.Tensor:
     steps = (tf.shape(images)[0] + _IMAGES_AT_ONCE - 1) // _IMAGES_AT_ONCE
     shape = None, sum(len(n.extractors) for n in networks), networks[0].features
 
-    calls = BackboneCalls(networks[0].config.model_copy(update={"xla": False}), on_cpu=False)
-
     def step(n: tf.Tensor, done: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
         part, size = images[n * _IMAGES_AT_ONCE : (n + 1) * _IMAGES_AT_ONCE], networks[0].spec.size
-        part = augment.to_size(part, size) if size else part
-        return n + 1, done.write(n, tf.concat(encode_all(networks, part, calls), axis=1))
+        part = tf.cast(part, tf.float32)
+        if size and part.shape[1] != size:
+            part = tf.image.resize(part, (size, size), antialias=True)
+        return n + 1, done.write(n, _encode(networks, part))
 
     empty = tf.TensorArray(tf.float32, steps, infer_shape=False, element_shape=shape)
     return tf.while_loop(lambda n, _: n < steps, step, (0, empty), parallel_iterations=1)[1].concat()
+
+
+def _encode(networks: Sequence[Network], inputs: tf.Tensor) -> tf.Tensor:
+    """The vectors of each network's roles, as (n, roles, features). A backbone that they share runs once."""
+    maps: dict[int, tf.Tensor] = {}
+
+    def once(backbone: keras.Model, images: tf.Tensor) -> tf.Tensor:
+        if id(backbone) not in maps:
+            maps[id(backbone)] = TensorFlowPass(backbone).predict(images)
+        return maps[id(backbone)]
+
+    return tf.stack([one.encode(inputs, role, False, once) for one in networks for role in one.extractors], 1)
 
 
 def _ring(checksums: tf.Tensor, count: int) -> tf.Tensor:

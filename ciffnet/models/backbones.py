@@ -64,6 +64,8 @@ def fetch_backbone(name: str, weights: str, size: int, **pooled: Any) -> tuple[k
             core = _tiny(size)
             if path:
                 core.load_weights(path)
+        elif spec.noisy_student:
+            core = _fetch_noisy_student(spec)
         elif name in REGISTRY:
             core = _fetch_application(spec, None if path or weights == "none" else weights, path)
         else:
@@ -85,6 +87,8 @@ def rebuild_backbone(spec: BackboneSpec, name: str = "backbone") -> keras.Model:
         core = hub_class(spec)(**spec.hub_config)
     elif spec.name == "tiny":
         core = _tiny(spec.size)
+    elif spec.noisy_student:
+        core = _for_noisy_student(spec)
     else:
         core = _application(spec, None)
         core = _from_stem(core) if _has_own_scaling(spec) else _with_depthwise_layers(core)
@@ -138,12 +142,27 @@ def _tiny(size: int) -> keras.Model:
 
 def _application(spec: BackboneSpec, weights: str | None) -> keras.Model:
     row = REGISTRY[spec.name]
-    package = (
-        import_extra("efficientnet.tfkeras", "noisy-student") if spec.noisy_student else keras.applications
-    )
-    return getattr(package, row.constructor)(
+    return getattr(keras.applications, row.constructor)(
         include_top=False, weights=weights, input_shape=(spec.size, spec.size, 3), **row.options
     )
+
+
+def _for_noisy_student(spec: BackboneSpec) -> keras.Model:
+    """The `efficientnet` package's model, in Keras's own layers, since the package's need TensorFlow.
+
+    The layers have the same names and order. Stored weights are named after the package's model.
+    """
+    return _from_stem(_application(spec, None), spec.name)
+
+
+def _fetch_noisy_student(spec: BackboneSpec) -> keras.Model:
+    package = import_extra("efficientnet.tfkeras", "noisy-student")
+    published = getattr(package, REGISTRY[spec.name].constructor)(
+        include_top=False, weights="noisy-student", input_shape=(spec.size, spec.size, 3)
+    )
+    core = _for_noisy_student(spec)
+    core.set_weights(published.get_weights())
+    return core
 
 
 def _fetch_application(spec: BackboneSpec, download: str | None, path: str | None) -> keras.Model:
@@ -171,11 +190,11 @@ def _fetch_application(spec: BackboneSpec, download: str | None, path: str | Non
 
 def _has_own_scaling(spec: BackboneSpec) -> bool:
     """Keras's first EfficientNets begin with scaling layers, which no argument leaves out."""
-    return spec.name.startswith("efficientnet-") and not spec.noisy_student
+    return spec.name.startswith("efficientnet-")
 
 
-def _from_stem(core: keras.Model) -> keras.Model:
-    return keras.Model(core.get_layer("stem_conv_pad").input, core.output, name=core.name)
+def _from_stem(core: keras.Model, name: str = "") -> keras.Model:
+    return keras.Model(core.get_layer("stem_conv_pad").input, core.output, name=name or core.name)
 
 
 def _with_depthwise_layers(core: keras.Model) -> keras.Model:

@@ -114,6 +114,20 @@ class Network:
         """Of what `classify` takes: an image's features, followed by its metadata if the config has that."""
         return self.features + metadata.WIDTH * self.config.metadata
 
+    def extractor_parts(self, role: str) -> dict[str, keras.Model]:
+        """The parts that `encode` calls for a role, under the names of the primary's.
+
+        Extractors whose parts are alike share one compiled pass. A subclass that overrides `encode` to call
+        other parts must list them here.
+        """
+        names = [name for name in ("backbone", "neck") if name in self.parts]
+        return {name: self.parts.get(f"{role}_{name}", self.parts[name]) for name in names}
+
+    @property
+    def judging_parts(self) -> dict[str, keras.Model]:
+        """The parts that `classify` may call: all but the backbones and necks."""
+        return {name: part for name, part in self.parts.items() if not name.endswith(("backbone", "neck"))}
+
     def encode(
         self,
         inputs: Tensor,

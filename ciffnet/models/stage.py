@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ciffnet.config import Config, Scope
+from ciffnet.data import samplers
 from ciffnet.layers.base import Tensor
 from ciffnet.models.loss import ClassWeights, lesion_loss
 from tfrecords_tools.labels import Positive
@@ -35,9 +36,7 @@ class Stage:
     """What a stage trains, on what, and with which defaults.
 
     Attributes:
-        batches: "images" are shuffled across patients, and include `--extra`. "cached features" are those
-            of the extractor as the earlier stages left it. "patient groups" are images of whole patients.
-            "pairs" are "images", each with a `partner`.
+        batches: The name of their kind in `samplers.REGISTRY`.
         trains: The names of the parts that learn. Those that the network lacks are passed over.
             With none, the stage repeats the result of the one before it.
         epochs, learning_rate: The defaults.
@@ -58,7 +57,7 @@ class Stage:
         reads: The scopes of the settings that affect it, besides those that affect every stage.
     """
 
-    batches: Literal["images", "pairs", "cached features", "patient groups"]
+    batches: str
     trains: tuple[str, ...]
     epochs: int
     learning_rate: float
@@ -77,11 +76,12 @@ class Stage:
     reads: tuple[Scope, ...] = ()
 
     @property
-    def whole_patients(self) -> bool:
-        """Whether it trains on the records' patients, and not on single images with `--extra`."""
-        return self.batches in ("cached features", "patient groups")
+    def sampler(self) -> type[samplers.Sampler]:
+        return samplers.REGISTRY[self.batches]
 
     def settings(self, config: Config) -> list[str]:
         """The settings that decide this stage's result, and that no resumed run may change."""
-        cached = ("cache",) * (config.freeze_backbone or self.batches == "cached features")
-        return Config.names(resumable=False, scopes=("every stage", *self.reads, *cached))
+        scopes: list[Scope] = ["every stage", *self.reads]
+        if config.freeze_backbone or self.sampler.cached_features:
+            scopes.append("cache")
+        return Config.names(resumable=False, scopes=scopes)

@@ -9,7 +9,7 @@ import pandas as pd
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.results import has_control
 from ciffnet.runs.seen import Seen
-from ciffnet.runtime.cluster import cluster
+from ciffnet.runtime import engines
 from ciffnet_support.errors import InputError, counted
 from ciffnet_support.terminal import note
 from tfrecords_tools.metadata import warn_of_unknown
@@ -51,17 +51,16 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
     if run.config.metadata:
         warn_of_unknown(records.rows, f"the records {records.path}")
     note(f"Scoring {counted(len(records), 'image')} with {describe_choice(chosen)}.")
-    cluster().announce(run.config.updated({"precision": "float32"}))
-    from ciffnet.runs.networks import load_networks
-    from ciffnet.runtime.ensemble import Ensemble
+    engines.start()
+    from ciffnet.runtime.ensemble import load_ensemble
 
     uses_context, own = run.uses_context(chosen), len(chosen)
-    networks = load_networks(run, chosen, control=uses_context and has_control(run, chosen))
+    ensemble = load_ensemble(run, chosen, records, "auto", control=uses_context and has_control(run, chosen))
     scores = []
     attended: Attended = {}
-    for part in Ensemble(networks, records).in_parts(run.config.context, uses_context):
+    for part in ensemble.in_parts(run.config.context, uses_context):
         means = {name: each[:own].mean(axis=0) for name, each in part.probabilities.items()}
-        if len(networks) > own:
+        if len(ensemble.networks) > own:
             means["no_context"] = part.probabilities["score"][own:].mean(axis=0)
         scores.append(pd.DataFrame(means, part.rows))
         attended |= dict(zip(part.rows, zip(part.siblings, part.attention, strict=True), strict=True))

@@ -18,6 +18,7 @@ from tfrecords_tools.records import Records
 
 if TYPE_CHECKING:
     from ciffnet.models.network import Network
+    from ciffnet.runtime.passes import Passes
 
 _THUMBNAIL = 144
 _CASES = 4
@@ -68,12 +69,12 @@ class Gallery:
         self.thumbnails: dict[int, str] = {}
         self.heat: dict[int, str] = {}
 
-    def add_heat(self, networks: Sequence["Network"], rows: np.ndarray) -> None:
+    def add_heat(self, passes: "Passes", networks: Sequence["Network"], rows: np.ndarray) -> None:
         """Keep a picture of each row's heat map, which is clear where there is no heat."""
         from ciffnet.runtime.heat_maps import heat_maps
 
         if len(rows) and all(network.shows_heat for network in networks):
-            for row, heat in zip(rows, heat_maps(networks, self.records, rows), strict=True):
+            for row, heat in zip(rows, heat_maps(passes, networks, self.records, rows), strict=True):
                 colours, buffer = colormaps["viridis"](0.35 + 0.65 * heat, bytes=True), io.BytesIO()
                 colours[..., 3] = 200 * np.minimum(1.5 * heat, 1)
                 Image.fromarray(colours).save(buffer, "PNG")

@@ -15,7 +15,7 @@ from ciffnet.reporting import plots, tables
 from ciffnet.reporting.external import External
 from ciffnet.reporting.gallery import Gallery, attended_in, patient_name
 from ciffnet.runs.folder import Run
-from ciffnet.runtime.cluster import cluster
+from ciffnet.runtime import engines
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError
 from ciffnet_support.paths import PathLike
@@ -101,16 +101,20 @@ def _add_gallery(
     if "masked" in scores:
         attended = records.attended if isinstance(records, External) else attended_in(run, chosen)
         pictures["cases"] = gallery.most_moved(attended, rows, scores.get("no_context", scores["masked"]))
-    cluster()
+    engine = engines.start()
     from ciffnet.runs.networks import load_networks
+    from ciffnet.runtime.passes import Passes
 
     places = np.array([one.lesion.row for some in pictures["worst"].values() for one in some])
-    networks, folds = load_networks(run, chosen), gallery.records.rows["fold"].to_numpy()[places]
+    folds = gallery.records.rows["fold"].to_numpy()[places]
+    passes = Passes(engine, run.config.updated({"precision": "float32", "xla": False}))
+    with engine.building():
+        networks = load_networks(run, chosen)
     if external:
-        return gallery.add_heat(networks, places)
+        return gallery.add_heat(passes, networks, places)
     # Each image's map is by the model that scored it.
     for fold, network in zip(chosen, networks, strict=True):
-        gallery.add_heat([network], places[folds == fold])
+        gallery.add_heat(passes, [network], places[folds == fold])
 
 
 def write_patient_report(
@@ -120,7 +124,7 @@ def write_patient_report(
     gallery, patient = Gallery(ensemble.records), ensemble.records.rows["patient_id"][found.rows[0]]
     scores, alone = found.mean(), found.mean("masked")
     shown = np.argsort(-scores, kind="stable")[:_MOST_LESIONS]
-    gallery.add_heat(ensemble.networks, found.rows[shown[:_MOST_HEAT_MAPS]])
+    gallery.add_heat(ensemble.passes, ensemble.networks, found.rows[shown[:_MOST_HEAT_MAPS]])
     write_page(
         "patient.html.j2",
         path,

@@ -1,7 +1,6 @@
 """A run's networks, from its files."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import keras
 import numpy as np
@@ -16,17 +15,6 @@ from ciffnet.runs import weights
 from ciffnet.runs.folder import WEIGHTS, Run, lock_path
 from ciffnet_support.atomic import write_json
 from ciffnet_support.errors import InputError
-
-
-@contextmanager
-def precision(policy: str) -> Iterator[None]:
-    """Build layers under a precision policy, and leave the process's own as it was."""
-    before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(policy)
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(before)
 
 
 def _first_stage_stores_backbone(run: Run) -> bool:

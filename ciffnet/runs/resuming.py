@@ -16,7 +16,6 @@ from ciffnet.runs.folder import Description, RecordsNote, Run
 from ciffnet_support.atomic import atomic_write, is_unused, remove_drafts
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.paths import PathLike
-from ciffnet_support.quiet_tensorflow import start_tensorflow
 from ciffnet_support.terminal import note
 from tfrecords_tools.records import Records
 
@@ -27,7 +26,6 @@ DEFAULT_RECORDS = Path("records/train")
 
 
 def architecture_of(config: Config) -> "type[Network]":
-    start_tensorflow()
     from ciffnet.models import architectures
 
     return architectures.find(config.architecture)
@@ -89,15 +87,18 @@ def labelled_records(main: Records, extras: Sequence[Path]) -> tuple[Records, li
 
 
 @contextmanager
-def holding(path: Path, folds: Sequence[int]) -> Iterator[None]:
-    """Claim folds for this process. The system releases them if it dies."""
+def holding(path: Path, folds: Sequence[int], seconds: float = 1) -> Iterator[None]:
+    """Claim folds for this process. The system releases them if it dies.
+
+    It waits so many `seconds` for each, since a process that starts beside it tries all locks for a moment.
+    """
     ours = existing(path) or folder.lock_path(path, "run").parent.exists()
     if not ours and not is_unused(path):
         raise InputError(f"{path} exists and is not a run. Choose another --run.")
     with ExitStack() as stack:
         for fold in folds:
             try:
-                stack.enter_context(FileLock(folder.lock_path(path, f"fold{fold}"), timeout=0))
+                stack.enter_context(FileLock(folder.lock_path(path, f"fold{fold}"), timeout=seconds))
             except Timeout:
                 raise InputError(f"Another process is training fold {fold} of {path}.") from None
         yield
@@ -105,7 +106,7 @@ def holding(path: Path, folds: Sequence[int]) -> Iterator[None]:
 
 def _others_at_work(run: Run, own: Sequence[int]) -> bool:
     try:
-        with holding(run.path, [fold for fold in run.folds if fold not in own]):
+        with holding(run.path, [fold for fold in run.folds if fold not in own], seconds=0):
             return False
     except InputError:
         return True

@@ -1,1 +1,1 @@
-"""Devices, the memory plan, and the way from images to features and scores on TensorFlow."""
+"""The engines and their devices, the memory plan, and the way from images to features and scores."""

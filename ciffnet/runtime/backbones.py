@@ -1,29 +1,34 @@
 """Calling a network's backbones in the form that suits the devices and the memory."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import keras
-import tensorflow as tf
 
 from ciffnet.config import Config
+from ciffnet.layers.base import Tensor
 from ciffnet.models.network import Network, is_backbone
 from ciffnet.runtime.backbone_pass import BackbonePass, Plan
+from ciffnet.runtime.engines.base import Engine
 from ciffnet.runtime.memory import Choice, Footprint, Load, made_values
 
 
 class BackboneCalls:
     """`predict` and `train` stand in for a backbone's own call. The config must be resolved."""
 
-    def __init__(self, config: Config, on_cpu: bool) -> None:
-        self.config, self.plan = config, Plan()
-        self.pass_of = cache(lambda backbone: BackbonePass(backbone, on_cpu, config.xla is True))
+    def __init__(self, engine: Engine, config: Config) -> None:
+        self.engine, self.config = engine, config
+        self._passes: dict[keras.Model, BackbonePass] = {}
 
-    def predict(self, backbone: keras.Model, images: tf.Tensor) -> tf.Tensor:
+    def pass_of(self, backbone: keras.Model) -> BackbonePass:
+        if backbone not in self._passes:
+            self._passes[backbone] = self.engine.backbone_pass(backbone, self.config)
+        return self._passes[backbone]
+
+    def predict(self, backbone: keras.Model, images: Tensor) -> Tensor:
         return self.pass_of(backbone).predict(images)
 
-    def train(self, backbone: keras.Model, images: tf.Tensor) -> tf.Tensor:
-        return self.pass_of(backbone).train(images, self.plan)
+    def train(self, backbone: keras.Model, images: Tensor, plan: Plan) -> Tensor:
+        return self.pass_of(backbone).train(images, plan)
 
     def fit_in_memory(self, network: Network, passes: Sequence[int]) -> Choice:
         """Choose the plan for a step in which each device makes `passes` of so many images."""
@@ -33,5 +38,4 @@ class BackboneCalls:
         value_bytes = 4 if self.config.precision == "float32" else 2
         backbone = self.pass_of(network.parts["backbone"])
         choice = Footprint(backbone, value_bytes).choose_plan(load, float(self.config.memory_gb))
-        self.plan = choice.plan._replace(to_input=network.stage.learns_input)
-        return choice
+        return choice._replace(plan=choice.plan._replace(to_input=network.stage.learns_input))

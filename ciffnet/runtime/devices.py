@@ -1,57 +1,42 @@
-"""What the machine has, and the settings that follow from it."""
+"""What the machine has, whichever engine asks, and the settings that follow from it."""
 
+import json
+import os
 import shutil
 import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
 
 from ciffnet.config import Config
+from ciffnet_support.errors import InputError
 
 # Control groups, of version 2 and 1, bound a container's memory below the machine's.
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_TENSOR_CORES = (7, 0)  # the compute capability from which float16 is faster than float32
+# The compute capabilities from which an NVIDIA card has tensor cores for these types: Volta and Ampere.
+_FLOAT16_FROM, _BFLOAT16_FROM = (7, 0), (8, 0)
+_TPU_VARIABLES = ("TPU_ACCELERATOR_TYPE", "TPU_NAME", "ISTPUVM")  # set by Google Cloud, Colab or Kaggle
 
 
-class Gpu(NamedTuple):
+class Accelerator(NamedTuple):
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # an NVIDIA card's compute capability, or else (0, 0)
     free_gb: float
+    kind: Literal["gpu", "tpu"] = "gpu"
 
 
-def find_gpus() -> list[Gpu]:
-    """The GPUs that TensorFlow can use. Each takes memory as it needs it, so that folds can share a card."""
-    import tensorflow as tf
-
-    cards = tf.config.get_visible_devices("GPU")
-    if not cards:
-        return []
-    for card in cards:
-        with suppress(RuntimeError, ValueError):  # the caller's program has already set the card up
-            tf.config.experimental.set_memory_growth(card, True)
-    with tf.compat.v1.Session() as session:  # nothing else in the public API tells a device's memory
-        free = min(one.memory_limit_bytes for one in session.list_devices() if one.device_type == "GPU")
-    details = map(tf.config.experimental.get_device_details, cards)
-    return [
-        Gpu(d.get("device_name", "GPU"), d.get("compute_capability", (0, 0)), free / 1e9) for d in details
-    ]
-
-
-def unusable_gpu_warning() -> str | None:
-    """For a machine on which TensorFlow found no GPU: whether its driver lists one, and the cure."""
+def nvidia_card() -> str | None:
+    """The name of the first card that NVIDIA's driver lists, whether or not an engine can use it."""
     if not (program := shutil.which("nvidia-smi")):
         return None
     listed = subprocess.run([program, "--list-gpus"], capture_output=True, text=True).stdout
-    if not listed.startswith("GPU"):
-        return None
-    return (
-        f"Warning: this machine has {listed.splitlines()[0].partition(' (UUID')[0]}, but TensorFlow cannot "
-        "use it, so the CPU does the work. Install its CUDA libraries with pip install '.[gpu]', and check "
-        "that CUDA_VISIBLE_DEVICES does not hide it. On Windows, TensorFlow needs WSL2 to use a GPU."
-    )
+    return listed.splitlines()[0].partition(" (UUID")[0] if listed.startswith("GPU") else None
+
+
+def has_tpu() -> bool:
+    return any(os.environ.get(name) for name in _TPU_VARIABLES)
 
 
 def free_host_gb() -> float:
@@ -63,22 +48,37 @@ def free_host_gb() -> float:
     return min(room) / 1e9
 
 
-def resolve(config: Config, gpus: Sequence[Gpu]) -> Config:
+def fastest_precision(accelerators: Sequence[Accelerator]) -> str:
+    """bfloat16 has float32's range, and so needs no loss scale. float16 is for the cards that lack it."""
+    if not accelerators:
+        return "float32"
+    oldest = min(accelerators, key=lambda one: one.capability)
+    if oldest.kind == "tpu" or oldest.capability >= _BFLOAT16_FROM:
+        return "mixed_bfloat16"
+    return "mixed_float16" if oldest.capability >= _FLOAT16_FROM else "float32"
+
+
+def resolve(config: Config, accelerators: Sequence[Accelerator]) -> Config:
     """The config with a value in the place of each `auto`."""
-    half = bool(gpus) and min(gpu.capability for gpu in gpus) >= _TENSOR_CORES
     chosen = {
-        "precision": "mixed_float16" if half else "float32",
-        "xla": bool(gpus),
-        "memory_gb": round(min(gpu.free_gb for gpu in gpus) if gpus else free_host_gb(), 1),
+        "precision": fastest_precision(accelerators),
+        "xla": bool(accelerators),
+        "memory_gb": round(min(one.free_gb for one in accelerators) if accelerators else free_host_gb(), 1),
     }
     return config.model_copy(update={key: v for key, v in chosen.items() if getattr(config, key) == "auto"})
 
 
-def describe(config: Config, gpus: Sequence[Gpu], replicas: int, workers: int) -> str:
-    """One line on the devices, for a resolved config."""
-    names = ", ".join(gpu.name for gpu in gpus) if gpus else "the CPU, with no GPU"
-    strategy = f" ({'MultiWorker' * (workers > 1)}MirroredStrategy with {replicas} replicas)" * (replicas > 1)
-    return (
-        f"Running on {names}{strategy}: {config.precision}, XLA {'on' if config.xla else 'off'}, "
-        f"{config.memory_gb:g} GB of memory{' each' * (len(gpus) > 1)}."
-    )
+def worker_role() -> tuple[bool, int]:
+    """Whether this process is the one that writes, and how many workers there are, from TF_CONFIG."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        if not config:
+            return True, 1
+        jobs, task = config["cluster"], config["task"]
+        jobs[task["type"]][int(task["index"])]
+        chief = task["type"] == ("chief" if "chief" in jobs else "worker") and int(task["index"]) == 0
+        return chief, len(jobs.get("chief", [])) + len(jobs.get("worker", []))
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"TF_CONFIG needs JSON with a `cluster` and this process's `task` in it: {error!r}"
+        ) from None

@@ -1,21 +1,26 @@
 """The networks of several folds, scoring a record set together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 from scipy.special import expit
 
-from ciffnet.data.context import EMPTY, other_contexts, ring
-from ciffnet.data.sources import stored_inputs
+from ciffnet.data.augment import transforms
+from ciffnet.data.context import EMPTY, other_contexts
+from ciffnet.data.loader import Placed
+from ciffnet.data.sources import siblings_of, stored_inputs
 from ciffnet.models.network import Network
-from ciffnet.runtime.cluster import cluster
-from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, metadata_of, with_black, with_metadata
+from ciffnet.runs.folder import Run
+from ciffnet.runs.networks import load_networks
+from ciffnet.runtime import engines
+from ciffnet.runtime.encoding import Reader
+from ciffnet.runtime.passes import Passes
+from ciffnet.runtime.scoring import Scorer, metadata_of, power_of_two, with_black, with_metadata
 from tfrecords_tools.records import Records
 
-_ROWS_AT_ONCE = 8192  # whole patients, of about this many images, have their vectors in memory
+_VIEWS_AT_ONCE = 8192  # whole patients, with about this many views of images, have their vectors in memory
 
 
 class Scored(NamedTuple):
@@ -30,59 +35,89 @@ class Scored(NamedTuple):
 
 
 class Ensemble:
-    """Scores with each network, averaging over the first `tta` flips and quarter turns."""
+    """Scores with each network, averaging over the first `tta` flips and quarter turns.
 
-    def __init__(self, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
-        self.networks, self.records, self.tta = networks, records, tta
-        config = networks[0].config
+    Each image is decoded once, for all networks and views. The networks must have been built by the engine
+    of `passes`, in its precision.
+    """
+
+    def __init__(self, passes: Passes, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
+        self.passes, self.networks, self.records = passes, networks, records
+        config, engine = networks[0].config, passes.engine
         self.images = stored_inputs([records], config)
         self.metadata = metadata_of(records.rows, config)
-        self.scorers = [Scorer(network) for network in networks]
-        calls = cluster().backbone_calls(config)
-
-        def encode(images: tf.Tensor) -> tf.Tensor:
-            found = encode_all(networks, images, calls)
-            return tf.concat([tf.reshape(one, (tf.shape(one)[0], -1)) for one in found], axis=1)
-
-        self.encoder = Encoder(cluster(), encode, self.images, min(config.batch_size, len(records)))
+        self.scorers = [Scorer(passes, network) for network in networks]
+        self._extractors = [passes.extractor(one, role) for one in networks for role in one.extractors]
+        frozen = networks[0].parts.get("backbone") if config.freeze_backbone else None
+        self._shared_backbone = passes.maps(frozen) if frozen else None
+        needed = power_of_two(len(records)) if passes.config.xla else len(records)
+        self._reader = Reader(engine, self.images, min(config.batch_size, needed))
+        # What each view adds to a loaded batch. Vectors have only the plain one.
+        self._views: list[list[Placed]] = [[]]
+        for view in range(1, tta if config.size else 1):
+            rows = -(-self._reader.batch_size // engine.replicas) * len(engine.local)
+            self._views.append(
+                [engine.put({"warp": transforms(np.full(rows, view), config.size or 0, config)}, {})]
+            )
 
     def in_parts(self, context: int, controls: bool = False) -> Iterator[Scored]:
         """Score all the records' rows, in their order."""
         patient = self.records.rows["patient"].to_numpy()
-        starts = np.unique(np.searchsorted(patient, patient[::_ROWS_AT_ONCE]))
+        starts = np.unique(np.searchsorted(patient, patient[:: _VIEWS_AT_ONCE // len(self._views)]))
         return (self.score(np.arange(*part), context, controls) for part in pairwise([*starts, len(patient)]))
 
     def probabilities(self, context: int) -> np.ndarray:
         return np.concatenate([part.mean() for part in self.in_parts(context)])
 
-    def index(self, rows: np.ndarray, context: int) -> np.ndarray:
-        """Up to `context` siblings for each of `rows`, which are whole patients, as places among them."""
-        if not (context and any(network.uses_context for network in self.networks)):
-            return np.full((len(rows), 1), EMPTY, np.int32)
-        patient, lesion = (self.records.rows[name].to_numpy()[rows] for name in ("patient", "lesion"))
-        return ring(patient, lesion, self.images.checksums(rows), context)
-
     def score(self, rows: np.ndarray, context: int, controls: bool = False) -> Scored:
         """With `controls`, also score with the other contexts, which costs only the head."""
-        index = self.index(rows, context)
+        with_context = [network for network in self.networks if network.uses_context]
+        encoded = with_black(rows, with_context[0]) if with_context else rows
+        label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
+        by_view = self._vectors(encoded, label)  # This comes first, since it also takes the checksums.
+        index = siblings_of(self.images, self.records.rows, rows, context if with_context else 0)
         contexts = {"score": index}
         if controls:
             contexts |= other_contexts(index, self.records.rows["patient"].to_numpy()[rows], context, 0)
-        with_context = [network for network in self.networks if network.uses_context]
-        encoded = with_black(rows, with_context[0]) if with_context else rows
-        ends = np.cumsum([len(network.extractors) * network.features for network in self.networks])
         probabilities = {name: np.zeros((len(self.networks), len(rows))) for name in contexts}
-        attention, plain = np.zeros(index.shape), []
-        for view in range(self.tta):
-            label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
-            joined = self.encoder(encoded, label + f", view {view + 1}" * (self.tta > 1), view)
-            for n, own in enumerate(np.split(joined, ends[:-1], axis=1)):
-                own = own.reshape(len(encoded), -1, self.networks[n].features)
-                plain += [own[: len(rows), 0]] * (view == 0)
-                own = with_metadata(own, self.metadata[encoded])
-                scores = {name: self.scorers[n](own, siblings) for name, siblings in contexts.items()}
+        attention = np.zeros(index.shape)
+        for by_network in by_view:
+            for n, vectors in enumerate(by_network):
+                vectors = with_metadata(vectors, self.metadata[encoded])
+                scores = {name: self.scorers[n](vectors, siblings) for name, siblings in contexts.items()}
                 for name, found in scores.items():
                     probabilities[name][n] += expit(found.logit)
-                attention += scores["score"].attention / (self.tta * max(len(with_context), 1))
-        means = {name: total / self.tta for name, total in probabilities.items()}
+                attention += scores["score"].attention / (len(by_view) * max(len(with_context), 1))
+        means = {name: total / len(by_view) for name, total in probabilities.items()}
+        plain = [vectors[: len(rows), 0].copy() for vectors in by_view[0]]
         return Scored(rows, means, np.where(index == EMPTY, EMPTY, rows[index]), attention, plain)
+
+    def _vectors(self, rows: np.ndarray, label: str) -> list[list[np.ndarray]]:
+        """For each view and each network, an array of shape (rows, roles, features)."""
+        batches = list(self._reader.results(rows, np.zeros_like(rows), label, self._encode))
+        in_order = map(np.concatenate, zip(*batches, strict=True))
+        return [
+            [np.stack([next(in_order) for _ in network.extractors], axis=1) for network in self.networks]
+            for _ in self._views
+        ]
+
+    def _encode(self, batch: Placed) -> list[Placed]:
+        found = []
+        for view in self._views:
+            inputs = self.passes.engine.inputs(batch, *view)
+            if self._shared_backbone:
+                inputs = self._shared_backbone(inputs)
+            found += [extractor(inputs) for extractor in self._extractors]
+        return found
+
+
+def load_ensemble(
+    run: Run, chosen: Mapping[int, int], records: Records, precision: str, tta: int = 1, control: bool = False
+) -> Ensemble:
+    """The chosen phase of each fold, and with `control` the control's too, on this machine's devices."""
+    engine = engines.start()
+    passes = Passes(engine, run.config.updated({"precision": precision}))
+    engine.announce(passes.config)
+    with engine.building(passes.config.precision):
+        networks = load_networks(run, chosen, control)
+    return Ensemble(passes, networks, records, tta)

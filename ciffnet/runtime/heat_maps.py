@@ -1,77 +1,101 @@
 """Where in an image a network finds what raises its score. docs/using-a-run.md has the method."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from ciffnet.data.context import EMPTY
+from ciffnet.data.loader import load_ahead
 from ciffnet.data.sources import stored_inputs
+from ciffnet.layers.base import Tensor
 from ciffnet.models.depths import summaries
-from ciffnet.models.network import Network
+from ciffnet.models.network import Network, is_backbone
+from ciffnet.runtime.engines.base import Engine
+from ciffnet.runtime.passes import Passes
 from ciffnet.runtime.scoring import metadata_of
 from tfrecords_tools.records import Records
 
 SIDE = 64
-_AT_ONCE = 16
-Cut = tuple[keras.Model, Callable[..., tf.Tensor], Callable[[tf.Tensor], tf.Tensor]]
+_AT_ONCE = 4
 
 
-def heat_maps(networks: Sequence[Network], records: Records, rows: np.ndarray) -> np.ndarray:
+class Cut(NamedTuple):
+    """A backbone in two halves, which meet at the maps that are pooled."""
+
+    before: keras.Model
+    after: Callable[[list[Tensor]], Tensor]
+    as_grid: Callable[[Tensor], Tensor]
+
+    @classmethod
+    def of(cls, backbone: keras.Model) -> "Cut":
+        if not (pools := summaries(backbone)):
+            return cls(backbone, lambda maps: maps[0], lambda maps: maps)
+        pooled = [pool.input for pool in pools]
+        return cls(keras.Model(backbone.input, pooled), keras.Model(pooled, backbone.output), pools[0].as_map)
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        return list(keras.tree.flatten(self.before(images, training=False)))
+
+
+def heat_maps(passes: Passes, networks: Sequence[Network], records: Records, rows: np.ndarray) -> np.ndarray:
     """Of shape (rows, SIDE, SIDE), from 0 to each image's peak at 1, for lesions judged without context."""
-    config, cut, found = networks[0].config, cache(_cut), []
-    source, metadata = stored_inputs([records], config), metadata_of(records.rows, config)
-    for part in np.array_split(rows, -(-len(rows) // _AT_ONCE)):
-        found.append(_evidence(networks, cut, source.take(part, 0 * part), metadata[part]))
-    heat = np.maximum(np.concatenate(found), 0)
+    engine, config = passes.engine, networks[0].config
+    metadata = metadata_of(records.rows, config)
+    evidence = [passes.of("heat", network.parts, Evidence(engine, network)) for network in networks]
+    batches = (
+        {"primary": part, "primary_view": np.zeros_like(part), "metadata": metadata[part]}
+        for part in np.resize(rows, (-(-len(rows) // _AT_ONCE), _AT_ONCE))
+    )
+    found = [
+        sum(engine.fetch(one(batch))[:_AT_ONCE] for one in evidence)
+        for batch in load_ahead(batches, stored_inputs([records], config), ["primary"], engine)
+    ]
+    heat = np.maximum(np.concatenate(found)[: len(rows)], 0)
     return np.asarray(heat / np.maximum(heat.max(axis=(1, 2), keepdims=True), 1e-30))
 
 
-def _cut(backbone: keras.Model) -> Cut:
-    """A model to the maps that are pooled, the way from those to the output, and each one as a grid."""
-    if not (pools := summaries(backbone)):
-        return backbone, lambda maps: maps[0], tf.identity
-    pooled = [pool.input for pool in pools]
-    return keras.Model(backbone.input, pooled), keras.Model(pooled, backbone.output), pools[0].as_map
-
-
-def _evidence(
-    networks: Sequence[Network], cut: Callable[[keras.Model], Cut], images: tf.Tensor, metadata: np.ndarray
-) -> np.ndarray:
+class Evidence:
     """Each place's share of the logit, to first order, beyond that of the image's average place.
 
     Features count from those of a blank image. Else padding and position embeddings draw the same pattern
     on every lesion.
     """
-    tapped: dict[keras.Model, list[tf.Tensor]] = {}
-    blank: dict[keras.Model, list[tf.Tensor]] = {}
-    with tf.GradientTape() as tape:
 
-        def through(backbone: keras.Model, x: tf.Tensor) -> tf.Tensor:
-            before, after, _ = cut(backbone)
-            if backbone not in tapped:
-                with tape.stop_recording():
-                    tapped[backbone] = keras.tree.flatten(before(x, training=False))
-                    colour = tf.reduce_mean(tf.cast(x, tf.float32), (1, 2), True)
-                    blank[backbone] = keras.tree.flatten(
-                        before(tf.broadcast_to(colour, x.shape), training=False)
-                    )
-                tape.watch(tapped[backbone])
-            return after(tapped[backbone])
+    def __init__(self, engine: Engine, network: Network) -> None:
+        self.engine, self.network = engine, network
+        self.cuts = {id(part): Cut.of(part) for name, part in network.parts.items() if is_backbone(name)}
 
-        logits, alone = [], tf.fill((len(metadata), 1), EMPTY)
-        for network in networks:
-            vectors = tf.concat([network.encode(images, "primary", False, through), metadata], axis=-1)
-            logits.append(network.classify(vectors, vectors, alone, training=False)["logit"])
-    total = np.zeros((len(metadata), SIDE, SIDE))
-    for (backbone, own), gradients in zip(
-        tapped.items(), tape.gradient(logits, list(tapped.values()), None, "zero"), strict=True
-    ):
-        as_map = cut(backbone)[2]
-        for found, empty, gradient in zip(own, blank[backbone], gradients, strict=True):
-            maps, gradient = as_map(found - empty), as_map(gradient)
-            share = tf.reduce_sum(gradient * (maps - tf.reduce_mean(maps, (1, 2), True)), -1, True)
-            total += tf.image.resize(share, (SIDE, SIDE)).numpy()[..., 0] * maps.shape[1] * maps.shape[2]
-    return total
+    def __call__(self, batch: Mapping[str, Tensor]) -> Tensor:
+        images = self.engine.model_inputs(batch["primary"])
+        maps: dict[int, list[Tensor]] = {}  # by the id of each backbone that the network calls
+        blank: dict[int, list[Tensor]] = {}
+
+        def noting(backbone: keras.Model, x: Tensor) -> Tensor:
+            cut, colour = self.cuts[id(backbone)], ops.mean(ops.cast(x, "float32"), (1, 2), keepdims=True)
+            maps[id(backbone)], blank[id(backbone)] = cut.maps(x), cut.maps(ops.broadcast_to(colour, x.shape))
+            return cut.after(maps[id(backbone)])
+
+        def logits(given: list[list[Tensor]]) -> Tensor:
+            outputs = {key: self.cuts[key].after(own) for key, own in zip(maps, given, strict=True)}
+            features = self.network.encode(
+                images, "primary", False, lambda backbone, _: outputs[id(backbone)]
+            )
+            vectors = ops.concatenate([features, batch["metadata"]], axis=-1)
+            alone = ops.full((images.shape[0], 1), EMPTY, "int32")
+            return self.network.classify(vectors, vectors, alone, training=False)["logit"]
+
+        self.network.encode(images, "primary", False, noting)
+        shares = []
+        for key, gradients in zip(maps, self.engine.gradient(logits, list(maps.values())), strict=True):
+            for tensors in zip(maps[key], blank[key], gradients, strict=True):
+                shares.append(_share(*(ops.cast(self.cuts[key].as_grid(one), "float32") for one in tensors)))
+        return sum(shares)
+
+
+def _share(maps: Tensor, blank: Tensor, gradient: Tensor) -> Tensor:
+    features = maps - blank
+    share = ops.sum(gradient * (features - ops.mean(features, (1, 2), keepdims=True)), -1, keepdims=True)
+    return ops.image.resize(share, (SIDE, SIDE))[..., 0] * maps.shape[1] * maps.shape[2]

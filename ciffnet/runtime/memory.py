@@ -6,20 +6,15 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from ciffnet.runtime.backbone_pass import BackbonePass, Plan, run_nodes
-from ciffnet.runtime.convolutions import Unit
-from ciffnet.runtime.graph import Block, Node
+from ciffnet.runtime.backbone_pass import BackbonePass, Plan
 from ciffnet_support.errors import InputError
 
 # The first three are fitted to peaks measured on a CPU, and lie a little above them.
-_PROCESS_BYTES = 1.7e9  # TensorFlow and its graphs; on a GPU, the CUDA context and cuDNN's workspace
+_PROCESS_BYTES = 1.7e9  # the engine and its graphs; on a GPU, the CUDA context and cuDNN's workspace
 _SLACK = 1.25  # the allocator's gaps
 _WEIGHT_COPIES = 8  # the weight, its folded form, gradients, Adam's two moments and the checkpoint's copies
 _BATCH_COPIES = 6  # batches that are loaded ahead, or are being warped
-_MARKER = 7919  # a prime batch size, by which a traced tensor shows that it grows with the batch
-_VIEWS = ("Placeholder", "Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "StopGradient")
 
 
 class Load(NamedTuple):
@@ -43,7 +38,7 @@ class Footprint:
         self.backbone, blocks = backbone, backbone.blocks
         self.image = 4 * blocks[0].source.size
         self.sources = value_bytes * np.array([block.source.size for block in blocks])
-        self.kept = value_bytes * np.array([sum(map(_kept_values, block.nodes)) for block in blocks])
+        self.kept = value_bytes * np.array([sum(map(backbone.kept_values, block.nodes)) for block in blocks])
         # The gradients that go into and come out of the block's largest operation.
         self.passing = 2 * value_bytes * np.array([block.largest for block in blocks])
 
@@ -85,7 +80,9 @@ def _by_speed(blocks: int, images: int, learns_statistics: bool) -> Iterator[Pla
 
 
 def _describe(plan: Plan, backbone: BackbonePass, images: int) -> str:
-    forms = [f"{plan.recomputed} of {len(backbone.blocks)} blocks recomputed"] * bool(plan.recomputed)
+    forms = []
+    if plan.recomputed:
+        forms.append(f"{plan.recomputed} of {len(backbone.blocks)} blocks recomputed")
     if plan.chunks > 1:
         forms.append(f"{plan.chunks} chunks")
         if backbone.learns_statistics:
@@ -93,28 +90,3 @@ def _describe(plan: Plan, backbone: BackbonePass, images: int) -> str:
                 f"so BatchNorm sees {math.ceil(images / plan.chunks)} images at a time, not {images}"
             )
     return ", ".join(forms) or "the plain step"
-
-
-def _kept_values(node: Node) -> int:
-    """How many values per image an operation makes that stay until the gradient comes back."""
-    operation, size = node.operation, node.outputs[0].size
-    if isinstance(operation, Unit):
-        return size * (1 + operation.swish)
-    if len(node.inputs) > 1:
-        return size
-    # Any other layer, such as a whole transformer, is traced, and all that it makes is counted.
-    block = Block(node.inputs[0], [node], node.outputs[0])
-
-    def run(x: tf.Tensor) -> tf.Tensor:
-        with keras.StatelessScope():
-            return run_nodes(block, {block.source: x}, True, {})[0]
-
-    traced = (
-        tf.function(run, autograph=False)
-        .get_concrete_function(tf.TensorSpec((_MARKER, *block.source.shape)))
-        .graph
-    )
-    made = (
-        t.shape.num_elements() for op in traced.get_operations() if op.type not in _VIEWS for t in op.outputs
-    )
-    return max(sum(count // _MARKER for count in made if count and count % _MARKER == 0), size)

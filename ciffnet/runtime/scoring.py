@@ -1,73 +1,20 @@
-"""Images to feature vectors on all replicas, and vectors to scores."""
+"""Feature vectors to scores."""
 
-from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import keras
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 
 from ciffnet.config import Config
 from ciffnet.data.context import BLACK, EMPTY
-from ciffnet.data.feed import Shard, feed
-from ciffnet.data.sources import Source
+from ciffnet.data.loader import Placed
 from ciffnet.models.network import Network
-from ciffnet.runtime.backbones import BackboneCalls
-from ciffnet.runtime.cluster import Cluster
-from ciffnet_support.terminal import progress
+from ciffnet.runtime.passes import Passes
 from tfrecords_tools import metadata
 
-_PAIRS_AT_ONCE = 4096
-
-
-def encode_all(networks: Sequence[Network], inputs: tf.Tensor, calls: BackboneCalls) -> list[tf.Tensor]:
-    """Each network's primary and context vectors, as (n, roles, features). A shared backbone runs once."""
-    maps: dict[int, tf.Tensor] = {}
-
-    def once(backbone: keras.Model, images: tf.Tensor) -> tf.Tensor:
-        if id(backbone) not in maps:
-            maps[id(backbone)] = calls.predict(backbone, images)
-        return maps[id(backbone)]
-
-    return [
-        tf.stack([network.encode(inputs, role, False, once) for role in network.extractors], axis=1)
-        for network in networks
-    ]
-
-
-class Encoder:
-    """Applies a function to rows of a source on all replicas, each row once, in batches of one shape."""
-
-    def __init__(
-        self, cluster: Cluster, function: Callable[[tf.Tensor], tf.Tensor], source: Source, batch_size: int
-    ) -> None:
-        self.cluster, self.source, self.batch_size = cluster, source, batch_size
-
-        def step(shards: list[Shard]) -> tf.Tensor:
-            return cluster.strategy.gather(cluster.run(lambda shard: function(shard["primary"]), shards), 0)
-
-        self.step = tf.function(step, autograph=False)
-
-    def stream(self, rows: np.ndarray, views: np.ndarray, label: str) -> Iterator[np.ndarray]:
-        size = self.batch_size
-        starts = range(0, len(rows), size)
-        batches = (
-            {
-                "primary": np.resize(rows[s : s + size], size),
-                "primary_view": np.resize(views[s : s + size], size),
-            }
-            for s in starts
-        )
-        loaded = feed(batches, self.source, ["primary"], self.cluster.local, self.cluster.replicas)
-        with progress(label, len(rows)) as advance:
-            for start, shards in zip(starts, loaded, strict=True):
-                real = min(size, len(rows) - start)
-                yield self.step(shards).numpy()[:real]
-                advance(real)
-
-    def __call__(self, rows: np.ndarray, label: str = "Scoring", view: int = 0) -> np.ndarray:
-        return np.concatenate(list(self.stream(rows, np.full(len(rows), view), label)))
+_PAIRS_AT_ONCE = 2560
+_MOST_PRIMARIES = 256
+_FEWEST_SLOTS = 16
 
 
 class Scores(NamedTuple):
@@ -107,28 +54,47 @@ def black_in_gaps(index: np.ndarray, network: Network) -> np.ndarray:
     return np.where((index == EMPTY) & (np.arange(index.shape[1]) < context), len(index), index)
 
 
-class Scorer:
-    """Vectors, as `encode_all` and `with_metadata` give them, to logits."""
+def power_of_two(count: int) -> int:
+    """The least that is not under `count`. Sizes are padded to these, so that few shapes are compiled."""
+    return 1 << (count - 1).bit_length()
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        vectors = tf.TensorSpec([None, network.vector_size])
-        self.step = tf.function(
-            lambda primary, pool, index: network.classify(primary, pool, index, training=False),
-            input_signature=[vectors, vectors, tf.TensorSpec([None, None], tf.int32)],
-            autograph=False,
-        )
+
+class Scorer:
+    """Vectors, as an `Encoder` and `with_metadata` give them, to logits, with the weights at its making."""
+
+    def __init__(self, passes: Passes, network: Network) -> None:
+        self.engine, self.network, self._classify = passes.engine, network, passes.classifier(network)
 
     def __call__(self, vectors: np.ndarray, index: np.ndarray) -> Scores:
-        slots = index.shape[1]
+        count, slots = index.shape
         index = black_in_gaps(index, self.network)
-        logits, attention = [], []
-        step = max(_PAIRS_AT_ONCE // index.shape[1], 1)
-        for start in range(0, len(index), step):
-            part = index[start : start + step]
-            needed, place = np.unique(np.maximum(part, 0), return_inverse=True)
-            local = np.where(part == EMPTY, EMPTY, place.reshape(part.shape)).astype(np.int32)
-            outputs = self.step(vectors[start : start + len(part), 0], vectors[needed, -1], local)
-            logits.append(outputs["logit"].numpy())
-            attention.append(np.asarray(outputs.get("attention", 0 * part), np.float32)[:, :slots])
-        return Scores(np.concatenate(logits).astype(np.float64), np.concatenate(attention))
+        width = self._padded_slots(index.shape[1])
+        size = min(max(_PAIRS_AT_ONCE // width, 1), _MOST_PRIMARIES)
+        size += -size % self.engine.replicas
+        index = np.pad(index, [(0, -count % size), (0, width - index.shape[1])], constant_values=EMPTY)
+        primaries = np.arange(len(index)) % count
+        started = [
+            self._start(vectors, primaries[first : first + size], index[first : first + size])
+            for first in range(0, count, size)
+        ]
+        outputs = list(map(self.engine.fetch, started))
+        logits = np.concatenate([one["logit"] for one in outputs])[:count].astype(np.float64)
+        if "attention" not in outputs[0]:
+            return Scores(logits, np.zeros((count, slots), np.float32))
+        return Scores(logits, np.concatenate([one["attention"] for one in outputs])[:count, :slots])
+
+    def _padded_slots(self, slots: int) -> int:
+        """Under the usual settings, the controls with fewer siblings then have the full context's shape."""
+        if not self.network.uses_context:
+            return slots
+        padded, context = max(power_of_two(slots), _FEWEST_SLOTS), self.network.config.context
+        return min(padded, context) if slots <= context else padded
+
+    def _start(self, vectors: np.ndarray, primaries: np.ndarray, index: np.ndarray) -> Placed:
+        needed, place = np.unique(np.maximum(index, 0), return_inverse=True)
+        in_pool = np.where(index == EMPTY, EMPTY, place.reshape(index.shape)).astype(np.int32)
+        room = power_of_two(max(len(needed), 2 * len(index))) if self.network.uses_context else 1
+        share = len(index) // self.engine.replicas
+        own = slice(self.engine.local.start * share, self.engine.local.stop * share)
+        split = {"primary": vectors[primaries[own], 0], "index": in_pool[own]}
+        return self._classify(self.engine.put(split, {"context": vectors[np.resize(needed, room), -1]}))

@@ -13,7 +13,7 @@ from ciffnet.evaluation.operating_point import store_calibration
 from ciffnet.runs import fine_tuning, folder, resuming
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import has_control
-from ciffnet.runtime.cluster import cluster, role
+from ciffnet.runtime import engines
 from ciffnet_support.atomic import remove_drafts, write_text
 from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.outputs import guard_outputs
@@ -24,6 +24,7 @@ from tfrecords_tools.metadata import warn_of_unknown
 from tfrecords_tools.records import Records
 
 if TYPE_CHECKING:
+    from ciffnet.runtime.engines.base import Engine
     from ciffnet.training.trainer import Trainer
 
 
@@ -61,29 +62,29 @@ def train(
     guard_outputs(folders={"--run": path})
     main, more = resuming.open_records(path, records, as_paths(extra or ()), source, settings)
     folds = folder.choose(fold, range(main.manifest.folds), "--fold")
+    engines.load()  # The architectures need Keras.
     parent = parent or (None if source else resuming.fine_tuned_from(path, main, settings, folds))
     planned = resuming.preview(path, main, more, settings, source, parent)
     last = max(folder.choose(phase, planned.phases, "--phase"))
     starts = fine_tuning.choose_starts(planned, parent, main, folds) if parent else {}
     control_from = _control_origin(planned) if controls and _uses_context(planned.config, last) else None
     _require_annotations(planned.config, main, more, folds)
+    engine = _engine_of(planned)  # Whatever is wrong with the devices is said before anything is written.
     if dry_run:
         return _dry_run(planned, main, more, folds, last)
-    chief, workers = role()
     with ExitStack() as stack:
-        stack.enter_context(_reporting())
-        if chief:
+        stack.enter_context(_reporting(engine))
+        if engine.chief:
             stack.enter_context(resuming.holding(path, folds))
             opened = resuming.open_run(path, main, more, settings, source, folds, parent)
             if parent:
                 fine_tuning.store_starts(opened, parent, starts)
             for number in folds if source else ():
                 resuming.inherit_first_phase(opened, source or opened, number)
-        if workers > 1:
-            cluster(planned.config.cpu_replicas, True).exchange()
+        engine.exchange()
         opened = Run(path)
         _train_folds(opened, main, more, folds, last, callbacks)
-        if chief:
+        if engine.chief:
             store_calibration(opened)
     if control_from is not None:
         note("Training the no-context control: the same recipe without the siblings.")
@@ -93,6 +94,10 @@ def train(
     elif controls:
         note("No control to train: this run uses no context so far.")
     return opened
+
+
+def _engine_of(run: Run) -> "Engine":
+    return engines.start(run.config.cpu_replicas, many_workers=True)
 
 
 def _control_origin(run: Run) -> dict[str, Path]:
@@ -137,12 +142,12 @@ def _require_annotations(
 
 def _dry_run(run: Run, records: Records, extras: Sequence[Records], folds: Sequence[int], last: int) -> Run:
     splits = [make_split(records, extras, fold, run.config) for fold in folds]
-    devices = cluster(run.config.cpu_replicas, True)
-    devices.announce(run.config)
+    engine = _engine_of(run)
+    engine.announce(run.config)
     from ciffnet.training.dry_run import estimate
 
-    with _reporting():
-        estimate(run, records, extras, splits, last, devices)
+    with _reporting(engine):
+        estimate(run, records, extras, splits, last, engine)
     return run
 
 
@@ -154,7 +159,7 @@ def _train_folds(
     last: int,
     callbacks: Sequence[Any],
 ) -> None:
-    config = run.config
+    config, engine = run.config, _engine_of(run)
     splits = {fold: make_split(records, extras, fold, config) for fold in folds}
 
     @cache
@@ -163,13 +168,12 @@ def _train_folds(
             one.verify()
             if config.metadata:
                 warn_of_unknown(one.rows, f"the records {one.path}")
-        devices = cluster(config.cpu_replicas, True)
-        devices.announce(config)
+        engine.announce(config)
         from ciffnet.training.trainer import Trainer
 
         if _uses_context(config, last) and records.manifest.patients == len(records):
             note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")
-        return Trainer(run, records, extras, devices)
+        return Trainer(run, records, extras, engine)
 
     for fold, split in splits.items():
         announced = False
@@ -192,26 +196,26 @@ def _train_folds(
                 announced = True
                 for remark in split.remarks:
                     note(f"Fold {fold}: {remark}")
-                if role()[0]:
+                if engine.chief:
                     remove_drafts(run.fold(fold))
                     write_text(run.split(fold), to_csv(describe(split, records)))
             ready.train(fold, phase, split, callbacks)
+            if fold == folds[-1]:
+                ready.forget_steps(phase)
 
 
 @contextmanager
-def _reporting() -> Iterator[None]:
-    """Turn TensorFlow's failures of hardware and network into messages."""
+def _reporting(engine: "Engine") -> Iterator[None]:
+    """Turn the engine's failures of hardware and network into messages."""
     try:
         yield
     except Exception as error:
-        kind = type(error).__name__ if type(error).__module__.startswith("tensorflow") else ""
-        if kind == "ResourceExhaustedError" or isinstance(error, MemoryError):
+        if engine.is_out_of_memory(error) or isinstance(error, MemoryError):
             raise RunError(
                 "Out of memory. Run the same command with --set memory_gb=N, where N is about a quarter less "
                 "than the memory named above: it resumes, with a plan that needs less. If that is not "
                 "enough, lower --batch-size, and make up for it with --set accumulate=N."
             ) from error
-        if kind and role()[1] > 1:
-            reason = str(getattr(error, "message", error)).strip().splitlines()[0][:200]
-            raise RunError(f"Lost a worker ({kind}: {reason}). Start all of them again to resume.") from error
+        if reason := engine.lost_worker(error):
+            raise RunError(f"Lost a worker ({reason}). Start all of them again to resume.") from error
         raise

@@ -19,6 +19,15 @@ from ciffnet_support.terminal import clock, note
 
 History = list[dict[str, Any]]
 _PLATEAU_STATE = ("best", "wait", "cooldown_counter")
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+
+def _follows_batches(callback: keras.callbacks.Callback) -> bool:
+    """Whether it has a batch hook of its own. Only then is it worth waiting for each batch's loss."""
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+        for hook in _BATCH_HOOKS
+    )
 
 
 class Loop:
@@ -55,16 +64,17 @@ class Loop:
         else:
             self._new_optimizer(0)
         hooks = keras.callbacks.CallbackList(list(callbacks), model=model, epochs=self.epochs, verbose=0)
+        steps, batch_hooks = self.task.steps, hooks if any(map(_follows_batches, callbacks)) else None
         hooks.on_train_begin()
         while (epoch := len(self.history)) < self.epochs and not model.stop_training:
-            if epoch and self.task.is_warm_up(epoch) != self.task.is_warm_up(epoch - 1):
+            if epoch and steps.is_warm_up(epoch) != steps.is_warm_up(epoch - 1):
                 self._new_optimizer(epoch)
             batches = self.task.batches(
                 np.random.default_rng([self.task.config.seed, self.fold, self.phase, epoch])
             )
             hooks.set_params(hooks.params | {"steps": len(batches)})
             hooks.on_epoch_begin(epoch)
-            logs = self._epoch(epoch, batches, hooks if callbacks else None)
+            logs = self._epoch(epoch, batches, batch_hooks)
             self.history.append(logs)
             if (self.validate or self.step.averages) and self.chosen_epoch == epoch + 1:
                 self.best = weights.snapshot(self.trained | self.step.averages)
@@ -80,8 +90,10 @@ class Loop:
 
     def _new_optimizer(self, epoch: int) -> None:
         """The end of a warm-up needs one, since Adam's bias correction assumes one age for all weights."""
-        self.step = self.task.step(self.task.is_warm_up(epoch))
+        self.step = self.task.steps.fresh(self.task.steps.is_warm_up(epoch))
         self.model.optimizer = self.step.optimizer
+        # Under JAX, Keras calls this whenever a callback reaches for its model.
+        self.model.jax_state_sync = self.step.settle
         self.plateau.on_train_begin()
 
     def _epoch(self, epoch: int, batches: list[Any], hooks: Any) -> dict[str, Any]:
@@ -97,14 +109,21 @@ class Loop:
         if not (finite and math.isfinite(measured.get("val_loss", 0))):
             kept = f"The state after epoch {epoch} is kept." if epoch else "Earlier phases are kept."
             raise RunError(
-                f"{label}: the loss or a weight is NaN or infinite. {kept} Try precision=float32, or a new "
-                "run with lower learning_rates."
+                f"{label}: the loss or a weight is NaN or infinite. {kept} {self._cures_for_nan()}"
             )
         rate, seconds = float(self.step.optimizer.learning_rate.numpy()), time.monotonic() - started
         figures = "  ".join(f"{name} {value:.4f}" for name, value in measured.items())
         note(f"{label}  {figures}  rate {rate:.2g}  {clock(seconds * (self.epochs - epoch - 1))} left")
-        costs = {"seconds": round(seconds, 2), "traces": self.step.function.experimental_get_tracing_count()}
+        costs = {"seconds": round(seconds, 2), "traces": self.step.compilations}
         return {"epoch": epoch + 1, **measured, "learning_rate": rate, **costs}
+
+    def _cures_for_nan(self) -> str:
+        cures = "Try precision=float32, or a new run with lower learning_rates."
+        if sum(one.kind == "gpu" for one in self.task.engine.accelerators) > 1:
+            cures += (
+                " Or train each fold on one GPU: CUDA_VISIBLE_DEVICES=0 ciffnet train --fold 0, and so on."
+            )
+        return cures
 
     def _cosine(self, epoch: int, steps: int) -> np.ndarray:
         """The rate of each of an epoch's steps. It rests on the epoch alone, so a resume finds it again."""
@@ -130,7 +149,7 @@ class Loop:
         return weights.named(parts | network.trained_parts, seeds=True) | self.step.state()
 
     def _save(self) -> None:
-        if self.task.cluster.chief:
+        if self.task.engine.chief:
             plateau = {name: getattr(self.plateau, name) for name in _PLATEAU_STATE}
             state = {"history": self.history, "plateau": plateau}
             best = {f"best/{name}": array for name, array in self.best.items()}

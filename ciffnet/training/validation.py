@@ -1,21 +1,21 @@
 """Scoring a network in training: the validation loss, and the out-of-fold predictions with their controls."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pandas as pd
-import tensorflow as tf
+from keras import ops
 from scipy.special import expit
 
 from ciffnet.data.batches import class_weights
-from ciffnet.data.context import EMPTY, other_contexts, ring
-from ciffnet.data.sources import Images, Source, Vectors
+from ciffnet.data.context import EMPTY, other_contexts
+from ciffnet.data.sources import Images, Source, Vectors, siblings_of
 from ciffnet.evaluation.metrics import auc
+from ciffnet.layers.base import Tensor
 from ciffnet.models.loss import lesion_loss
 from ciffnet.models.network import Network
 from ciffnet.runs import folder
-from ciffnet.runtime.cluster import Cluster
-from ciffnet.runtime.scoring import Encoder, Scorer, encode_all, metadata_of, with_black, with_metadata
+from ciffnet.runtime.encoding import Encoder, Reader
+from ciffnet.runtime.passes import Passes
+from ciffnet.runtime.scoring import Scorer, metadata_of, with_black, with_metadata
 
 _TRAINING_SAMPLE = 500  # of each class, for the training AUC
 
@@ -26,18 +26,14 @@ class Validator:
     def __init__(
         self,
         network: Network,
-        cluster: Cluster,
+        passes: Passes,
         source: Source,
         images: Images | Vectors,
         table: pd.DataFrame,
     ) -> None:
         self.network, self.config, self.images, self.table = network, network.config, images, table
-        self.fixed = network.stage.batches == "cached features"
-        calls = cluster.backbone_calls(self.config)
-        self.encoder = Encoder(
-            cluster, lambda x: encode_all([network], x, calls)[0], source, self.config.batch_size
-        )
-        self.scorer = Scorer(network)
+        self.fixed = network.stage.sampler.cached_features
+        self.passes, self.encoder = passes, Encoder(passes, network, source)
         self.labels, self.metadata = table["target"].to_numpy(), metadata_of(table, self.config)
         self._kept: dict[bytes, np.ndarray] = {}
 
@@ -48,13 +44,11 @@ class Validator:
         return self._kept[rows.tobytes()]
 
     def _index(self, rows: np.ndarray) -> np.ndarray:
-        if not self.network.uses_context:
-            return np.full((len(rows), 1), EMPTY, np.int32)
-        patient, lesion = (self.table[name].to_numpy()[rows] for name in ("patient", "lesion"))
-        return ring(patient, lesion, self.images.checksums(rows), self.config.context)
+        count = self.config.context if self.network.uses_context else 0
+        return siblings_of(self.images, self.table, rows, count)
 
     def _logits(self, rows: np.ndarray) -> np.ndarray:
-        return self.scorer(self._vectors(rows), self._index(rows)).logit
+        return Scorer(self.passes, self.network)(self._vectors(rows), self._index(rows)).logit
 
     def losses(self, rows: np.ndarray) -> dict[str, float]:
         logits, labels = self._logits(rows), self.labels[rows]
@@ -72,11 +66,12 @@ class Validator:
     def out_of_fold(self, rows: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
         """The predictions, also with other contexts, which cost only the head; and who attended to whom."""
         vectors, index = self._vectors(rows), self._index(rows)
-        scores = self.scorer(vectors, index)
+        scorer = Scorer(self.passes, self.network)
+        scores = scorer(vectors, index)
         columns, attention = {"target": expit(scores.logit)}, {}
         if self.network.uses_context:
             others = other_contexts(index, self.table["patient"].to_numpy()[rows], self.config.context, seed)
-            columns |= {name: expit(self.scorer(vectors, other).logit) for name, other in others.items()}
+            columns |= {name: expit(scorer(vectors, other).logit) for name, other in others.items()}
             siblings = np.where(index == EMPTY, EMPTY, rows[index])
             attention = {"rows": rows, "siblings": siblings, "weights": scores.attention}
         return folder.out_of_fold(self.table.iloc[rows], **columns), attention
@@ -85,21 +80,22 @@ class Validator:
 class MaskValidator:
     """Judges a stage that segments by its mean Dice. `source` gives images with their masks."""
 
-    def __init__(
-        self, network: Network, segment: Callable[..., tf.Tensor], cluster: Cluster, source: Source
-    ) -> None:
-        calls = cluster.backbone_calls(network.config)
+    def __init__(self, network: Network, passes: Passes, source: Source) -> None:
+        self.network, self.passes = network, passes
+        self.reader = Reader(passes.engine, source, network.config.batch_size)
 
-        def dice(images: tf.Tensor) -> tf.Tensor:
-            found = tf.cast(segment(network, images[..., :3], calls.predict) > 0, tf.float32)
-            true = tf.round(images[..., 3])
-            shared, both = (tf.reduce_sum(x, (1, 2)) for x in (found * true, found + true))
-            return tf.where(both > 0, 2 * shared / both, 1)
-
-        self.encoder = Encoder(cluster, dice, source, network.config.batch_size)
+    def _each_dice(self, images: Tensor) -> Tensor:
+        assert self.network.stage.segment
+        logits = self.network.stage.segment(self.network, images[..., :3], self.passes.calls.predict)
+        found, true = ops.cast(logits > 0, "float32"), ops.round(images[..., 3])
+        shared, both = (ops.sum(x, (1, 2)) for x in (found * true, found + true))
+        return ops.where(both > 0, 2 * shared / both, 1)
 
     def dice(self, rows: np.ndarray) -> float | None:
-        return float(self.encoder(rows, "Segmenting").mean()) if len(rows) else None
+        if not len(rows):
+            return None
+        dice = self.passes.of(("dice", self.network.phase), self.network.parts, self._each_dice)
+        return float(np.concatenate(list(self.reader.stream(dice, rows, 0 * rows, "Segmenting"))).mean())
 
     def losses(self, rows: np.ndarray) -> dict[str, float]:
         return {"val_loss": 1 - (self.dice(rows) or 0)}

@@ -46,10 +46,16 @@ def benchmark(
         originals = originals or Path(sample, "isic2020/originals")
     if not table:
         note("Without --table, patient sizes are generated to resemble ISIC 2020's.")
-    details, names = {}, row or [name for name in rows.ROWS if not (quick and name in ("options", "mil"))]
+    engine = os.environ.get("KERAS_BACKEND", "tensorflow")
+    usable = rows.ROWS if engine == "tensorflow" else rows.ON_EITHER_ENGINE
+    if lacking := set(row or []) & set(rows.ROWS) - set(usable):
+        raise InputError(f"The baselines of {listing(lacking)} need KERAS_BACKEND=tensorflow.")
+    details, names = {}, row or [name for name in usable if not (quick and name in ("options", "mil"))]
     pytorch = find_interpreter(pytorch, backbone) if {"phase1", "predict"} & set(names) else None
     with TemporaryDirectory() as scratch:
-        setup = Setup(Path(scratch), table, originals, quick, backbone, size, turns, pytorch)
+        setup = Setup(
+            Path(scratch), table, originals, quick, backbone, size, turns, pytorch, 100 if quick else 200
+        )
         for name in names:
             note(f"Measuring {name}.")
             details[name] = rows.in_own_process(name, setup)
@@ -57,7 +63,7 @@ def benchmark(
     figures = {
         name: float(value) for one in details.values() for name, value in one.get("figures", {}).items()
     }
-    where = f"{backbone} at {size} px, {cpu_count()} {platform.machine()} cores"
+    where = f"{backbone} at {size} px on {engine}, {cpu_count()} {platform.machine()} cores"
     where += ", real patient sizes" if table else ", generated patient sizes"
     if as_json:
         medians = {name: value["median"] for name, (value, _) in ratios.items()}
@@ -68,7 +74,7 @@ def benchmark(
             name,
             f"{v['median']:.2f}",
             f"{v['low']:.2f} to {v['high']:.2f}",
-            f"{one['our_peak_gb']:.1f}" * (name in details),
+            f"{one['our_peak_gb']:.1f}" if name in details else "",
         ]
         for name, (v, one) in ratios.items()
     ]

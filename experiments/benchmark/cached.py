@@ -6,12 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ciffnet.data.sources import Arrays
 from ciffnet.models.builders import new_network
 from ciffnet.models.loss import compound_loss
 from ciffnet.models.network import Network
-from ciffnet.runtime.cluster import cluster
-from ciffnet.training.tasks import Task
 from experiments.benchmark import keras_baselines
 from experiments.benchmark.ours import PHASE_2_EPOCHS, Ours
 from experiments.benchmark.timing import Work
@@ -86,8 +83,8 @@ def loops(ours: Ours, lesions: int) -> dict[str, Callable[[], Work]]:
     features = ours.rng.random((ours.config.views, len(rows), network.spec.map_shape[-1]), np.float32)
 
     def our_loop() -> Work:
-        task = Task(network, Arrays([(rows, features)]), rows, table, cluster())
-        step = task.step()
+        task = ours.on_features(network, rows, features)
+        step = task.steps.fresh()
 
         def work() -> float:
             task.run_epoch(step, task.batches(ours.rng), "Timing")

@@ -19,7 +19,9 @@ def measure(name: str, setup: Setup) -> Row:
     """The default recipe also races the plain step, in images per second through the backbone."""
     recipe, _, number = name.partition("_phase")
     settings, phase = _RECIPES[recipe] | {"weights": "none"}, int(number)
-    ours = Ours(replace(setup, scratch=setup.scratch / name, size=384, quick=True), settings)
+    ours = Ours(
+        replace(setup, scratch=setup.scratch / name, size=384, quick=True, stored_images=100), settings
+    )
     if phase == 2:
         makers = {"ours": lambda: ours.second_phase(lesions=8, epochs=1)}
     else:

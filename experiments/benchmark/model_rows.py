@@ -1,35 +1,45 @@
 """The rows that run a model or its input. Each gives its ratios by name."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from statistics import median
 
-import tensorflow as tf
+from joblib import cpu_count
 
+from ciffnet.data.decoding import decode
 from ciffnet.models.builders import new_network
+from ciffnet.runtime import engines
 from ciffnet_support.terminal import note
-from experiments.benchmark import cached, keras_baselines
 from experiments.benchmark.ours import Ours
 from experiments.benchmark.pytorch import against_pytorch, race_with_pytorch
 from experiments.benchmark.timing import Row, Setup, race, ratio
 
+_ON_TENSORFLOW = engines.load() == "tensorflow"
+if _ON_TENSORFLOW:  # These baselines are written for it. Under JAX, PyTorch is the only one.
+    from experiments.benchmark import cached, keras_baselines
+
 
 def _on_one_device(setup: Setup) -> Setup:
-    if setup.pytorch and tf.config.get_visible_devices("GPU"):
-        note("The ratio against PyTorch is left out: that baseline runs on the CPU, and ours on a GPU.")
+    if setup.pytorch and engines.start().accelerators:
+        note("The ratio against PyTorch is left out, since it runs on the CPU. See experiments.accelerator.")
         return replace(setup, pytorch=None)
     return setup
 
 
 def phase1(setup: Setup) -> Row:
     ours, steps = Ours(setup), 2
-    makers = {
-        "ours": lambda: ours.training(1, steps),
-        "keras": lambda: keras_baselines.keras_fit(new_network(1, ours.settings), ours.records, steps),
-        "bare": lambda: ours.training(1, steps, bare=True),
-    }
+    makers = {"ours": lambda: ours.training(1, steps)}
+    if _ON_TENSORFLOW:
+        makers["keras"] = lambda: keras_baselines.keras_fit(
+            new_network(1, ours.settings), ours.records, steps
+        )
+        makers["bare"] = lambda: ours.training(1, steps, bare=True)
     batch = ours.config.batch_size
     row = race_with_pytorch(makers, _on_one_device(setup), "train", batch, steps * batch)
-    ratios = {"phase1": ratio(row, "ours", "keras"), "phase1_limit": ratio(row, "bare", "keras")}
-    return row | {"ratios": ratios | against_pytorch(row, "phase1", "ours")}
+    ratios = against_pytorch(row, "phase1", "ours")
+    if _ON_TENSORFLOW:
+        ratios |= {"phase1": ratio(row, "ours", "keras"), "phase1_limit": ratio(row, "bare", "keras")}
+    return row | {"ratios": ratios}
 
 
 def phase2(setup: Setup) -> Row:
@@ -69,9 +79,13 @@ def predict(setup: Setup) -> Row:
         "single": lambda: ours.prediction(1),
         "shared": lambda: ours.prediction(3, shared_extractor=True),
     }
+    if not _ON_TENSORFLOW:
+        makers = {"single": makers["single"]}
     batch, images = ours.config.batch_size, len(ours.records)
-    row = _with_costs("predict", race_with_pytorch(makers, _on_one_device(setup), "predict", batch, images))
-    return row | {"ratios": row["ratios"] | against_pytorch(row, "predict", "single")}
+    row = race_with_pytorch(makers, _on_one_device(setup), "predict", batch, images)
+    if _ON_TENSORFLOW:
+        row = _with_costs("predict", row)
+    return row | {"ratios": row.get("ratios", {}) | against_pytorch(row, "predict", "single")}
 
 
 def _with_costs(name: str, row: Row) -> Row:
@@ -85,13 +99,32 @@ def _with_costs(name: str, row: Row) -> Row:
 def input(setup: Setup) -> Row:
     ours, steps = Ours(setup), 20 if setup.quick else 60
     makers = {
-        "ours": lambda: ours.input(steps),
+        "ours": lambda: ours.input(steps, warped=True),
         "keras": lambda: keras_baselines.input_only(ours.records, ours.config, steps, True),
         "decoding": lambda: keras_baselines.input_only(ours.records, ours.config, steps, False),
     }
     row = race(makers, setup.repeats)
     return row | {
         "ratios": {"input": ratio(row, "ours", "keras"), "input_limit": ratio(row, "decoding", "keras")}
+    }
+
+
+def loader(setup: Setup) -> Row:
+    """What the host must do for an accelerator, at 384 px, against decoding JPEGs that are in memory."""
+    ours, steps = Ours(replace(setup, scratch=setup.scratch / "loader", size=384)), 20 if setup.quick else 100
+    stored = [ours.records.jpeg(row) for row in range(len(ours.records))]
+    batches = [[stored[row % len(stored)] for row in batch["primary"]] for batch in ours.plan(steps)]
+    threads = ours.engine.loader_threads
+
+    def decoding() -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            return sum(pool.map(lambda jpegs: sum(decode(jpeg).size > 0 for jpeg in jpegs), batches))
+
+    row = race({"ours": lambda: ours.input(steps, warped=False), "decoding": lambda: decoding}, setup.repeats)
+    per_core = median(row["lesions_per_second"]["ours"]) / min(threads, cpu_count())
+    return row | {
+        "ratios": {"loader": ratio(row, "ours", "decoding")},
+        "figures": {"loader_per_core": per_core},
     }
 
 

@@ -1,38 +1,62 @@
 """The package's own code paths, as pieces of work to time."""
 
+import shutil
 from functools import cached_property
 from itertools import count, cycle, islice
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 
 from ciffnet.config import Config
-from ciffnet.data import batches
+from ciffnet.data.batches import Batch
 from ciffnet.data.cache import FeatureCache
-from ciffnet.data.feed import feed
-from ciffnet.data.sources import Arrays, Images
+from ciffnet.data.loader import load_ahead
+from ciffnet.data.samplers import ShuffledImages
+from ciffnet.data.sources import Images, Loaded
 from ciffnet.data.synthetic import draw_lesion
 from ciffnet.models.builders import new_network
 from ciffnet.models.network import Network
-from ciffnet.runs.networks import precision
-from ciffnet.runtime.cluster import cluster
+from ciffnet.runtime import engines
+from ciffnet.runtime.encoding import Encoder
 from ciffnet.runtime.ensemble import Ensemble
-from ciffnet.runtime.scoring import Encoder, encode_all
-from ciffnet.training.tasks import Task
+from ciffnet.runtime.passes import Passes
+from ciffnet.training.steps import Steps
+from ciffnet.training.tasks import Task, cached_source, sampler_for
 from experiments.benchmark.timing import Setup, Work
 from tfrecords_tools.preparation import prepare
 from tfrecords_tools.records import Records
 
+_DISTINCT_IMAGES = 320
 PHASE_2_EPOCHS = 20
 
 
 class Repeating(Images):
     """A few hundred stored images, standing in for any number of rows."""
 
-    def take(self, rows: np.ndarray, views: np.ndarray) -> tf.Tensor:
-        return super().take(rows % len(self.sets[0]), views)
+    def load(self, rows: np.ndarray, views: np.ndarray) -> Loaded:
+        return super().load(rows % len(self.sets[0]), views)
+
+
+class Training:
+    """Steps of a whole epoch's plan. All have one shape, so each counts as the epoch's mean step."""
+
+    def __init__(self, task: Task, rng: np.random.Generator) -> None:
+        self.task, self.step, plan = task, task.steps.fresh(), task.batches(rng)
+        self.lesions_per_step = len(task.sampler.rows) / len(plan)
+        self.images_per_step = sum(task.sampler.roles.values())
+        self._upcoming = cycle(plan)
+        [self._loaded] = load_ahead(plan[:1], task.source, task.steps.roles, task.engine)
+
+    def fed(self, steps: int) -> float:
+        """As `train` runs them. Return the loss."""
+        return self.task.run_epoch(self.step, list(islice(self._upcoming, steps)), "Timing")
+
+    def bare(self, steps: int) -> float:
+        """On one batch that is on the devices already."""
+        losses = [self.step(self._loaded, self.task.constants, 1e-5) for _ in range(steps)]
+        self.step.settle()
+        return float(losses[-1])
 
 
 class Ours:
@@ -44,6 +68,8 @@ class Ours:
         patient = np.repeat(np.arange(len(sizes)), sizes)
         target = (self.rng.random(len(patient)) < 0.018).astype(int)
         self.table = pd.DataFrame({"patient": patient, "lesion": np.arange(len(patient)), "target": target})
+        self.table["source"] = 0
+        self.engine = engines.start()
         self.rows = np.arange(len(patient))
         self.source = Repeating([self.records], setup.size, self.config)
 
@@ -53,12 +79,14 @@ class Ours:
         folder, patient = self.setup.scratch / "sample", self.table["patient"]
         if not folder.exists():
             folder.mkdir(parents=True)
-            kept = patient[patient <= patient[100 if self.setup.quick else 200]]
-            for row in kept.index:
-                skin = np.array([226, 188, 168])
-                draw_lesion(row, False, skin, self.setup.size, np.random.default_rng(row)).save(
-                    folder / f"{row}.png"
+            kept = patient[patient <= patient[self.setup.stored_images]]
+            for row in kept.index[:_DISTINCT_IMAGES]:
+                skin, rng = np.array([226, 188, 168]), np.random.default_rng(row)
+                draw_lesion(row, False, skin, self.setup.size, rng).save(
+                    folder / f"{row}.png", compress_level=1
                 )
+            for row in kept.index[_DISTINCT_IMAGES:]:
+                shutil.copyfile(folder / f"{row % _DISTINCT_IMAGES}.png", folder / f"{row}.png")
             pd.DataFrame({"image_name": kept.index, "patient_id": kept}).to_csv(
                 folder / "table.csv", index=False
             )
@@ -66,26 +94,27 @@ class Ours:
         return Records(folder / "records")
 
     def network(self, phase: int, **changes: Any) -> Network:
-        with cluster().strategy.scope(), precision(changes.get("precision", "float32")):
+        with self.engine.building(self.engine.resolve(self.config.updated(changes)).precision):
             return new_network(phase, self.settings | changes)
+
+    def on_images(self, phase: int, **changes: Any) -> Training:
+        network = self.network(phase, **changes)
+        sampler = sampler_for(network, self.rows, self.table)
+        return Training(Task(Steps(self.engine, network, sampler.roles), sampler, self.source), self.rng)
+
+    def on_features(self, network: Network, rows: np.ndarray, features: np.ndarray) -> Task:
+        sampler = sampler_for(network, rows, self.table)
+        steps = Steps(self.engine, network, sampler.roles)
+        return Task(steps, sampler, cached_source(steps, rows, features, len(rows)))
 
     def training(
         self, phase: int, steps: int, bare: bool = False, per_image: bool = False, **changes: Any
     ) -> Work:
-        """Some steps of a whole epoch's plan. All have one shape, so each counts as the epoch's mean step."""
-        network = self.network(phase, **changes)
-        task = Task(network, self.source, self.rows, self.table, cluster())
-        step, plan = task.step(), task.batches(self.rng)
-        upcoming, loaded = cycle(plan), next(feed(plan[:1], task.source, task.roles, [0], 1))
+        training = self.on_images(phase, **changes)
 
         def work() -> float:
-            if bare:
-                for _ in range(steps):
-                    step(loaded).numpy()
-            else:
-                task.run_epoch(step, list(islice(upcoming, steps)), "Timing")
-            images = sum(len(plan[0][role]) for role in task.roles)
-            return steps * (images if per_image else len(self.rows) / len(plan))
+            (training.bare if bare else training.fed)(steps)
+            return steps * (training.images_per_step if per_image else training.lesions_per_step)
 
         return work
 
@@ -93,26 +122,29 @@ class Ours:
         """Build the cache of some patients, and train on it for all the epochs."""
         network, turn = self.network(2), count()
         rows = self.rows[self.table["patient"] <= self.table["patient"][lesions]]
-        calls = cluster().backbone_calls(self.config)
-        encoder = Encoder(
-            cluster(), lambda x: encode_all([network], x, calls)[0], self.source, self.config.batch_size
-        )
-        step = Task(network, self.source, rows, self.table, cluster()).step()
-        cache = FeatureCache(self.setup.scratch, self.config, True, cluster().exchange)
+        encoder = Encoder(Passes(self.engine, self.config), network, self.source)
+        sampler = sampler_for(network, rows, self.table)
+        steps = Steps(self.engine, network, sampler.roles)
+        cache = FeatureCache(self.setup.scratch, self.config, True, self.engine.exchange)
 
         def work() -> float:
             vectors = cache.views(
                 next(turn), rows, encoder.stream, (1, network.features), np.float32, "Caching"
             )
-            task = Task(network, Arrays([(rows, vectors[:, :, 0])]), rows, self.table, cluster())
+            task = Task(steps, sampler, cached_source(steps, rows, vectors[:, :, 0], len(rows)))
+            step = steps.fresh()
             for _ in range(epochs):
                 task.run_epoch(step, task.batches(self.rng), "Timing")
             return epochs * len(rows)
 
         return work
 
+    def ensemble(self, phase: int, **changes: Any) -> Ensemble:
+        network = self.network(phase, **changes)
+        return Ensemble(Passes(self.engine, network.config), [network], self.records)
+
     def prediction(self, phase: int, **changes: Any) -> Work:
-        ensemble = Ensemble([new_network(phase, self.settings | changes)], self.records)
+        ensemble = self.ensemble(phase, **changes)
 
         def work() -> float:
             cast(Images, ensemble.images).known_checksums.clear()
@@ -120,10 +152,17 @@ class Ours:
 
         return work
 
-    def input(self, steps: int) -> Work:
-        plan = batches.single_images(self.rows, self.table["target"].to_numpy(), self.config, self.rng)[
-            :steps
-        ]
-        return lambda: sum(
-            len(shards[0]["primary"]) for shards in feed(plan, self.source, ["primary"], [0], 1)
-        )
+    def plan(self, steps: int) -> list[Batch]:
+        return ShuffledImages(self.rows, self.table, self.config).draw(self.rng)[:steps]
+
+    def input(self, steps: int, warped: bool) -> Work:
+        """The loader alone or, if `warped`, with all that the devices do before the model starts."""
+        plan = self.plan(steps)
+
+        def work() -> float:
+            for batch in load_ahead(plan, self.source, ["primary"], self.engine):
+                if warped:
+                    self.engine.fetch(self.engine.inputs(batch))
+            return len(plan) * self.config.batch_size
+
+        return work

@@ -4,11 +4,12 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from multiprocessing import get_context
 
-from ciffnet.runtime import process
+from ciffnet.runtime import engines
 from experiments.benchmark.timing import Row, Setup
 
-_WITH_TENSORFLOW = ("phase1", "phase2", "phase3", "predict", "input", "options")
-ROWS = (*_WITH_TENSORFLOW, "prepare", "commands", "mil")
+_WITH_AN_ENGINE = ("phase1", "phase2", "phase3", "predict", "input", "loader", "options")
+ROWS = (*_WITH_AN_ENGINE, "prepare", "commands", "mil")
+ON_EITHER_ENGINE = ("phase1", "predict", "loader", "prepare", "commands", "mil")
 MEMORY_ROWS = tuple(f"{recipe}_phase{n}" for recipe in ("default", "b5") for n in (1, 2, 3))  # on request
 
 
@@ -18,9 +19,9 @@ def in_own_process(name: str, setup: Setup) -> Row:
 
 
 def _measure(name: str, setup: Setup) -> Row:
-    if name in (*_WITH_TENSORFLOW, *MEMORY_ROWS):
-        process.start()
+    if name in (*_WITH_AN_ENGINE, *MEMORY_ROWS):
+        engines.start()
     if name in MEMORY_ROWS:
         return import_module(f"{__package__}.memory_rows").measure(name, setup)
-    module = import_module(f"{__package__}.{'model' if name in _WITH_TENSORFLOW else 'other'}_rows")
+    module = import_module(f"{__package__}.{'model' if name in _WITH_AN_ENGINE else 'other'}_rows")
     return getattr(module, name)(setup)

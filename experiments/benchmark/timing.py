@@ -24,6 +24,7 @@ class Setup:
     size: int = 224
     turns: int = 3
     pytorch: str | None = None  # An interpreter that has torch and timm.
+    stored_images: int = 200  # Whole patients with about so many images are generated, and scored.
 
     @property
     def repeats(self) -> int:

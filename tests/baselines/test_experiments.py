@@ -47,7 +47,6 @@ def ph2(tmp_path):
     return tmp_path / "PH2Dataset"
 
 
-@pytest.mark.slow
 def test_ph2_tables_and_their_protocols(ph2, tmp_path, monkeypatch):
     seen = []
 

@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 
 from ciffnet.config import Config
-from ciffnet.data import batches
 from ciffnet.data.context import BLACK, EMPTY, from_other_patients, ring
+from ciffnet.data.samplers import CachedFeatures, PatientGroups
+from ciffnet.data.samplers.shuffled import primaries
 
 
 def random_table(rng, twins):
@@ -17,10 +18,14 @@ def random_table(rng, twins):
 
 def plan(phase, table, config, rng):
     rows = np.flatnonzero(table["patient"] % 5)
-    if phase == 2:
-        return rows, batches.with_siblings(rows, table, config, rng)
-    shape = batches.batch_shape(rows, table["patient"].to_numpy(), config)
-    return rows, batches.packed_groups(rows, table, shape, config, rng)
+    sampler = CachedFeatures if phase == 2 else PatientGroups
+    return rows, sampler(rows, table.assign(source=0), config, True, config.shared_extractor).draw(rng)
+
+
+def test_patient_groups_have_one_shape_in_every_fold():
+    table = random_table(np.random.default_rng(0), 0).assign(source=0)
+    folds = (np.flatnonzero(table["patient"] % 5 != fold) for fold in range(5))
+    assert len({PatientGroups(rows, table, Config(), True, False).shape for rows in folds}) == 1
 
 
 @pytest.mark.parametrize("phase", [2, 3])
@@ -55,7 +60,7 @@ def test_context_dropout_leaves_black_images_labelled_0():
 
 def test_oversampling_reaches_its_share_and_keeps_every_row():
     target, config = np.arange(1000) < 20, Config(imbalance="oversample", positive_share=0.25)
-    drawn = batches.primaries(np.arange(1000), target, config, np.random.default_rng(0))
+    drawn = primaries(np.arange(1000), target, config, np.random.default_rng(0))
     assert target[drawn].mean() == pytest.approx(0.25, abs=0.001) and len(set(drawn)) == 1000
 
 

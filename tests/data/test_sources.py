@@ -1,15 +1,19 @@
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from PIL import Image
 from scipy.ndimage import affine_transform
 
+from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data import augment
+from ciffnet.data import augment, decoding
 from ciffnet.data.context import BLACK
+from ciffnet.data.model_input import warp
 from ciffnet.data.sources import Images
+from tests.making import make_records
 from tfrecords_tools.records import Records
 
 
@@ -19,7 +23,7 @@ def images(cohort):
 
 
 def take(images, row, views):
-    return images.take(np.full(len(views), row), np.array(views)).numpy()
+    return images.take(np.full(len(views), row), np.array(views))
 
 
 def test_the_first_eight_views_are_the_flips_and_quarter_turns(images):
@@ -52,4 +56,42 @@ def test_the_warp_is_tensorflows_at_the_edges_too():
         interpolation="BILINEAR",
         fill_mode="REFLECT",
     )
-    np.testing.assert_allclose(augment.warp(tf.constant(noise), tf.constant(matrices)), expected, atol=1e-2)
+    np.testing.assert_allclose(
+        list(map(warp, tf.constant(noise), tf.constant(matrices))), expected, atol=1e-2
+    )
+
+
+def assert_as_tensorflow_reads(records):
+    """Released runs chose siblings by TensorFlow's pixels and fingerprints."""
+    rows = np.arange(len(records))
+    expected = np.array([tf.io.decode_jpeg(records.jpeg(row), 3) for row in rows])
+    images = Images([records], records.manifest.size, Config())
+    np.testing.assert_array_equal(images.checksums(rows), tf.bitcast(tf.fingerprint(expected), tf.int64))
+    np.testing.assert_array_equal(images.load(rows, 0 * rows)["stored"], expected)
+
+
+@pytest.mark.parametrize("size", [16, 37, 384])
+def test_pixels_and_checksums_are_tensorflows_bit_for_bit(tmp_path, size):
+    assert_as_tensorflow_reads(make_records(tmp_path, 2, size=size, folds=1))
+
+
+def test_real_pixels_and_checksums_are_tensorflows_too(sample_data, tmp_path):
+    folder = sample_data / "isic2020"
+    table = pd.read_csv(folder / "enriched.csv").head(100)
+    assert_as_tensorflow_reads(api.prepare(folder / "images", table, tmp_path / "records", size=256))
+
+
+def test_an_image_that_was_loaded_is_not_decoded_again_for_its_checksum(images, monkeypatch):
+    rows = np.arange(5)
+    expected = [decoding.checksum(one) for one in images.load(rows, rows)["stored"]]
+    monkeypatch.delattr(decoding, "decode")
+    assert images.checksums(rows).tolist() == expected
+
+
+@pytest.mark.parametrize("size", [11, 24, 32, 50])
+def test_records_of_several_sizes_are_resized_as_tensorflow_does(cohort, tmp_path, size):
+    sets = [Records(cohort / "records"), make_records(tmp_path, 1, size=45, folds=1)]
+    found = Images(sets, size, Config()).take(np.array([0, len(sets[0])]), np.zeros(2, int))
+    for image, records in zip(found, sets, strict=True):
+        expected = tf.image.resize(tf.io.decode_jpeg(records.jpeg(0)), (size, size), antialias=True)
+        np.testing.assert_allclose(image, expected, atol=2e-3)

@@ -73,7 +73,7 @@ def examples(batch, records):
 def reference(records, epochs, config):
     """The weights that a run should keep, and each epoch's loss."""
     now, average = dict(START), dict(START)
-    momentum, velocity = ({name: 0.0 for name in START} for _ in range(2))
+    momentum, velocity = (dict.fromkeys(START, 0.0) for _ in range(2))
     step, losses = 0, []
     train = records.rows["target"][records.rows["fold"] != 0]
     class_weights = [1, 1]

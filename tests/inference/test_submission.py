@@ -64,7 +64,6 @@ def test_tta_is_the_mean_over_flips_and_turns(trained, tmp_path):
     np.testing.assert_allclose(averaged, plain.mean(), atol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_patient_with_10000_lesions(trained, tmp_path):
     for n, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (10_000, 4, 4, 3), np.uint8)):
         Image.fromarray(pixels).save(tmp_path / f"{n}.bmp")

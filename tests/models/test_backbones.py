@@ -117,15 +117,18 @@ def test_the_stem_sees_what_its_weights_were_trained_on(name, family):
     assert spec.map_shape[:2] == (1, 1)
 
 
-def test_noisy_student_has_its_packages_scaling(monkeypatch):
+def test_noisy_student_has_its_packages_features_and_names_of_weights(monkeypatch):
     package = pytest.importorskip("efficientnet.tfkeras")
-    build = package.EfficientNetB0
-    monkeypatch.setattr(package, "EfficientNetB0", lambda weights, **options: build(weights=None, **options))
+    source = package.EfficientNetB0(include_top=False, weights=None, input_shape=(32, 32, 3))
+    monkeypatch.setattr(package, "EfficientNetB0", lambda **options: source)
     model, spec = fetch_backbone("efficientnet-b0", "noisy-student", 32)
-    np.testing.assert_allclose(
-        model.get_layer("scaling")(IMAGES), package.preprocess_input(IMAGES.copy()), atol=1e-4
-    )
-    assert_alike(restored(model, spec)(IMAGES), model(IMAGES))
+    assert_alike(restored(model, spec)(IMAGES), source(package.preprocess_input(IMAGES.copy())))
+    # Earlier releases stored the package's own model.
+    released = keras.Model(model.input, source(model.input))
+    for seeds in False, True:
+        assert list(weights_by_name.named({"backbone": model}, seeds)) == list(
+            weights_by_name.named({"backbone": released}, seeds)
+        )
 
 
 def test_a_noisy_student_file_gives_its_packages_features(tmp_path):

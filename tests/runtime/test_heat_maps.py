@@ -1,14 +1,16 @@
 import numpy as np
 import pytest
-import tensorflow as tf
+from scipy.ndimage import zoom
 
 from ciffnet.data.sources import stored_inputs
 from ciffnet.models.builders import new_network
+from ciffnet.runtime import engines
 from ciffnet.runtime.heat_maps import SIDE, heat_maps
+from ciffnet.runtime.passes import Passes
 from tests.making import scramble
 from tfrecords_tools.records import Records
 
-ROWS = np.arange(4)
+ROWS = np.arange(5)
 
 
 def test_under_average_pooling_it_is_the_class_activation_map_less_a_blank_images_and_its_mean(cohort):
@@ -16,12 +18,13 @@ def test_under_average_pooling_it_is_the_class_activation_map_less_a_blank_image
         Records(cohort / "records"),
         new_network(1, {"backbone": "tiny", "size": 32, "mksa": False}),
     )
-    images = stored_inputs([records], network.config).take(ROWS, 0 * ROWS).numpy().astype("float32")
+    images = stored_inputs([records], network.config).take(ROWS, 0 * ROWS)
     blank = np.ones_like(images) * images.mean((1, 2), keepdims=True)
-    maps = (network.parts["backbone"](images) - network.parts["backbone"](blank)).numpy()
+    maps = np.asarray(network.parts["backbone"](images) - network.parts["backbone"](blank))
     cam = maps @ network.parts["classifier"].get_layer("logit").kernel.numpy()
-    expected = np.maximum(tf.image.resize(cam - cam.mean((1, 2), keepdims=True), (SIDE, SIDE))[..., 0], 0)
-    found = heat_maps([network], records, ROWS)
+    centred, factor = (cam - cam.mean((1, 2), keepdims=True))[..., 0], SIDE / cam.shape[1]
+    expected = np.maximum(zoom(centred, (1, factor, factor), order=1, mode="nearest", grid_mode=True), 0)
+    found = heat_maps(Passes(engines.start(), network.config), [network], records, ROWS)
     np.testing.assert_allclose(found, expected / expected.max((1, 2), keepdims=True), atol=1e-3)
 
 
@@ -32,7 +35,8 @@ def test_it_changes_with_the_weights(cohort, settings, part):
         Records(cohort / "records"),
         new_network(3, {"backbone": "tiny", "size": 32} | settings),
     )
-    before = heat_maps([network], records, ROWS)
+    passes = Passes(engines.start(), network.config)
+    before = heat_maps(passes, [network], records, ROWS)
     for seed in range(30):
         scramble(network.parts[part], seed)
-    assert before.max() == 1 and np.abs(heat_maps([network], records, ROWS) - before).mean() > 0.02
+    assert before.max() == 1 and np.abs(heat_maps(passes, [network], records, ROWS) - before).mean() > 0.02

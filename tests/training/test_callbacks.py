@@ -5,7 +5,7 @@ from keras import callbacks
 
 from ciffnet import api
 from ciffnet.data.sources import Images
-from tests.making import SMALL
+from tests.making import ENGINE, SMALL
 from tfrecords_tools.records import Records
 
 LIGHT = SMALL | {"mksa": False, "phase": 1, "fold": 0, "monitor": "fold"}
@@ -25,15 +25,17 @@ def test_keras_callbacks_stop_save_and_log_and_the_best_epoch_is_restored(cohort
         Spoil(),
         callbacks.EarlyStopping(patience=1),
         callbacks.ModelCheckpoint(tmp_path / "epoch{epoch}.keras"),
-        callbacks.TensorBoard(tmp_path / "logs", update_freq=1),
         callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: steps.append(logs["loss"])),
     ]
+    if ENGINE == "tensorflow":  # Keras writes these logs through TensorFlow.
+        listeners.append(callbacks.TensorBoard(tmp_path / "logs", update_freq=1))
     run = api.train(records.path, tmp_path / "run", epochs=(9, 0, 0), callbacks=listeners, **LIGHT)
     history, rows = run.history(0, 1), np.flatnonzero(records.rows["fold"] == 0)
     assert history["epoch"].tolist() == [1, 2] and run.summary(0, 1)["chosen_epoch"] == 1
     assert len(steps) == 2 * -(-(len(records) - len(rows)) // 32)
     assert steps[-1] == pytest.approx(history["loss"].iloc[-1])
-    assert list(tmp_path.glob("logs/train/events.*")) and list(tmp_path.glob("logs/validation/events.*"))
+    if ENGINE == "tensorflow":
+        assert list(tmp_path.glob("logs/train/events.*")) and list(tmp_path.glob("logs/validation/events.*"))
 
     images = {"primary": Images([records], 32, run.config).take(rows, 0 * rows)}
     first, last = (
@@ -44,3 +46,17 @@ def test_keras_callbacks_stop_save_and_log_and_the_best_epoch_is_restored(cohort
     assert np.abs(first - last).min() > 0.1
     api.train(run=run.path, phase=1, fold=0)
     assert "already done" in capsys.readouterr().err
+
+
+def test_a_batch_hook_sees_each_steps_weights_and_sets_the_next_steps_rate(cohort, tmp_path):
+    biases = []
+
+    class EverySecondStep(callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            self.model.optimizer.learning_rate.assign(0.0 if batch % 2 else 0.01)
+
+        def on_train_batch_end(self, batch, logs=None):
+            biases.append(self.model.get_layer("classifier").get_layer("logit").bias.numpy().item())
+
+    api.train(cohort / "records", tmp_path / "run", epochs=(1, 0, 0), callbacks=[EverySecondStep()], **LIGHT)
+    assert biases[0] == biases[1] != biases[2] == biases[3]

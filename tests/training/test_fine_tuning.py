@@ -58,7 +58,6 @@ def test_what_cannot_be_done_is_refused_first(trained, clinic, tmp_path, argumen
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_a_short_fine_tuning_keeps_the_fusion_and_a_test_leaves_known_patients_out(tmp_path):
     table, vectors = odd_vectors(260, 8)
     parts = {

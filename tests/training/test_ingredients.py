@@ -15,7 +15,8 @@ from ciffnet.data.sources import Arrays, Images
 from ciffnet.layers import Summarise
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.models.loss import diagnosis_loss
-from ciffnet.runtime.backbone_pass import BackbonePass, Plan
+from ciffnet.runtime.backbone_pass import Plan
+from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
 from tests.making import SMALL, make_records
 from tfrecords_tools.diagnoses import CLASSES
 from tfrecords_tools.records import Records
@@ -35,7 +36,7 @@ def test_the_tuned_pass_through_several_depths_has_the_models_values_and_gradien
     backbone, spec = fetch_backbone("tiny", "none", 64, depths=3, pooling=("mean", "spread"))
     images, found = tf.constant(RNG.uniform(0, 255, (4, 64, 64, 3)), tf.float32), []
     assert spec.pooled == 2 * (16 + 32 + 48)
-    for call in lambda: backbone(images, training=True), lambda: BackbonePass(backbone).train(images, plan):
+    for call in lambda: backbone(images, training=True), lambda: TensorFlowPass(backbone).train(images, plan):
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(tf.sin(call()[:, : spec.pooled + 5]))
         found.append([loss, *tape.gradient(loss, [v.value for v in backbone.trainable_weights])])
@@ -72,7 +73,7 @@ def test_aligned_sources_differ_in_neither_features_nor_share_of_positives():
 def test_colour_jitter_and_coarse_dropout_spare_the_plain_view_and_repeat(cohort):
     records, rows, views = Records(cohort / "records"), np.arange(40), np.arange(40) * 8
     plain, jittered, dropped = (
-        Images([records], 32, Config(**one)).take(rows, views).numpy()
+        Images([records], 32, Config(**one)).take(rows, views)
         for one in ({}, {"colour_jitter": 0.2}, {"coarse_dropout": 0.25})
     )
     np.testing.assert_allclose([jittered[0], dropped[0]], [plain[0]] * 2, atol=1e-3)

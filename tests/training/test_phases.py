@@ -9,7 +9,7 @@ from ciffnet import api
 from ciffnet.config import Config
 from ciffnet.data.splits import make_split
 from ciffnet.runs.networks import load_network, starting_backbone
-from tests.making import SMALL, make_records
+from tests.making import ENGINE, SMALL, make_records
 from tfrecords_tools.records import Records
 
 
@@ -28,6 +28,7 @@ def test_each_phase_leaves_its_files_and_traces_once(trained):
             roc_auc_score(held_out["target"], scored["target"])
         )
         assert trained.history(0, phase)["traces"].tolist() == [1, 1]
+        assert trained.summary(0, phase)["engine"] == ENGINE
 
 
 def test_frozen_weights_stay_frozen_and_the_extractors_part_in_phase_3(trained):

@@ -17,7 +17,6 @@ from tests.making import SMALL
 LIGHT = SMALL | {"mksa": False, "phase": 1, "fold": 0}
 
 
-@pytest.mark.slow
 def test_kills_in_each_phase_change_nothing(tmp_path):
     difference, phases = faults.survive(tmp_path, kills=3, epochs=4, patients=40, seed=0)
     assert difference <= 1e-5 and len(phases) == 3

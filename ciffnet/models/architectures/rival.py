@@ -33,6 +33,9 @@ class Rival(Network):
     def extract(self, images: Tensor, through: Through, training: bool | None) -> Tensor:
         raise NotImplementedError
 
+    def extractor_parts(self, role: str) -> dict[str, keras.Model]:
+        return self.parts
+
     def encode(
         self, inputs: Tensor, role: str, training: bool | None = None, through: Through | None = None
     ) -> Tensor:

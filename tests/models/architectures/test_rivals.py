@@ -18,7 +18,8 @@ from ciffnet.data.diagnoses import allowed_classes
 from ciffnet.layers import Zoom
 from ciffnet.models.architectures import mb_dcnn, rival, taxonomies
 from ciffnet.models.builders import new_network
-from ciffnet.runtime.backbone_pass import BackbonePass, Plan
+from ciffnet.runtime.backbone_pass import Plan
+from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
 from tests.making import scramble
 
 SMALL = {"backbone": "tiny", "size": 16, "width": 8}
@@ -153,7 +154,7 @@ def test_chunks_pass_the_gradient_on_to_what_learns_before_the_backbone():
     for plan in Plan(), Plan(chunks=2, to_input=True):
         with tf.GradientTape() as tape:
             tape.watch(FIRST)
-            loss = tf.reduce_sum(tf.sin(BackbonePass(backbone).train(FIRST, plan)))
+            loss = tf.reduce_sum(tf.sin(TensorFlowPass(backbone).train(FIRST, plan)))
         found.append(tape.gradient(loss, FIRST))
     np.testing.assert_allclose(*found, atol=1e-6)
 

@@ -5,31 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from keras.src.applications.efficientnet import block
 
-from ciffnet.models.backbones import freeze_statistics
-from ciffnet.runtime.backbone_pass import BackbonePass, Plan
+from ciffnet.runtime.backbone_pass import Plan
+from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
 from tests.making import scramble
-
-IMAGES = tf.constant(np.random.default_rng(0).normal(1, 1, (7, 20, 20, 3)).astype("float32"))
-
-
-def backbone(frozen=False, dropout=0.0):
-    """EfficientNet's own blocks with stochastic depth, and the patterns of ResNet and DenseNet."""
-    keras.utils.set_random_seed(0)
-    x = images = keras.Input(IMAGES.shape[1:])
-    x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(4, 3)(layers.ZeroPadding2D(1)(x))))
-    for n, (width, stride) in enumerate([(5, 2), (3, 1)]):
-        x = block(x, "swish", 0.5, f"b{n}", 4, 4, width, stride, expand_ratio=6, se_ratio=0.25)
-    x = layers.Dropout(dropout)(layers.BatchNormalization(scale=False)(x))
-    x = layers.BatchNormalization()(layers.Conv2D(16, 1)(x))
-    inner = keras.Model(images, x)
-    model = scramble(keras.Model(outer := keras.Input(IMAGES.shape[1:]), inner(outer)))
-    for variable in model.non_trainable_weights:
-        variable.assign(np.random.default_rng(1).uniform(0.5, 1.5, variable.shape))
-    if frozen:
-        freeze_statistics(model)
-    return model
+from tests.runtime.sample_backbone import IMAGES, assert_alike, backbone
 
 
 def step(model, call, traced=True):
@@ -45,15 +25,6 @@ def step(model, call, traced=True):
     return [*(t.numpy() for t in found), *(v.numpy() for v in model.variables if not v.trainable)]
 
 
-def assert_alike(ours, theirs):
-    assert len(ours) == len(theirs) > 40
-    for one, other in zip(ours, theirs, strict=True):
-        if other.dtype.kind == "f":
-            np.testing.assert_allclose(one, other, atol=2e-5 + 1e-4 * np.abs(other).max())
-        else:
-            np.testing.assert_array_equal(one, other)
-
-
 @pytest.mark.parametrize(
     ("frozen", "dropout", "options", "plan"),
     [
@@ -62,11 +33,12 @@ def assert_alike(ours, theirs):
         (True, 0.3, {"on_cpu": True}, Plan()),
         (False, 0, {"xla": True}, Plan(recomputed=1)),  # XLA has a random generator of its own
         (True, 0, {"on_cpu": True}, Plan(chunks=3)),
+        (True, 0, {"xla": True}, Plan(chunks=2)),
     ],
 )
 def test_training_gives_the_maps_gradients_and_state_of_keras(frozen, dropout, options, plan):
     ours, theirs = backbone(frozen, dropout), backbone(frozen, dropout)
-    tuned = BackbonePass(ours, **options)
+    tuned = TensorFlowPass(ours, **options)
     assert len(tuned.blocks) > 2
     expected = step(theirs, lambda x: theirs(x, training=True), traced=False)
     assert_alike(step(ours, lambda x: tuned.train(x, plan)), expected)
@@ -77,7 +49,7 @@ def test_a_map_that_is_narrower_than_its_kernel_is_padded_as_keras_does(stride):
     images = keras.Input(IMAGES.shape[1:])
     x = layers.Conv2D(4, 3, stride, "same")(layers.Conv2D(4, 10, 10)(images))
     model = scramble(keras.Model(images, x))
-    tuned = BackbonePass(model, on_cpu=True)
+    tuned = TensorFlowPass(model, on_cpu=True)
     for ours, theirs in zip(step(model, lambda x: tuned.train(x, Plan())), step(model, model), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
@@ -102,7 +74,7 @@ def test_chunks_are_batches_of_their_own_whose_statistics_move_once():
             variable.assign(sum(values) / 2)
         return tf.concat(maps, 0)
 
-    tuned = BackbonePass(ours, on_cpu=True)
+    tuned = TensorFlowPass(ours, on_cpu=True)
     assert_alike(
         step(ours, lambda x: tuned.train(x, Plan(99, chunks=2))), step(theirs, by_halves, traced=False)
     )
@@ -110,9 +82,19 @@ def test_chunks_are_batches_of_their_own_whose_statistics_move_once():
 
 @pytest.mark.parametrize("on_cpu", [False, True])
 def test_prediction_folds_batch_norm_and_follows_later_weights(on_cpu, monkeypatch):
-    monkeypatch.setattr("ciffnet.runtime.backbone_pass._CACHED_VALUES", 1)
+    monkeypatch.setattr("ciffnet.runtime.engines.tensorflow.backbone_pass._CACHED_VALUES", 1)
     model = backbone(dropout=0.3)
-    predict = tf.function(BackbonePass(model, on_cpu).predict, autograph=False)
+    predict = tf.function(TensorFlowPass(model, on_cpu).predict, autograph=False)
     for seed in 1, 2:
         expected = scramble(model, seed)(IMAGES, training=False)
         np.testing.assert_allclose(predict(IMAGES), expected, atol=1e-4)
+    np.testing.assert_allclose(predict(IMAGES[:1]), expected[:1], atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_cpu_never_convolves_a_single_image(count, monkeypatch):
+    monkeypatch.setattr("ciffnet.runtime.engines.tensorflow.backbone_pass._CACHED_VALUES", 1)
+    batches, convolve = [], tf.nn.conv2d
+    monkeypatch.setattr(tf.nn, "conv2d", lambda x, *more: batches.append(x.shape[0]) or convolve(x, *more))
+    tf.function(TensorFlowPass(backbone(), on_cpu=True).predict, autograph=False)(IMAGES[:count])
+    assert min(batches) == 2

@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from ciffnet.runtime import kernels
+from ciffnet.runtime.engines.tensorflow import kernels
+from ciffnet.runtime.engines.tensorflow.kernels import read
 from ciffnet.runtime.graph import Block, Node, Slot
-from ciffnet.runtime.kernels import read
 
 
 @dataclass(eq=False)

@@ -1,0 +1,54 @@
+"""A frozen backbone's maps, averaged over the cells of a grid."""
+
+from collections.abc import Mapping
+
+import keras
+import numpy as np
+from keras import ops
+
+from ciffnet.config import Config
+from ciffnet.layers.base import Tensor
+from ciffnet.models.backbones import fetch_backbone
+from ciffnet.models.depths import summaries
+from ciffnet.runtime.engines.base import Engine
+from ciffnet.runtime.passes import Passes
+
+
+class BackboneCells:
+    """Images from 0 to 1, to bags of shape (images, cells, features), with the features of every depth."""
+
+    def __init__(self, engine: Engine, config: Config, grid: int) -> None:
+        self.engine, self.grid, self._batch_size = engine, grid, 0
+        with engine.building():
+            keras.utils.set_random_seed(config.seed)
+            backbone, _ = fetch_backbone(
+                config.backbone, config.weights, config.size or 0, depths=config.depths, pooling=["mean"]
+            )
+        self._pools = summaries(backbone)
+        self._maps = keras.Model(backbone.input, [pool.input for pool in self._pools])
+        passes = Passes(engine, config.updated({"precision": "float32"}))
+        self._pass = passes.of("cells", {"backbone": backbone}, self._cells)
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        # A last, smaller batch is filled up to the size of the others, so that nothing is compiled again.
+        self._batch_size = max(self._batch_size, len(images) + -len(images) % self.engine.replicas)
+        filled = np.resize(images.astype(np.float32), (self._batch_size, *images.shape[1:]))
+        return np.asarray(
+            self.engine.fetch(self._pass(self.engine.put({"images": filled}, {})))[: len(images)]
+        )
+
+    def _cells(self, batch: Mapping[str, Tensor]) -> Tensor:
+        outputs, cells = keras.tree.flatten(self._maps(255 * batch["images"], training=False)), []
+        for pool, output in zip(self._pools, outputs, strict=True):
+            maps = pool.as_map(output)
+            shares = overlaps(maps.shape[1], self.grid)
+            cells.append(ops.einsum("xw,bywc->byxc", shares, ops.einsum("yh,bhwc->bywc", shares, maps)))
+        joined = ops.concatenate(cells, axis=-1)
+        return ops.reshape(joined, (-1, self.grid**2, joined.shape[-1]))
+
+
+def overlaps(side: int, grid: int) -> np.ndarray:
+    """Along one axis, the share of each cell that each of a map's `side` places covers."""
+    edges, places = np.linspace(0, side, grid + 1)[:, None], np.arange(side)
+    covered = np.minimum(edges[1:], places + 1) - np.maximum(edges[:-1], places)
+    return np.asarray(np.maximum(covered, 0) * grid / side, np.float32)

@@ -1,0 +1,54 @@
+"""Writing a SavedModel's graph, which needs Keras on TensorFlow, whichever engine the caller runs on.
+
+Keras keeps one backend for a process's life. So under JAX, this module runs as a program of its own.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from ciffnet.evaluation.risk import Calibration
+from ciffnet.runs.folder import Run
+from ciffnet.runtime import engines
+from ciffnet_support.errors import InputError, RunError
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import note
+
+
+def write_saved_model(
+    run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path
+) -> None:
+    if engines.load() != "tensorflow":
+        return _in_own_process(run, chosen, calibration, path)
+    from ciffnet.inference import serving
+    from ciffnet.runs.networks import load_networks
+
+    known = run.description.records
+    serving.save(load_networks(run, chosen), known.size, known.geometry, calibration, path)
+
+
+def _in_own_process(run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path) -> None:
+    note("Only TensorFlow can write a SavedModel, so it does this in a process of its own.")
+    request = [str(run.path), list(chosen.items()), calibration, str(path)]
+    done = subprocess.run(
+        [sys.executable, "-m", __name__, json.dumps(request)],
+        env=os.environ | {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2].removeprefix("Error: ")
+        error = InputError if done.returncode == 2 else RunError
+        raise error(f"The SavedModel was not written. {reason} --format keras needs no TensorFlow.")
+
+
+def _serve(request: str) -> None:
+    run, chosen, calibration, path = json.loads(request)
+    write_saved_model(Run(run), dict(chosen), Calibration(*calibration) if calibration else None, Path(path))
+
+
+if __name__ == "__main__":
+    run_command(_serve)
