@@ -1,9 +1,10 @@
 PYTHON ?= python3
-OLDEST_PYTHON ?= python3.13
+OLDEST_PYTHON ?= python3.12
+HOSTED_PYTHON ?= python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo test test-all test-oldest lint
+.PHONY: install demo test test-quick test-all test-oldest test-hosted lint
 
 install: .venv/.installed
 
@@ -14,17 +15,28 @@ demo: install
 ON_BOTH_ENGINES := tests/engines tests/runs/test_formats.py tests/runtime/test_heat_maps.py \
 	tests/runtime/test_jax_pass.py tests/runtime/test_planning.py \
 	tests/training/test_callbacks.py tests/training/test_survival.py
-PYTEST := pytest --numprocesses 2 --dist loadfile
+QUICK := tests/blending tests/ciffnet_support tests/data tests/evaluation tests/layers/test_formulas.py \
+	tests/engines/test_update.py tests/runs/test_weights.py tests/test_public_names.py
+PYTEST := pytest --numprocesses 2 --dist worksteal
+
+define both_engines
+	KERAS_BACKEND=tensorflow $(1)/$(PYTEST)
+	KERAS_BACKEND=jax $(1)/$(PYTEST) $(ON_BOTH_ENGINES)
+endef
 
 test: lint
-	KERAS_BACKEND=tensorflow $(BIN)/$(PYTEST)
-	KERAS_BACKEND=jax $(BIN)/$(PYTEST) $(ON_BOTH_ENGINES)
+	$(call both_engines,$(BIN))
 
 test-all: test
 
+test-quick: lint
+	$(BIN)/$(PYTEST) $(QUICK)
+
 test-oldest: .venv-oldest/.installed
-	KERAS_BACKEND=tensorflow .venv-oldest/bin/$(PYTEST)
-	KERAS_BACKEND=jax .venv-oldest/bin/$(PYTEST) $(ON_BOTH_ENGINES)
+	$(call both_engines,.venv-oldest/bin)
+
+test-hosted: .venv-hosted/.installed
+	$(call both_engines,.venv-hosted/bin)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -43,8 +55,10 @@ $(BIN)/python:
 	$(INSTALL) '.[hub,benchmark,noisy-student,jax,dev]'
 	touch $@ .venv/.installed
 
-.venv-oldest/.installed: setup.cfg constraints-oldest.txt
-	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt \
+.venv-oldest/.installed: ITS_PYTHON = $(OLDEST_PYTHON)
+.venv-hosted/.installed: ITS_PYTHON = $(HOSTED_PYTHON)
+.venv-%/.installed: setup.cfg constraints-%.txt
+	$(ITS_PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --constraint constraints-$*.txt \
 		--editable '.[hub,benchmark,noisy-student,jax,dev]'
 	touch $@

@@ -25,7 +25,7 @@ Statistic = Literal["class", "mean", "centre", "spread"]
 AUGMENTATIONS = ("flip", "rotation", "shift", "zoom", "colour_jitter", "coarse_dropout")
 RECIPES = Path(__file__).parent / "recipes"
 LARGEST_CONTEXT = 1000
-FEATURES = "features"  # the backbone of a run on users' own vectors
+FEATURES = "features"  # the backbone that hands users' own vectors on unchanged
 
 # Which stages a setting affects. Each stage says which of the middle three scopes it reads.
 Scope = Literal["every stage", "extractor", "fusion", "fine-tuning", "cache", "each its own", "hardware"]
@@ -175,10 +175,6 @@ class Config(BaseModel):
         return [name for name, declared in cls._declared().items() if declared.get("structure")]
 
     @property
-    def on_features(self) -> bool:
-        return self.backbone == FEATURES
-
-    @property
     def only_averages(self) -> bool:
         """Whether the backbone's map is averaged with nothing learnt on the way."""
         return not self.mksa and self.comparator == "none"
@@ -213,7 +209,7 @@ class Config(BaseModel):
 
 
 def check_backbone(config: Config) -> None:
-    """Refuse a backbone or weights that cannot be found, before any slow work."""
+    """Refuse an image backbone or weights that cannot be found, before any slow work."""
     name, weights = config.backbone, config.weights
     known = (*APPLICATIONS, "tiny")
     if name not in known and "://" not in name and not Path(name).is_dir():
@@ -225,34 +221,6 @@ def check_backbone(config: Config) -> None:
         raise InputError(f"Noisy-student weights exist for efficientnet-b0 to -b7 only, not for {name}.")
     if weights not in ("imagenet", "noisy-student", "none") and not Path(weights).is_file():
         raise InputError(f"--weights {weights}: not imagenet, noisy-student, none or a file that exists.")
-
-
-# On vectors there is no image to encode or augment, so these settings are fixed.
-WITHOUT_IMAGES: dict[str, Any] = {
-    **{"backbone": FEATURES, "weights": "none", "size": None, "freeze_backbone": True, "mksa": False},
-    **{"comparator": "none", "depths": 0, "views": 1, **dict.fromkeys(AUGMENTATIONS, False)},
-}
-
-
-def feature_defaults(images: int, positives: int, dimensions: int) -> Config:
-    """The defaults of a run on vectors. On a few, dropout is only noise, so it grows with their number.
-
-    With few positives there is no inner split to stop the fusion from learning patients by heart,
-    so the weight decay has to.
-    """
-    return Config(
-        **WITHOUT_IMAGES,
-        probe=True,
-        contrast=True,
-        width=64,
-        dropout=round(min(dimensions / 1024, 0.5), 2),
-        batch_size=min(max(images // 100, 32), 256),
-        epochs=(0, 12, 0),
-        learning_rates=(1e-4, 3e-3, 1e-5),
-        schedule="cosine",
-        weight_decay=round(min(max(1600 / max(positives, 1), 0.1), 20), 1),
-        precision="float32",
-    )
 
 
 def read_settings(path: Path | None, architecture: str | None = None) -> dict[str, Any]:

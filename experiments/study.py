@@ -16,7 +16,7 @@ from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import confusion, shown
 from ciffnet.reporting.tables import bounded
 from ciffnet.runs.folder import Run
-from ciffnet.runs.resuming import inherited_settings
+from ciffnet.runtime import engines
 from ciffnet_support.atomic import write_text
 from ciffnet_support.terminal import note, say
 from tfrecords_tools.delimited import to_csv, to_markdown
@@ -39,6 +39,9 @@ class Study:
             note(f"== {name}")
             kind = f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}"
             first, row = self.out / "phase1" / slug(kind), self.out / slug(name)
+            engines.load()
+            from ciffnet.runs.planning import inherited_settings
+
             shared = self.settings | {
                 key: settings[key] for key in (*inherited_settings(config), "cache_dir") if key in settings
             }

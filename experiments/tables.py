@@ -11,8 +11,8 @@ from typer import Argument, Option
 from ciffnet import api
 from ciffnet.config import Config, parse_settings, read_settings
 from ciffnet.runs.folder import Run, out_of_fold
-from ciffnet.runs.resuming import architecture_of
 from ciffnet.runs.seen import Seen
+from ciffnet.runtime import engines
 from ciffnet_support.errors import InputError
 from ciffnet_support.program import run_command
 from experiments import published
@@ -21,6 +21,13 @@ from tfrecords_tools.records import Records
 
 FULL = "MKSA + CFF + CCFF"
 RIVALS = {"CI-Net": "ci-net", "Taxonomies": "taxonomies", "L-CNN-style": "l-cnn", "MB-DCNN": "mb-dcnn"}
+
+
+def _phase_count(architecture: str) -> int:
+    engines.load()
+    from ciffnet.models.architectures import stages_of
+
+    return len(stages_of(Config(architecture=architecture)))
 
 
 def modules(row: str) -> dict[str, Any]:
@@ -133,7 +140,7 @@ def tables(
         chosen, shared = read_settings(config, architecture) | given, study.settings
         for key in "epochs", "learning_rates":
             if key in shared and chosen[key] == shared[key]:
-                count = len(architecture_of(own := Config(architecture=architecture)).stages_for(own))
+                count = _phase_count(architecture)
                 chosen[key] = [shared[key][0]] * count
         return chosen | {"architecture": architecture}
 

@@ -16,6 +16,7 @@ from tests.making import ENGINE, SMALL, WITHOUT_TENSORFLOW, make_records
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Models this small take longer to compile than to run.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-steps-")
 atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 if ENGINE == "jax":

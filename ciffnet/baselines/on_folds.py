@@ -12,7 +12,7 @@ from ciffnet.baselines.selection import METHODS, Trial, run_trials
 from ciffnet.config import Config
 from ciffnet.data.splits import all_rows, make_split
 from ciffnet.runs.folder import Run, out_of_fold
-from ciffnet.runs.resuming import labelled_records, own_records
+from ciffnet.runs.request import labelled_records, own_records
 from ciffnet_support.atomic import write_json, write_text
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.outputs import guard_outputs
@@ -66,7 +66,7 @@ def baselines(
     places = rows.groupby("source").cumcount()
 
     def image(row: int) -> np.ndarray:
-        jpeg = [main, *more][rows["source"][row]].jpeg(places[row])
+        jpeg = [main, *more][rows["record_set"][row]].jpeg(places[row])
         return np.asarray(pixels.square(jpeg, features.size, "squash"), np.float32) / 255
 
     outcomes = run_trials(trials, features.bags(image, len(rows)), labels, features.components, True, seed)

@@ -1,30 +1,31 @@
-"""Training on several sources without learning which one an image is from."""
+"""Training on several record sets without learning which one an image is from."""
 
 import numpy as np
 import pandas as pd
 
 from ciffnet.config import Config
+from ciffnet.data.context import values_of
 from ciffnet.data.sources import Loaded, Source
 
-_SAMPLE = 320  # of each class of each source
+_SAMPLE = 320  # of each class of each record set
 _AT_ONCE = 32
 
 
-def source_weights(rows: np.ndarray, table: pd.DataFrame, config: Config) -> np.ndarray:
+def record_set_weights(rows: np.ndarray, table: pd.DataFrame, config: Config) -> np.ndarray:
     """Each row's weight in the loss, with a mean of 1 over `rows`.
 
-    Aligned sources all get the same share of positives. A source then counts by n · share · (1 − share),
-    which is what it can tell about the label, so that its few positives do not outweigh another's many.
+    Aligned sets all get the same share of positives. A set then counts by n · share · (1 − share), which is
+    what it can tell about the label, so that its few positives do not outweigh another's many.
     """
-    source, labels = table["source"].to_numpy(), table["target"].to_numpy()
-    weights = np.array([1, *(config.extra_weights or [1] * source.max())], float)[source]
+    owner, labels = table["record_set"].to_numpy(), table["target"].to_numpy()
+    weights = np.array([1, *(config.extra_weights or [1] * owner.max())], float)[owner]
     if config.align_sources:
         overall = labels[rows].mean()
-        for number in np.unique(source[rows]):
-            share = labels[rows][source[rows] == number].mean()
+        for number in np.unique(owner[rows]):
+            share = labels[rows][owner[rows] == number].mean()
             if 0 < share < 1:
                 negative, positive = share / overall, (1 - share) / (1 - overall)
-                weights[source == number] *= np.where(labels[source == number], positive, negative)
+                weights[owner == number] *= np.where(labels[owner == number], positive, negative)
     return np.asarray(weights / weights[rows].mean(), np.float32)
 
 
@@ -32,11 +33,11 @@ class Aligned(Source):
     """Gives each channel of each `--extra` set the mean and spread that it has in the main records.
 
     The channels are an image's colours, or a frozen backbone's features. Classes are compared with
-    themselves, since a source that is rich in melanomas should not be moved towards benign.
+    themselves, since a set that is rich in melanomas should not be moved towards benign.
     """
 
     def __init__(self, source: Source, rows: np.ndarray, table: pd.DataFrame) -> None:
-        self.source, self.owner = source, np.append(table["source"].to_numpy(), 0)  # The last is BLACK's.
+        self.source, self.owner = source, table["record_set"].to_numpy()
         labels, rng = table["target"].to_numpy()[rows], np.random.default_rng(0)
         samples = [
             [rng.permutation(rows[(self.owner[rows] == n) & (labels == y)])[:_SAMPLE] for y in (0, 1)]
@@ -47,6 +48,7 @@ class Aligned(Source):
         self.scale = np.ones((len(samples), channels), np.float32)
         self.offset = np.zeros_like(self.scale)
         for n in range(1, len(samples)):
+            # Each class counts by how well both samples measure it.
             trust = [
                 len(a) * len(b) / (len(a) + len(b) or 1) for a, b in zip(samples[0], samples[n], strict=True)
             ]
@@ -66,5 +68,5 @@ class Aligned(Source):
         return np.stack([sums[0], np.maximum(sums[1] - sums[0] ** 2, 0)])
 
     def load(self, rows: np.ndarray, views: np.ndarray) -> Loaded:
-        owner = self.owner[rows]
+        owner = values_of(rows, self.owner)
         return self.source.load(rows, views) | {"scale": self.scale[owner], "offset": self.offset[owner]}

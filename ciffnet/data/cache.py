@@ -11,13 +11,16 @@ import numpy as np
 from filelock import FileLock
 
 from ciffnet.config import AUGMENTATIONS, Config
+from ciffnet.data.augment import PLAIN
 from ciffnet.data.batches import random_views
+from ciffnet.data.context import BLACK
 from ciffnet_support.atomic import atomic_write, remove_drafts
 from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.terminal import note
 from tfrecords_tools.schema import content_hash
 
 _VERSION = 2
+_BLACK_IN_NAMES = -1  # how this version numbers the black image in a cache's name
 _SETTINGS = {"size", "views", "precision", *AUGMENTATIONS}
 Stream = Callable[[np.ndarray, np.ndarray, str], Iterator[np.ndarray]]
 
@@ -29,9 +32,11 @@ def view_count(config: Config) -> int:
 
 def cached_form(shape: tuple[int, ...], config: Config) -> tuple[tuple[int, ...], type]:
     """The shape and type of what is kept of a frozen backbone's output: no map, if it would be averaged."""
-    if config.only_averages:
-        return (shape, np.float32) if config.depths else ((1, 1, shape[-1]), np.float16)
-    return shape, np.float16
+    if not config.only_averages:
+        return shape, np.float16
+    if config.depths:  # The backbone has pooled its maps already.
+        return shape, np.float32
+    return (1, 1, shape[-1]), np.float16
 
 
 def free_bytes(place: Path) -> int:
@@ -62,19 +67,17 @@ class FeatureCache:
         with everything else that shapes the content, so a stale cache is never found.
         """
         key = repr((_VERSION, identity, shape, sorted(self.config.model_dump(include=_SETTINGS).items())))
-        path = self.folder / f"{content_hash(key.encode() + rows.tobytes())}.npy"
+        numbered = np.where(rows == BLACK, _BLACK_IN_NAMES, rows)
+        path = self.folder / f"{content_hash(key.encode() + numbered.tobytes())}.npy"
         count = view_count(self.config)
         with FileLock(path.with_suffix(".lock")) if self.chief else nullcontext():
-            if not self.exchange(_is_whole(path))[0]:
+            chief_has_it = self.exchange(_is_whole(path))[0]
+            if not chief_has_it:
                 self._require_space(count * len(rows) * math.prod(shape) * np.dtype(dtype).itemsize, label)
-                views = random_views(np.random.default_rng(0), count * len(rows)).reshape(count, -1)
-                # Row v is congruent to v, so that it picks row v of a cache from which this one is made.
-                views += count - views % count + np.arange(count)[:, None]
-                views[0] = 0
-                chunks = stream(np.tile(rows, count), views.ravel(), label)
+                chunks = stream(np.tile(rows, count), _cached_views(count, len(rows)).ravel(), label)
                 if self.chief:
                     _write(path, chunks, (count, len(rows), *shape), dtype, label)
-                for _ in chunks:
+                for _ in chunks:  # The other workers must encode their shares too.
                     pass
                 self.exchange()
         return np.load(path, mmap_mode="r", allow_pickle=False)
@@ -87,6 +90,19 @@ class FeatureCache:
                 "smaller --size, or mksa=false, which keeps only the mean of a frozen backbone's map."
             )
         note(f"{label}: {needed / 1e6:,.0f} MB in {self.folder}.")
+
+
+def _cached_views(count: int, rows: int) -> np.ndarray:
+    """The `count` views that a cache keeps of each row: the plain one, and then random ones.
+
+    A cache answers a request for any view with its own number `view % count`. One cache may be made from
+    another, as phase 2's vectors are from a frozen backbone's maps. So the nth random view is moved to leave
+    the remainder n, and the second cache then gets each of the first one's views once.
+    """
+    views = random_views(np.random.default_rng(0), count * rows).reshape(count, rows)
+    views += count - views % count + np.arange(count)[:, None]
+    views[0] = PLAIN
+    return views
 
 
 def _is_whole(path: Path) -> bool:

@@ -3,8 +3,15 @@
 import numpy as np
 
 EMPTY = -1  # in an index: a slot with no image
-BLACK = -1  # as a row number: the paper's black image
+BLACK = -2  # as a row number: the paper's black image, which is in no table
 _FEWER_SIBLINGS = (1, 2, 3, 5, 7)
+
+
+def values_of(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`values[rows]`, with zeros for the black image."""
+    found = values[np.where(rows == BLACK, 0, rows)]
+    found[rows == BLACK] = 0
+    return np.asarray(found)
 
 
 def patient_rows(patient: np.ndarray) -> list[np.ndarray]:
@@ -30,19 +37,24 @@ def ring(patient: np.ndarray, lesion: np.ndarray, checksum: np.ndarray, count: i
 
 def next_in_ring(rows: np.ndarray, lesion: np.ndarray, count: int) -> np.ndarray:
     """For each of `rows`, up to `count` of those after it, round the end, that show another lesion."""
-    size, steps = len(rows), np.arange(min(count, len(rows) - 1))
-    order = np.argsort(lesion[rows], kind="stable")
-    lesions = lesion[rows[order]]
-    start, end = np.searchsorted(lesions, lesions), np.searchsorted(lesions, lesions, side="right")
-    # For one lesion, number the images of all the others round the ring. An image that comes after `passed`
-    # of them wants the numbers from `passed` on, so no image of its own lesion is ever looked at.
-    others, passed = (size - (end - start))[:, None], order - (np.arange(size) - start)
-    wanted = (passed[:, None] + steps) % np.maximum(others, 1)
-    # A number's place in the ring is that number, plus the lesion's own images that come before it.
-    offset = start * (size + 1)
-    own_before = np.searchsorted(offset + passed, offset[:, None] + wanted, side="right") - start[:, None]
+    # Walking round the ring past a lesion's own images would take quadratic time where one lesion has many.
+    # So the other lesions' images are numbered round the ring, and those numbers are turned into places.
+    size = len(rows)
+    steps = np.arange(min(count, size - 1))
+    places = np.argsort(lesion[rows], kind="stable")  # Each array below follows this order, lesion by lesion.
+    lesions = lesion[rows[places]]
+    first_own = np.searchsorted(lesions, lesions)
+    own_images = np.searchsorted(lesions, lesions, side="right") - first_own
+    other_images = (size - own_images)[:, None]
+    others_before = places - (np.arange(size) - first_own)
+    wanted = (others_before[:, None] + steps) % np.maximum(other_images, 1)
+    # A number's place is that number, plus the lesion's own images that come before it. The offset keeps the
+    # lesions apart, so that one search serves them all.
+    offset = first_own * (size + 1)
+    own_before = np.searchsorted(offset + others_before, offset[:, None] + wanted, side="right")
+    own_before -= first_own[:, None]
     chosen = np.empty_like(wanted)
-    chosen[order] = np.where(steps < others, rows[(wanted + own_before) % size], EMPTY)
+    chosen[places] = np.where(steps < other_images, rows[(wanted + own_before) % size], EMPTY)
     return chosen
 
 

@@ -14,6 +14,7 @@ from tfrecords_tools.records import Records
 
 INNER_PARTS = 7
 FEWEST_INNER_POSITIVES = 20
+_WITHHELD_PARTS = 20  # The setting `withhold` counts in these.
 
 
 @dataclass(frozen=True)
@@ -32,23 +33,43 @@ class Split:
 
 
 def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
-    """Numbered in a row. `source` is 0 for the records, and counts the extra sets from 1."""
+    """Numbered one after another. `record_set` is 0 for the records, and counts the extra sets from 1."""
     return pd.concat(
-        [one.rows.assign(source=n) for n, one in enumerate([records, *extras])], ignore_index=True
+        [one.rows.assign(record_set=n) for n, one in enumerate([records, *extras])], ignore_index=True
     )
 
 
 def make_split(records: Records, extras: Sequence[Records], fold: int, config: Config) -> Split:
-    folds, target, group = (records.rows[name].to_numpy() for name in ("fold", "target", "group"))
+    split = _own_split(records, fold, config)
+    single_images, remarks = split.single_images, list(split.remarks)
+    start = len(records)
+    for extra in extras:
+        usable, remark = _usable_extra(records, extra, np.concatenate([split.held_out, split.validation]))
+        single_images = np.concatenate([single_images, start + usable])
+        remarks.append(f"{extra.path}: {remark}" if len(extras) > 1 else remark)
+        start += len(extra)
+    if len(np.unique(all_rows(records, extras)["target"].to_numpy()[single_images])) < 2:
+        hint = " With withhold = 1, it trains on --extra alone." if config.withhold == 1 else ""
+        hint += f" {remarks[-1]}" if extras else ""
+        raise InputError(f"Fold {fold} leaves phase 1 without both positive and negative images.{hint}")
+    return replace(split, single_images=single_images, remarks=tuple(remarks))
+
+
+def _own_split(records: Records, fold: int, config: Config) -> Split:
+    """Of the records alone."""
+    folds, labels, groups = (records.rows[name].to_numpy() for name in ("fold", "target", "group"))
     held_out, train = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
     if not len(train):
         raise InputError(f"{records.path} has one fold only. Prepare it with --folds 2 or more.")
-    seed, monitor, remarks = records.manifest.seed + fold, config.monitor, []
-    validation = held_out if monitor == "fold" else train[:0]
+
+    def dealt(rows: np.ndarray, parts: int) -> np.ndarray:
+        return balanced_split(groups[rows], labels[rows], parts, records.manifest.seed + fold)
+
+    monitor, validation, remarks = config.monitor, train[:0], []
     if monitor == "inner":
         # The last part, since the first is dealt the patient with the most melanomas.
-        inner = balanced_split(group[train], target[train], INNER_PARTS, seed) == INNER_PARTS - 1
-        positives = target[train[inner]].sum()
+        inner = dealt(train, INNER_PARTS) == INNER_PARTS - 1
+        positives = labels[train[inner]].sum()
         if positives >= FEWEST_INNER_POSITIVES:
             validation, train = train[inner], train[~inner]
         else:
@@ -58,23 +79,13 @@ def make_split(records: Records, extras: Sequence[Records], fold: int, config: C
                 "training on all training patients for the set epochs, scheduled by the training loss."
             )
     elif monitor == "fold":
+        validation = held_out
         remarks.append(
             "The schedule and the choice of epoch follow the reported fold: its AUC is optimistic."
         )
     single_images = train
     if config.withhold:
-        single_images = train[
-            balanced_split(group[train], target[train], 20, seed) >= round(20 * config.withhold)
-        ]
-    start = len(records)
-    for extra in extras:
-        usable, remark = _usable_extra(records, extra, np.concatenate([held_out, validation]))
-        single_images, start = np.concatenate([single_images, start + usable]), start + len(extra)
-        remarks.append(f"{extra.path}: " * (len(extras) > 1) + remark)
-    if len(np.unique(all_rows(records, extras)["target"].to_numpy()[single_images])) < 2:
-        hint = " With withhold = 1, it trains on --extra alone." if config.withhold == 1 else ""
-        hint += f" {remarks[-1]}" if extras else ""
-        raise InputError(f"Fold {fold} leaves phase 1 without both positive and negative images.{hint}")
+        single_images = train[dealt(train, _WITHHELD_PARTS) >= round(_WITHHELD_PARTS * config.withhold)]
     return Split(single_images, train, validation, held_out, monitor, tuple(remarks))
 
 
@@ -100,7 +111,7 @@ def with_masks(split: Split, table: pd.DataFrame) -> Split:
         rows[masked[rows]] for rows in (split.single_images, split.validation, split.held_out)
     )
     if not len(held_out) and len(train):
-        group = table.iloc[train].groupby(["source", "group"]).ngroup().to_numpy()
+        group = table.iloc[train].groupby(["record_set", "group"]).ngroup().to_numpy()
         kept = (balanced_split(group, table["target"].to_numpy()[train], 10, 0) > 0) | (group.max() == 0)
         train, held_out = train[kept], train[~kept]
     return replace(split, single_images=train, validation=validation, held_out=held_out)

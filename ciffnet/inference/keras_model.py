@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from ciffnet.data.context import patient_rows
-from ciffnet.data.sources import siblings_of, stored_inputs
+from ciffnet.data.context import patient_rows, values_of
+from ciffnet.data.sources import stored_inputs
 from ciffnet.evaluation.risk import LARGEST_LOGIT, Calibration
 from ciffnet.layers.base import Tensor
 from ciffnet.models.network import Network, mean_probability
@@ -47,8 +47,8 @@ def patient_inputs(network: Network, records: Records) -> Iterator[tuple[list[st
         roles = {"primary": rows} | ({"context": with_black(rows, network)} if network.uses_context else {})
         inputs = {role: stored.take(own, 0 * own) for role, own in roles.items()}
         if network.uses_context:
-            index = siblings_of(stored, records.rows, rows, network.config.context)
+            index = stored.siblings(records.rows, rows, network.config.context)
             inputs["index"] = black_in_gaps(index, network).astype(np.int32)
         if network.config.metadata:
-            inputs |= {f"{role}_metadata": metadata[own] for role, own in roles.items()}
+            inputs |= {f"{role}_metadata": values_of(own, metadata) for role, own in roles.items()}
         yield records.rows["image_name"][rows].tolist(), inputs

@@ -77,7 +77,7 @@ def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
 def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     count = tf.shape(images)[0]
     checksums = tf.bitcast(tf.fingerprint(images), tf.int64)  # those of `decoding.checksum`
-    if networks[0].config.on_features:  # Equal vectors stay apart, as in `Vectors.checksums`.
+    if networks[0].spec.is_identity:  # Equal vectors stay apart, as in `Vectors.checksums`.
         checksums = tf.argsort(tf.argsort(checksums, stable=True))
     index = _ring(checksums, networks[0].config.context)
     if any(map(fills_with_black, networks)):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,34 +20,41 @@ from tfrecords_tools.preparation import prepare_for_scoring
 from tfrecords_tools.records import Records
 
 
-@contextmanager
-def open_inputs(
-    run: Run,
-    records: PathLike | None,
-    images: PathLike | None,
-    features: PathLike | None,
-    tables: Sequence[Path],
-    columns: Mapping[str, str],
-) -> Iterator[Records]:
-    """The given records, or temporary ones that hold the images just as the run's own records would."""
-    known = run.description.records
-    if sum(one is not None for one in (records, images, features)) != 1 or (records and tables):
-        raise InputError("Give either --records, or --images or --features with an optional --table.")
-    if columns and not tables:
-        raise InputError("--column names a column of --table. Give --images with --table, or leave it out.")
-    if records:
-        known.check_compatible(inputs := Records(records))
-        yield inputs
-    elif bool(known.features) != bool(features):
-        raise InputError(
-            f"{run.path} scores {'--features' if known.features else '--images'}, or --records of those."
-        )
-    else:
+class Inputs(NamedTuple):
+    """The flags that say what to score."""
+
+    records: PathLike | None
+    images: PathLike | None
+    features: PathLike | None
+    tables: Sequence[Path]
+    columns: Mapping[str, str]
+
+    @contextmanager
+    def opened_for(self, run: Run) -> Iterator[Records]:
+        """The given records, or temporary ones that hold the images just as the run's own records would."""
+        known = run.description.records
+        given = [one for one in (self.records, self.images, self.features) if one is not None]
+        if len(given) != 1 or (self.records and self.tables):
+            raise InputError("Give either --records, or --images or --features with an optional --table.")
+        if self.columns and not self.tables:
+            raise InputError(
+                "--column names a column of --table. Give --images with --table, or leave it out."
+            )
+        if self.records:
+            records = Records(self.records)
+            known.check_compatible(records)
+            yield records
+            return
+        if bool(known.features) != bool(self.features):
+            flag = "--features" if known.features else "--images"
+            raise InputError(f"{run.path} scores {flag}, or --records of those.")
         with TemporaryDirectory() as scratch:
             place = Path(scratch, "records")
-            inputs = prepare_for_scoring(images, features, tables, place, known.size, known.geometry, columns)
-            known.check_compatible(inputs, "--features")
-            yield inputs
+            records = prepare_for_scoring(
+                self.images, self.features, self.tables, place, known.size, known.geometry, self.columns
+            )
+            known.check_compatible(records, "--features")
+            yield records
 
 
 def remark(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:

@@ -41,18 +41,20 @@ class BackboneSpec(BaseModel):
     pooled: int = 0
     keeps_map: bool = True
 
-    @classmethod
-    def of_features(cls, dimensions: int) -> "BackboneSpec":
-        """Stands in for the user's own model, whose vectors take the place of maps."""
-        return cls(name=FEATURES, size=0, scaling={}, map_shape=(dimensions,))
+    @property
+    def is_identity(self) -> bool:
+        """Whether it stands in for the user's own model, whose vectors take the place of maps."""
+        return self.name == FEATURES
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return (self.pooled + self.keeps_map * math.prod(self.map_shape),) if self.depths else self.map_shape
+        if not self.depths:
+            return self.map_shape
+        return (self.pooled + math.prod(self.map_shape),) if self.keeps_map else (self.pooled,)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return (self.size, self.size, 3) if self.size else self.map_shape
+        return self.map_shape if self.is_identity else (self.size, self.size, 3)
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from ciffnet.config import Config
+from ciffnet.config import FEATURES, Config
 from ciffnet.layers import InputScaling, PatchGrid, Summarise
 from ciffnet.models.backbone_spec import (
     CAFFE,
@@ -44,7 +44,11 @@ REGISTRY = {
 }
 
 
-def fetch_configured(config: Config) -> tuple[keras.Model, BackboneSpec]:
+def fetch_configured(config: Config, features: int = 0) -> tuple[keras.Model, BackboneSpec]:
+    """`features` is the length of the records' vectors, which the identity backbone hands on."""
+    if config.backbone == FEATURES:
+        spec = BackboneSpec(name=FEATURES, size=0, scaling={}, map_shape=(features,))
+        return rebuild_backbone(spec), spec
     if config.depths and not set(config.pooling) - {"class"}:
         raise InputError("The setting pooling needs mean, centre or spread.")
     pooled = {"depths": config.depths, "pooling": config.pooling, "keeps_map": not config.only_averages}
@@ -83,6 +87,9 @@ def fetch_backbone(name: str, weights: str, size: int, **pooled: Any) -> tuple[k
 
 def rebuild_backbone(spec: BackboneSpec, name: str = "backbone") -> keras.Model:
     """The architecture alone, with random weights."""
+    if spec.is_identity:
+        vectors = keras.Input(spec.input_shape, name="vectors")
+        return keras.Model(vectors, keras.layers.Identity(dtype="float32")(vectors), name=name)
     if spec.hub_class:
         core = hub_class(spec)(**spec.hub_config)
     elif spec.name == "tiny":
@@ -111,7 +118,7 @@ def _wrap(core: keras.Model, spec: BackboneSpec, name: str) -> keras.Model:
     x = InputScaling(**spec.scaling, name="scaling")(images)
     side = core.inputs[0].shape[1] or spec.size
     if side != spec.size:
-        x = keras.layers.Resizing(side, side, name="to_whole_patches")(x)
+        x = keras.ops.image.resize(x, (side, side))  # to whole patches
     if spec.depths:
         *earlier, x = keras.tree.flatten(at_depths(core, spec.depths, spec.name)(x))
     else:
@@ -126,7 +133,8 @@ def _wrap(core: keras.Model, spec: BackboneSpec, name: str) -> keras.Model:
         return keras.Model(images, maps, name=name)
     parts = [Summarise(spec.pooling, patches, name=f"depth_{n}")(one) for n, one in enumerate([*earlier, x])]
     spec.pooled = sum(part.shape[-1] for part in parts)
-    parts += [keras.layers.Flatten(name="flat_map")(maps)] if spec.keeps_map else []
+    if spec.keeps_map:
+        parts.append(keras.layers.Flatten(name="flat_map")(maps))
     return keras.Model(images, keras.layers.Concatenate(name="all_depths")(parts), name=name)
 
 

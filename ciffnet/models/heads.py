@@ -15,7 +15,7 @@ _CONTRAST_GAIN = 10.0  # Adam moves a single weight slowly, and thousands of oth
 
 def build_neck(spec: BackboneSpec, config: Config, name: str = "neck") -> keras.Model:
     """Feature map to feature vector. A backbone and its neck are the paper's feature extractor."""
-    if config.on_features:  # They may have any scale and any tails.
+    if spec.is_identity:  # Users' own vectors may have any scale and any tails.
         vectors = keras.Input(spec.map_shape, name="vectors")
         x = Standardise(dtype="float32", name="standardise")(vectors)
         return keras.Model(vectors, keras.ops.clip(x, -_MOST_DEVIATIONS, _MOST_DEVIATIONS), name=name)

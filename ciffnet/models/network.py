@@ -65,7 +65,7 @@ class Network:
                     f"Bad setting {key} = {given}: needs {len(stages)} values, one for each phase."
                 )
         config = config.updated({key: values for key, values in defaults.items() if not getattr(config, key)})
-        epochs = [count * bool(stage.trains) for count, stage in zip(config.epochs, stages, strict=True)]
+        epochs = [count if stage.trains else 0 for count, stage in zip(config.epochs, stages, strict=True)]
         return config.updated({"epochs": epochs})
 
     def grow(self) -> None:
@@ -93,7 +93,9 @@ class Network:
 
     @property
     def trained_parts(self) -> dict[str, keras.Model]:
-        learning = set(self.stage.trains) - ({"backbone"} if self.config.freeze_backbone else set())
+        learning = set(self.stage.trains)
+        if self.config.freeze_backbone:
+            learning.discard("backbone")
         return {name: part for name, part in self.parts.items() if name in learning}
 
     @property
@@ -112,7 +114,7 @@ class Network:
     @property
     def vector_size(self) -> int:
         """Of what `classify` takes: an image's features, followed by its metadata if the config has that."""
-        return self.features + metadata.WIDTH * self.config.metadata
+        return self.features + metadata.WIDTH if self.config.metadata else self.features
 
     def extractor_parts(self, role: str) -> dict[str, keras.Model]:
         """The parts that `encode` calls for a role, under the names of the primary's.
@@ -149,7 +151,7 @@ class Network:
     @property
     def shows_heat(self) -> bool:
         """Whether its feature maps lie over the whole image, so that a heat map can be drawn from them."""
-        return not self.config.on_features
+        return not self.spec.is_identity
 
     def compose(self, name: str = "ciffnet") -> keras.Model:
         """One functional model of the parts, which shares their weights."""
@@ -159,7 +161,9 @@ class Network:
             inputs["context"] = keras.Input(image, name="context")
             inputs["index"] = keras.Input((None,), dtype="int32", name="index")
         vectors = {role: self.encode(inputs[role], role) for role in ("primary", "context") if role in inputs}
-        for role in vectors if self.config.metadata else ():
-            inputs[f"{role}_metadata"] = known = keras.Input((metadata.WIDTH,), name=f"{role}_metadata")
-            vectors[role] = keras.ops.concatenate([vectors[role], known], axis=-1)
+        if self.config.metadata:
+            for role in vectors:
+                known = keras.Input((metadata.WIDTH,), name=f"{role}_metadata")
+                inputs[f"{role}_metadata"] = known
+                vectors[role] = keras.ops.concatenate([vectors[role], known], axis=-1)
         return keras.Model(inputs, self.classify(**vectors, index=inputs.get("index")), name=name)

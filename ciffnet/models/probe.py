@@ -19,12 +19,18 @@ _MOST_ITERATIONS = 100
 def adapt_probe(
     vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray, kernel: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """As `fit_probe`, but the penalty draws the solution towards a multiple of `kernel`."""
-    known, emphasis = vectors @ kernel, np.sqrt(len(kernel), dtype=np.float32)  # The multiple is nearly free.
-    centre = known[0].mean()
-    joined = np.concatenate([vectors, emphasis * (known - centre)[..., None]], axis=-1)
-    change, bias = fit_probe(joined, labels, weights, groups, np.append(0 * kernel, 1 / emphasis))
-    return change[:-1] + change[-1] * emphasis * kernel, bias - change[-1] * emphasis * centre
+    """As `fit_probe`, but the penalty draws the solution towards a multiple of `kernel`.
+
+    The old kernel's logit joins the vectors as one more feature, whose weight is that multiple. The feature
+    is made large, so that its weight is small and the penalty hardly holds it.
+    """
+    old_logits, emphasis = vectors @ kernel, np.sqrt(len(kernel), dtype=np.float32)
+    centre = old_logits[0].mean()
+    joined = np.concatenate([vectors, emphasis * (old_logits - centre)[..., None]], axis=-1)
+    as_before = np.append(np.zeros_like(kernel), 1 / emphasis)
+    solution, bias = fit_probe(joined, labels, weights, groups, prior=as_before)
+    change, multiple = solution[:-1], solution[-1] * emphasis
+    return change + multiple * kernel, bias - multiple * centre
 
 
 def fit_probe(
@@ -48,7 +54,7 @@ def fit_probe(
         )
         if loss < best[0]:
             best, best_place = (loss, penalty, np.mean(solutions, axis=0)), place
-        elif place > best_place + 1:
+        elif place > best_place + 1:  # Two weaker penalties in a row did no better.
             break
     solution = solve(vectors, labels, weights, best[1], best[2], prior)
     return solution[:-1], float(solution[-1])

@@ -59,7 +59,7 @@ def write_report(
         else [],
     }
     pictures: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
-    if run and not run.config.on_features:
+    if run and run.description.records.size:
         try:
             _add_gallery(pictures, run, run.trained("all", result["phase"]), rows, scores, records)
         except InputError as error:

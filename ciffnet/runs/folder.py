@@ -62,9 +62,9 @@ class RecordsNote(BaseModel):
             **kept,
         )
 
-    def moved(self, source: Path, run: Path) -> "RecordsNote":
-        """This note of the run in `source`, as another run holds it."""
-        place = next((source / one for one in self.places if (source / one).is_dir()), Path(self.places[-1]))
+    def moved(self, origin: Path, run: Path) -> "RecordsNote":
+        """This note of the run in `origin`, as another run holds it."""
+        place = next((origin / one for one in self.places if (origin / one).is_dir()), Path(self.places[-1]))
         return self.model_copy(update={"places": _places(place, run)})
 
     def check_compatible(self, other: Records, name: str = "") -> None:
@@ -101,7 +101,7 @@ class Description(BaseModel):
 
 
 class Run:
-    """A folder that `train` wrote. Opening it runs no code from it and imports no TensorFlow."""
+    """A folder that `train` wrote. Opening it runs no code from it and imports no engine."""
 
     def __init__(self, path: str | os.PathLike[str], description: Description | None = None) -> None:
         self.path = Path(path)
@@ -134,9 +134,12 @@ class Run:
         path, expected = self.path / "images.csv", self.description.records.images
         rows = _read_whole(path, ["image_name", "patient_id", "sex", "site"])
         # Version 1 did not note the number of images, but each fold's split lists all the patients.
-        splits = (_read_whole(self.split(k)) for k in self.folds if not expected and self.split(k).exists())
-        patients = next(splits, rows)["patient_id"]
-        if len(rows) != (expected or len(rows)) or set(patients) != set(rows["patient_id"]):
+        splits = [self.split(fold) for fold in self.folds if self.split(fold).exists()]
+        if expected:
+            is_whole = len(rows) == expected
+        else:
+            is_whole = not splits or set(_read_whole(splits[0])["patient_id"]) == set(rows["patient_id"])
+        if not is_whole:
             raise _damaged(path, "it lacks some of the run's images")
         return rows
 
@@ -219,7 +222,14 @@ class Run:
 
     def uses_context(self, chosen: Mapping[int, int]) -> bool:
         """Whether any of the phases that `trained` chose judges a lesion beside its siblings."""
-        return any("masked" in _read_whole(self.phase(k, n) / PREDICTIONS) for k, n in chosen.items())
+        return any(self._phase_uses_context(fold, phase) for fold, phase in chosen.items())
+
+    def _phase_uses_context(self, fold: int, phase: int) -> bool:
+        summary = self.summary(fold, phase) or {}
+        if "uses_context" in summary:
+            return bool(summary["uses_context"])
+        # Earlier releases did not record it, but only a model with context has scores without it.
+        return "masked" in _read_whole(self.phase(fold, phase) / PREDICTIONS)
 
     def history(self, fold: int, phase: int) -> pd.DataFrame:
         path, summary = self.phase(fold, phase) / HISTORY, self.summary(fold, phase) or {}
@@ -301,5 +311,8 @@ def out_of_fold(rows: pd.DataFrame, **scores: Any) -> pd.DataFrame:
 
 def describe_choice(chosen: Mapping[int, int]) -> str:
     """`Run.trained`'s answer in words, such as "phase 3 of folds 0, 1"."""
-    by_phase = {phase: [k for k in chosen if chosen[k] == phase] for phase in chosen.values()}
-    return " and ".join(f"phase {n} of fold{'s' * (len(ks) > 1)} {listing(ks)}" for n, ks in by_phase.items())
+    phrases = []
+    for phase in dict.fromkeys(chosen.values()):
+        folds = [fold for fold in chosen if chosen[fold] == phase]
+        phrases.append(f"phase {phase} of {'folds' if len(folds) > 1 else 'fold'} {listing(folds)}")
+    return " and ".join(phrases)

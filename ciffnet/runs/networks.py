@@ -18,28 +18,25 @@ from ciffnet_support.errors import InputError
 
 
 def _first_stage_stores_backbone(run: Run) -> bool:
-    first = architectures.find(run.config.architecture).stages_for(run.config)[0]
+    first = architectures.stages_of(run.config)[0]
     return "backbone" in first.trains and not run.config.freeze_backbone
 
 
-def _keeps_starting_weights(run: Run) -> bool:
-    return run.config.weights != "none" or not _first_stage_stores_backbone(run)
+def _keeps_starting_weights(run: Run, backbone: keras.Model) -> bool:
+    """Random weights need no file where phase 1 replaces them all, and nor does a backbone that has none."""
+    return bool(backbone.weights) and (run.config.weights != "none" or not _first_stage_stores_backbone(run))
 
 
 def store_backbone(run: Run) -> None:
     """Fetch the starting weights once, so that every fold and every later command has the same."""
-    config = run.config
     with FileLock(lock_path(run.path, "run")):
-        if config.on_features and not run.backbone_spec.exists():
-            write_json(
-                run.backbone_spec, BackboneSpec.of_features(run.description.records.features).model_dump()
-            )
-        elif not run.backbone_spec.exists():
-            keras.utils.set_random_seed(config.seed)
-            backbone, spec = fetch_configured(config)
-            if _keeps_starting_weights(run):
-                weights.save(run.backbone_weights, weights.snapshot(weights.named({"backbone": backbone})))
-            write_json(run.backbone_spec, spec.model_dump())
+        if run.backbone_spec.exists():
+            return
+        keras.utils.set_random_seed(run.config.seed)
+        backbone, spec = fetch_configured(run.config, run.description.records.features)
+        if _keeps_starting_weights(run, backbone):
+            weights.save(run.backbone_weights, weights.snapshot(weights.named({"backbone": backbone})))
+        write_json(run.backbone_spec, spec.model_dump())
 
 
 def read_spec(run: Run) -> BackboneSpec:
@@ -52,7 +49,7 @@ def read_spec(run: Run) -> BackboneSpec:
 def starting_backbone(run: Run) -> keras.Model:
     """The backbone before any training: pretrained, or random where the run has no weights for it."""
     backbone, path = rebuild_backbone(read_spec(run)), run.backbone_weights
-    if _keeps_starting_weights(run):
+    if _keeps_starting_weights(run, backbone):
         weights.restore(weights.named({"backbone": backbone}), weights.load(path), path)
     return backbone
 
@@ -83,29 +80,31 @@ def inherit(network: Network, run: Run, fold: int) -> bool:
     if not run.description.fine_tunes:
         return False
     path = run.start(fold)
-    arrays, earlier = (
-        weights.load(path),
-        {p for stage in network.stages[: network.phase - 1] for p in stage.trains},
-    )
+    arrays = weights.load(path)
     stored = set(map(weights.group_of, arrays))
+    trained_earlier = {part for stage in network.stages[: network.phase - 1] for part in stage.trains}
+    inherited = [name for name in network.trained_parts if name in stored - trained_earlier]
 
-    def of(name: str) -> list[np.ndarray]:
+    def parents(name: str) -> list[np.ndarray]:
         return list(weights.matched(weights.named({name: network.parts[name]}), arrays, path).values())
 
+    for name in inherited:
+        values = parents(name)
+        if name.startswith("context_"):
+            # The earlier phases have adapted the primary's extractor to the new records. The context's has
+            # waited meanwhile, so it is given the same change.
+            primary = name.removeprefix("context_")
+            moved = zip(values, network.parts[primary].get_weights(), parents(primary), strict=True)
+            values = [own + (now - before) for own, now, before in moved]
+        network.parts[name].set_weights(values)
     for name, part in network.trained_parts.items():
-        if name in stored - earlier:
-            values = of(name)
-            if (twin := name.removeprefix("context_")) != name:  # It moves as far as the primary's has.
-                now = network.parts[twin].get_weights()
-                values = [own + (new - old) for own, new, old in zip(values, now, of(twin), strict=True)]
-            part.set_weights(values)
         if name in stored and is_backbone(name):
             freeze_statistics(part)  # New statistics would shift the features under all that follows.
-    return bool(stored & network.trained_parts.keys() - earlier)
+    return bool(inherited)
 
 
 def load_networks(run: Run, chosen: Mapping[int, int], control: bool = False) -> list[Network]:
     """Networks that take what the records hold, for the chosen phase of each fold, and then the control's."""
-    frozen = starting_backbone(run) if run.config.freeze_backbone and not run.config.on_features else None
+    frozen = starting_backbone(run) if run.config.freeze_backbone else None
     runs = [run, Run(run.control)] if control else [run]
     return [load_network(one, fold, phase, frozen) for one in runs for fold, phase in chosen.items()]

@@ -28,9 +28,8 @@ def named(parts: Mapping[str, Any], seeds: bool = False) -> Variables:
 
 def _walk(layer: Any, path: str) -> Iterator[tuple[int, str]]:
     """Each variable's id and name. One that several layers hold comes first under the innermost."""
-    children = layer._flatten_layers(
-        include_self=False, recursive=False
-    )  # Only models list theirs in public.
+    # Only models list their layers in public.
+    children = layer._flatten_layers(include_self=False, recursive=False)
     for child, role in zip(children, _roles(children, layer.name), strict=True):
         yield from _walk(child, f"{path}/{role}")
     inherited = {id(variable) for child in children for variable in child.variables}

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from ciffnet.data.augment import transforms
-from ciffnet.data.context import EMPTY, other_contexts
+from ciffnet.data.context import EMPTY, other_contexts, values_of
 from ciffnet.data.loader import Placed
-from ciffnet.data.sources import siblings_of, stored_inputs
+from ciffnet.data.sources import stored_inputs
 from ciffnet.models.network import Network
 from ciffnet.runs.folder import Run
 from ciffnet.runs.networks import load_networks
@@ -44,21 +43,17 @@ class Ensemble:
     def __init__(self, passes: Passes, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
         self.passes, self.networks, self.records = passes, networks, records
         config, engine = networks[0].config, passes.engine
-        self.images = stored_inputs([records], config)
+        self.stored = stored_inputs([records], config)
         self.metadata = metadata_of(records.rows, config)
         self.scorers = [Scorer(passes, network) for network in networks]
         self._extractors = [passes.extractor(one, role) for one in networks for role in one.extractors]
         frozen = networks[0].parts.get("backbone") if config.freeze_backbone else None
         self._shared_backbone = passes.maps(frozen) if frozen else None
         needed = power_of_two(len(records)) if passes.config.xla else len(records)
-        self._reader = Reader(engine, self.images, min(config.batch_size, needed))
-        # What each view adds to a loaded batch. Vectors have only the plain one.
-        self._views: list[list[Placed]] = [[]]
-        for view in range(1, tta if config.size else 1):
-            rows = -(-self._reader.batch_size // engine.replicas) * len(engine.local)
-            self._views.append(
-                [engine.put({"warp": transforms(np.full(rows, view), config.size or 0, config)}, {})]
-            )
+        self._reader = Reader(engine, self.stored, min(config.batch_size, needed))
+        own_rows = -(-self._reader.batch_size // engine.replicas) * len(engine.local)
+        further_views = [[engine.put(view, {})] for view in self.stored.test_time_views(tta, own_rows)]
+        self._views: list[list[Placed]] = [[], *further_views]  # what each adds to a loaded batch
 
     def in_parts(self, context: int, controls: bool = False) -> Iterator[Scored]:
         """Score all the records' rows, in their order."""
@@ -75,7 +70,7 @@ class Ensemble:
         encoded = with_black(rows, with_context[0]) if with_context else rows
         label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
         by_view = self._vectors(encoded, label)  # This comes first, since it also takes the checksums.
-        index = siblings_of(self.images, self.records.rows, rows, context if with_context else 0)
+        index = self.stored.siblings(self.records.rows, rows, context if with_context else 0)
         contexts = {"score": index}
         if controls:
             contexts |= other_contexts(index, self.records.rows["patient"].to_numpy()[rows], context, 0)
@@ -83,7 +78,7 @@ class Ensemble:
         attention = np.zeros(index.shape)
         for by_network in by_view:
             for n, vectors in enumerate(by_network):
-                vectors = with_metadata(vectors, self.metadata[encoded])
+                vectors = with_metadata(vectors, values_of(encoded, self.metadata))
                 scores = {name: self.scorers[n](vectors, siblings) for name, siblings in contexts.items()}
                 for name, found in scores.items():
                     probabilities[name][n] += expit(found.logit)

@@ -28,10 +28,8 @@ def with_black(rows: np.ndarray, network: Network) -> np.ndarray:
 
 
 def metadata_of(table: pd.DataFrame, config: Config) -> np.ndarray:
-    """What follows each row's features, which may be nothing. The last row is BLACK's."""
-    if not config.metadata:
-        return np.empty((len(table) + 1, 0), np.float32)
-    return np.pad(metadata.encode(table), [(0, 1), (0, 0)])
+    """What follows each row's features in its vector, which may be nothing."""
+    return metadata.encode(table) if config.metadata else np.empty((len(table), 0), np.float32)
 
 
 def with_metadata(vectors: np.ndarray, known: np.ndarray) -> np.ndarray:

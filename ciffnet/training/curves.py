@@ -33,6 +33,7 @@ def plot_history(
         if any(series.values()):
             axes.legend(frameon=False)
         else:
-            axes.set_ylim(bottom=0, top=1.1 * max((h["learning_rate"] for h in history), default=1))
+            highest = max((logs["learning_rate"] for logs in history), default=0)
+            axes.set_ylim(bottom=0, top=1.1 * (highest or 1))
             axes.ticklabel_format(axis="y", scilimits=(0, 0))
     figure.savefig(path, dpi=100)

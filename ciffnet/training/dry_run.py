@@ -1,44 +1,135 @@
 """`train --dry-run`: what a run would need, from a few measured steps. Nothing is written."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ciffnet.config import Config
 from ciffnet.data import cache
-from ciffnet.data.sources import Loaded, Source, WithMasks, stored_inputs
-from ciffnet.data.splits import Split, all_rows, with_masks
+from ciffnet.data.sources import Loaded, Source
+from ciffnet.data.splits import Split
 from ciffnet.models import architectures
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.backbones import fetch_configured
 from ciffnet.runs.folder import Run
 from ciffnet.runtime import allocator
-from ciffnet.runtime.encoding import Reader
+from ciffnet.runtime.encoding import Encoder, Reader
 from ciffnet.runtime.engines.base import Engine, Pass
 from ciffnet.runtime.passes import Passes
-from ciffnet.training.steps import Steps
-from ciffnet.training.tasks import Task, sampler_for, training_rows
+from ciffnet.training.setup import Ready, Setup
+from ciffnet.training.tasks import Task
 from ciffnet_support.terminal import clock, note, say, show_table
 from tfrecords_tools.records import Records
 
 _TIMED_STEPS = 2
-_TRAINING_SAMPLE = 1000
+_QUICK_STEPS_AT_ONCE = 16
+_TRAINING_SAMPLE = 1000  # the rows that give the training AUC
+_STORED_COPIES = 5  # the weights, and a checkpoint with them, Adam's two moments and the best epoch's weights
+_HEADER = ["", "memory plan", "peak GB", "an epoch", "in all", "disk GB"]
 
 
 @dataclass
 class Zeros(Source):
-    """Stands in for a cache that is not built."""
-
     shape: tuple[int, ...]
 
     def load(self, rows: np.ndarray, views: np.ndarray) -> Loaded:
         return {"stored": np.zeros((len(rows), *self.shape), np.float32)}
 
 
+@dataclass
+class EmptyCaches:
+    """Stands in for the caches, which a dry run does not build."""
+
+    spec: BackboneSpec
+    config: Config
+
+    def maps(self) -> Source:
+        return Zeros(cache.cached_form(self.spec.output_shape, self.config)[0])
+
+    def vectors(self, fold: int, rows: np.ndarray, encoder: Encoder) -> np.ndarray:
+        return np.zeros((1, len(rows), encoder.network.features), np.float32)
+
+
+class Cost(NamedTuple):
+    """One line of the table. `seconds` and `disk` come again for each fold, unless they are `shared`."""
+
+    cells: list[str]  # those before the time
+    seconds: float
+    disk: int
+    compiling: float = 0
+    shared: bool = False
+
+
+def estimate(run: Run, sets: Sequence[Records], splits: Sequence[Split], last: int, engine: Engine) -> None:
+    """Print each phase's memory plan, time and disk space. Times are measured on the first fold's rows."""
+    passes = Passes(engine, run.config)
+    config = passes.config
+    with engine.building(config.precision):
+        backbone, spec = fetch_configured(config.updated({"weights": "none"}), sets[0].manifest.features)
+    network = architectures.find(config.architecture)(
+        config, spec, None if config.freeze_backbone else backbone
+    )
+    setup, costs = Setup(sets, passes, EmptyCaches(spec, config)), []
+    if setup.caches_maps:
+        costs.append(_cache_cost(setup, passes.maps(backbone)))
+    for phase in range(1, last + 1):
+        note(f"Timing phase {phase}.")
+        with engine.building(config.precision):
+            network.grow()
+        costs.append(_phase_cost(setup, setup.ready(network, 0, splits[0]), splits[0]))
+        setup.shared_steps.forget(phase)
+        allocator.release_memory()
+    size = f" at {spec.size} px" if spec.size else ""
+    lines = [[*one.cells, clock(one.compiling + one.seconds), f"{one.disk / 1e9:.2f}"] for one in costs]
+    show_table(_HEADER, lines, f"Estimates for one fold of {config.backbone}{size}")
+    times = [1 if one.shared else len(splits) for one in costs]
+    seconds = sum(one.compiling + count * one.seconds for one, count in zip(costs, times, strict=True))
+    disk = sum(count * one.disk for one, count in zip(costs, times, strict=True))
+    say(
+        f"{len(splits)} fold(s) from the start, without controls, take about {clock(seconds)} and "
+        f"{disk / 1e9:.1f} GB of disk, where {cache.free_bytes(run.path) / 1e9:.1f} GB are free. "
+        "Nothing was written."
+    )
+
+
+def _cache_cost(setup: Setup, encode: Pass) -> Cost:
+    shape, dtype = cache.cached_form(setup.caches.spec.output_shape, setup.config)
+    count = cache.view_count(setup.config) * len(setup.table)
+    seconds = count * _seconds_per_image(setup, setup.stored, encode)
+    disk = count * math.prod(shape) * np.dtype(dtype).itemsize
+    return Cost(["cache, for all folds", "", "", ""], seconds, disk, shared=True)
+
+
+def _phase_cost(setup: Setup, ready: Ready, split: Split) -> Cost:
+    task = ready.task
+    network, rows = task.network, len(task.sampler.rows)
+    epochs = setup.config.epochs[network.phase - 1]
+    disk = _STORED_COPIES * 4 * sum(part.count_params() for part in network.trained_parts.values())
+    encoded = len(split.held_out)
+    if task.sampler.cached_features:  # The validation rows' vectors are kept from epoch to epoch.
+        cached = cache.view_count(setup.config) * rows
+        encoded += cached + len(split.validation)
+        disk += 4 * cached * network.features
+    else:
+        encoded += epochs * len(split.validation)
+    if not task.sampler.whole_patients:
+        encoded += min(rows, _TRAINING_SAMPLE)
+    encoding = 0.0
+    if network.stage.scores:
+        encoding = _seconds_per_image(setup, setup.source, setup.passes.extractor(network, "primary"))
+    compiling, epoch = _epoch_seconds(task) if epochs else (0, 0)
+    memory = task.steps.memory
+    plan = [memory.words, f"{memory.gb:.1f}"] if memory else ["no backbone pass", ""]
+    seconds = epochs * epoch + encoded * len(network.extractors) * encoding
+    return Cost([f"phase {network.phase}", *plan, clock(epoch)], seconds, disk, compiling)
+
+
 def _seconds(work: Callable[[], Any]) -> tuple[float, float]:
-    """Of starting, which traces the step, and of each later step."""
+    """Of compiling, which the first call includes, and of each later call."""
     started = time.perf_counter()
     work()
     warm = time.perf_counter()
@@ -48,85 +139,17 @@ def _seconds(work: Callable[[], Any]) -> tuple[float, float]:
     return max(warm - started - each, 0), each
 
 
-def estimate(
-    run: Run,
-    records: Records,
-    extras: Sequence[Records],
-    splits: Sequence[Split],
-    last: int,
-    engine: Engine,
-) -> None:
-    """Print each phase's memory plan, time and disk space. Times are measured on the first fold's rows."""
-    config, split, table = engine.resolve(run.config), splits[0], all_rows(records, extras)
-    with engine.building(config.precision):
-        backbone, spec = None, BackboneSpec.of_features(records.manifest.features)
-        if not config.on_features:
-            backbone, spec = fetch_configured(config.updated({"weights": "none"}))
-        network = architectures.find(config.architecture)(
-            config, spec, None if config.freeze_backbone else backbone
-        )
-        network.grow()
-    source: Source = stored_inputs([records, *extras], config)
-
-    passes = Passes(engine, config)
-
-    def seconds_per_image(encode: Pass) -> float:
-        reader, rows = Reader(engine, source, config.batch_size), split.train[: config.batch_size]
-        return _seconds(lambda: list(reader.stream(encode, rows, 0 * rows, "Timing")))[1] / config.batch_size
-
-    lines, seconds, disk, views = [], 0.0, 0, cache.view_count(config)
-    if backbone is not None and config.freeze_backbone:
-        shape, dtype = cache.cached_form(spec.output_shape, config)
-        seconds = views * len(table) * seconds_per_image(passes.maps(backbone))
-        source, disk = Zeros(shape), np.dtype(dtype).itemsize * views * len(table) * int(np.prod(shape))
-        lines.append(["cache, for all folds", "", "", "", clock(seconds), f"{disk / 1e9:.2f}"])
-    encoding = 0.0
-    for phase, epochs in enumerate(config.epochs[:last], 1):
-        note(f"Timing phase {phase}.")
-        with engine.building(config.precision):
-            while network.phase < phase:
-                network.grow()
-        stage, inputs = network.stage, source
-        if stage.scores and not (encoding and stage.sampler.whole_patients):
-            encoding = seconds_per_image(passes.extractor(network, "primary"))
-        rows, cached = training_rows(stage, split), stage.sampler.cached_features
-        if stage.segment:
-            rows, inputs = (
-                with_masks(split, table).single_images,
-                WithMasks(source, [records, *extras], config),
-            )
-        sampler = sampler_for(network, rows, table)
-        steps = Steps(engine, network, sampler.roles)
-        task = Task(steps, sampler, Zeros((network.features,)) if cached else inputs)
-        encoded = (1 if cached else epochs) * len(split.validation) + len(split.held_out)
-        encoded += views * len(rows) * cached + min(len(rows), _TRAINING_SAMPLE) * (
-            not stage.sampler.whole_patients
-        )
-        start, epoch = _epoch_seconds(task) if epochs else (0, 0)
-        took = start + epochs * epoch + encoded * len(network.extractors) * encoding
-        # The weights, and a checkpoint with them, Adam's two moments and the best epoch's weights.
-        stored = 5 * 4 * sum(part.count_params() for part in network.trained_parts.values())
-        stored += 4 * views * len(rows) * network.features * cached
-        memory = (steps.memory.words, f"{steps.memory.gb:.1f}") if steps.memory else ("no backbone pass", "")
-        lines.append([f"phase {phase}", *memory, clock(epoch), clock(took), f"{stored / 1e9:.2f}"])
-        seconds, disk = seconds + start + len(splits) * (took - start), disk + len(splits) * stored
-        allocator.release_memory()
-    header = ["", "memory plan", "peak GB", "an epoch", "in all", "disk GB"]
-    show_table(
-        header,
-        lines,
-        f"Estimates for one fold of {config.backbone}" + f" at {spec.size} px" * bool(spec.size),
-    )
-    say(
-        f"{len(splits)} fold(s) from the start, without controls, take about {clock(seconds)} and "
-        f"{disk / 1e9:.1f} GB of disk, where {cache.free_bytes(run.path) / 1e9:.1f} GB are free. "
-        "Nothing was written."
-    )
+def _seconds_per_image(setup: Setup, source: Source, encode: Pass) -> float:
+    engine, size = setup.passes.engine, setup.config.batch_size
+    rows = np.resize(np.arange(len(setup.sets[0])), size * engine.batches_between_waits)
+    reader = Reader(engine, source, size)
+    return _seconds(lambda: list(reader.stream(encode, rows, np.zeros_like(rows), "Timing")))[1] / len(rows)
 
 
 def _epoch_seconds(task: Task) -> tuple[float, float]:
     step, batches = task.steps.fresh(), task.batches(np.random.default_rng(0))
     # Quick steps are timed several at once, so that their input is loaded ahead as it is in training.
-    some = batches[: 1 if task.steps.memory and not task.engine.accelerators else 16]
-    start, each = _seconds(lambda: task.run_epoch(step, some, "Timing"))
-    return start, each * len(batches) / len(some)
+    is_slow = task.steps.memory and not task.engine.accelerators
+    some = batches[: 1 if is_slow else _QUICK_STEPS_AT_ONCE]
+    compiling, each = _seconds(lambda: task.run_epoch(step, some, "Timing"))
+    return compiling, each * len(batches) / len(some)

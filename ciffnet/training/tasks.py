@@ -4,8 +4,9 @@ import keras
 import numpy as np
 import pandas as pd
 
-from ciffnet.data.alignment import source_weights
+from ciffnet.data.alignment import record_set_weights
 from ciffnet.data.batches import Batch
+from ciffnet.data.context import values_of
 from ciffnet.data.diagnoses import allowed_classes
 from ciffnet.data.loader import load_ahead
 from ciffnet.data.samplers import Sampler
@@ -56,7 +57,7 @@ class Task:
         self.metadata = metadata_of(sampler.table, self.config)
         self.per_row: Batch = {}
         if not sampler.whole_patients and (self.config.extra_weights or self.config.align_sources):
-            self.per_row["weight"] = source_weights(sampler.rows, sampler.table, self.config)
+            self.per_row["weight"] = record_set_weights(sampler.rows, sampler.table, self.config)
         if "diagnosis" in self.network.stage.needs:
             self.per_row["diagnosis"] = allowed_classes(sampler.table, positive)
         constants = {"class_weights": np.array(sampler.class_weights, np.float32)}
@@ -71,7 +72,7 @@ class Task:
             batch |= {name: values[batch["primary"]] for name, values in self.per_row.items()}
             if config.metadata:
                 for role in self.steps.roles:
-                    known = self.metadata[batch[role]]
+                    known = values_of(batch[role], self.metadata)
                     batch[f"{role}_metadata"] = metadata.dropped(known, config.metadata_dropout, rng)
             if config.mixup and self.sampler.allows_mixup:
                 batch["mix"] = rng.beta(config.mixup, config.mixup, len(batch["label"])).astype(np.float32)

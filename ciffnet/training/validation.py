@@ -6,8 +6,8 @@ from keras import ops
 from scipy.special import expit
 
 from ciffnet.data.batches import class_weights
-from ciffnet.data.context import EMPTY, other_contexts
-from ciffnet.data.sources import Images, Source, Vectors, siblings_of
+from ciffnet.data.context import EMPTY, other_contexts, values_of
+from ciffnet.data.sources import Source, StoredSource
 from ciffnet.evaluation.metrics import auc
 from ciffnet.layers.base import Tensor
 from ciffnet.models.loss import lesion_loss
@@ -28,10 +28,10 @@ class Validator:
         network: Network,
         passes: Passes,
         source: Source,
-        images: Images | Vectors,
+        stored: StoredSource,
         table: pd.DataFrame,
     ) -> None:
-        self.network, self.config, self.images, self.table = network, network.config, images, table
+        self.network, self.config, self.stored, self.table = network, network.config, stored, table
         self.fixed = network.stage.sampler.cached_features
         self.passes, self.encoder = passes, Encoder(passes, network, source)
         self.labels, self.metadata = table["target"].to_numpy(), metadata_of(table, self.config)
@@ -40,12 +40,14 @@ class Validator:
     def _vectors(self, rows: np.ndarray) -> np.ndarray:
         if not (self.fixed and rows.tobytes() in self._kept):
             encoded = with_black(rows, self.network)
-            self._kept = {rows.tobytes(): with_metadata(self.encoder(encoded), self.metadata[encoded])}
+            self._kept = {
+                rows.tobytes(): with_metadata(self.encoder(encoded), values_of(encoded, self.metadata))
+            }
         return self._kept[rows.tobytes()]
 
     def _index(self, rows: np.ndarray) -> np.ndarray:
         count = self.config.context if self.network.uses_context else 0
-        return siblings_of(self.images, self.table, rows, count)
+        return self.stored.siblings(self.table, rows, count)
 
     def _logits(self, rows: np.ndarray) -> np.ndarray:
         return Scorer(self.passes, self.network)(self._vectors(rows), self._index(rows)).logit

@@ -68,10 +68,10 @@ class Ours:
         patient = np.repeat(np.arange(len(sizes)), sizes)
         target = (self.rng.random(len(patient)) < 0.018).astype(int)
         self.table = pd.DataFrame({"patient": patient, "lesion": np.arange(len(patient)), "target": target})
-        self.table["source"] = 0
+        self.table["record_set"] = 0
         self.engine = engines.start()
         self.rows = np.arange(len(patient))
-        self.source = Repeating([self.records], setup.size, self.config)
+        self.source = Repeating([self.records], self.config)
 
     @cached_property
     def records(self) -> Records:
@@ -147,7 +147,7 @@ class Ours:
         ensemble = self.ensemble(phase, **changes)
 
         def work() -> float:
-            cast(Images, ensemble.images).known_checksums.clear()
+            cast(Images, ensemble.stored).known_checksums.clear()
             return len(ensemble.probabilities(self.config.context))
 
         return work

@@ -19,11 +19,11 @@ def random_table(rng, twins):
 def plan(phase, table, config, rng):
     rows = np.flatnonzero(table["patient"] % 5)
     sampler = CachedFeatures if phase == 2 else PatientGroups
-    return rows, sampler(rows, table.assign(source=0), config, True, config.shared_extractor).draw(rng)
+    return rows, sampler(rows, table.assign(record_set=0), config, True, config.shared_extractor).draw(rng)
 
 
 def test_patient_groups_have_one_shape_in_every_fold():
-    table = random_table(np.random.default_rng(0), 0).assign(source=0)
+    table = random_table(np.random.default_rng(0), 0).assign(record_set=0)
     folds = (np.flatnonzero(table["patient"] % 5 != fold) for fold in range(5))
     assert len({PatientGroups(rows, table, Config(), True, False).shape for rows in folds}) == 1
 

@@ -19,7 +19,7 @@ from tfrecords_tools.records import Records
 
 @pytest.fixture
 def images(cohort):
-    return Images([Records(cohort / "records")], 32, Config())
+    return Images([Records(cohort / "records")], Config())
 
 
 def take(images, row, views):
@@ -65,7 +65,7 @@ def assert_as_tensorflow_reads(records):
     """Released runs chose siblings by TensorFlow's pixels and fingerprints."""
     rows = np.arange(len(records))
     expected = np.array([tf.io.decode_jpeg(records.jpeg(row), 3) for row in rows])
-    images = Images([records], records.manifest.size, Config())
+    images = Images([records], Config())
     np.testing.assert_array_equal(images.checksums(rows), tf.bitcast(tf.fingerprint(expected), tf.int64))
     np.testing.assert_array_equal(images.load(rows, 0 * rows)["stored"], expected)
 
@@ -91,7 +91,7 @@ def test_an_image_that_was_loaded_is_not_decoded_again_for_its_checksum(images, 
 @pytest.mark.parametrize("size", [11, 24, 32, 50])
 def test_records_of_several_sizes_are_resized_as_tensorflow_does(cohort, tmp_path, size):
     sets = [Records(cohort / "records"), make_records(tmp_path, 1, size=45, folds=1)]
-    found = Images(sets, size, Config()).take(np.array([0, len(sets[0])]), np.zeros(2, int))
+    found = Images(sets, Config(size=size)).take(np.array([0, len(sets[0])]), np.zeros(2, int))
     for image, records in zip(found, sets, strict=True):
         expected = tf.image.resize(tf.io.decode_jpeg(records.jpeg(0)), (size, size), antialias=True)
         np.testing.assert_allclose(image, expected, atol=2e-3)

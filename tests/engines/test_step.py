@@ -25,9 +25,7 @@ def make_task(cohort, phase, rows, replicas=1, source=None, **settings):
         keras.utils.set_random_seed(0)
         network = new_network(phase, SMALL | {"size": 32} | settings)
     sampler = sampler_for(network, np.arange(rows), all_rows(records, []))
-    return Task(
-        Steps(engine, network, sampler.roles), sampler, source or Images([records], 32, network.config)
-    )
+    return Task(Steps(engine, network, sampler.roles), sampler, source or Images([records], network.config))
 
 
 def one_epoch(*arguments, plan=None, **settings):
@@ -110,9 +108,9 @@ def test_bfloat16_trains_a_backbone_with_the_gradients_of_float32_to_its_roundin
 
 @pytest.mark.parametrize("between_waits", [1, 4])
 def test_two_replicas_read_each_row_once_and_in_order(cohort, monkeypatch, between_waits):
-    engine, config = engines.start(2), Config(colour_jitter=0.2, coarse_dropout=0.1)
+    engine, config = engines.start(2), Config(size=24, colour_jitter=0.2, coarse_dropout=0.1)
     monkeypatch.setattr(engine, "batches_between_waits", between_waits)
-    images, rows = Images([Records(cohort / "records")], 24, config), np.arange(33)
+    images, rows = Images([Records(cohort / "records")], config), np.arange(33)
     same = Passes(engine, config).of("same", {}, lambda inputs: inputs)
     found = np.concatenate(list(Reader(engine, images, 5).stream(same, rows, 3 * rows, "")))
     np.testing.assert_allclose(found, images.take(rows, 3 * rows), atol=1e-2)

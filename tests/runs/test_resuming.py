@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ciffnet import api
-from ciffnet.runs.resuming import holding
+from ciffnet.runs.opening import holding
 from tests.making import make_records
 
 

@@ -32,7 +32,7 @@ def test_masks_follow_their_images_through_geometry_and_augmentation(folder, geo
     assert records.manifest.masks == 3 and records.mask(3) == b""
     assert set(np.unique(Image.open(io.BytesIO(records.mask(1))))) == {0, 255}
     config, rows = Config(size=32), np.tile(np.arange(3), 4)
-    both = WithMasks(Images([records], 32, config), [records], config).take(rows, np.arange(12) * 3)
+    both = WithMasks(Images([records], config), [records], config).take(rows, np.arange(12) * 3)
     lesion, mask = both[..., 0] > 127, both[..., 3] > 0.5
     assert ((lesion & mask).sum((1, 2)) / (lesion | mask).sum((1, 2))).min() > 0.8
 

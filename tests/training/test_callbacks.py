@@ -37,7 +37,7 @@ def test_keras_callbacks_stop_save_and_log_and_the_best_epoch_is_restored(cohort
     if ENGINE == "tensorflow":
         assert list(tmp_path.glob("logs/train/events.*")) and list(tmp_path.glob("logs/validation/events.*"))
 
-    images = {"primary": Images([records], 32, run.config).take(rows, 0 * rows)}
+    images = {"primary": Images([records], run.config).take(rows, 0 * rows)}
     first, last = (
         keras.ops.sigmoid(keras.saving.load_model(tmp_path / f"epoch{n}.keras")(images)["logit"])
         for n in (1, 2)

@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data.alignment import Aligned, source_weights
+from ciffnet.data.alignment import Aligned, record_set_weights
 from ciffnet.data.diagnoses import allowed_classes
 from ciffnet.data.sources import Arrays, Images
 from ciffnet.layers import Summarise
@@ -55,17 +55,17 @@ def test_a_row_without_a_diagnosis_says_only_whether_it_is_melanoma():
 
 
 def test_aligned_sources_differ_in_neither_features_nor_share_of_positives():
-    table = pd.DataFrame({"source": np.repeat([0, 1], 600)})
-    table["target"] = (RNG.random(1200) < np.where(table["source"], 0.5, 0.1)).astype(int)
+    table = pd.DataFrame({"record_set": np.repeat([0, 1], 600)})
+    table["target"] = (RNG.random(1200) < np.where(table["record_set"], 0.5, 0.1)).astype(int)
     rows, plain = np.arange(1200), RNG.normal(size=(1200, 2)) + table[["target"]].to_numpy()
-    shifted = np.where(table[["source"]], 1.5 * plain + 4, plain).astype("float32")
+    shifted = np.where(table[["record_set"]], 1.5 * plain + 4, plain).astype("float32")
     np.testing.assert_allclose(
         Aligned(Arrays([(rows, shifted[None])]), rows, table).take(rows, 0 * rows), plain, atol=0.5
     )
-    table["weight"] = source_weights(rows, table, Config(align_sources=True))
-    shares = [np.average(own["target"], weights=own["weight"]) for _, own in table.groupby("source")]
+    table["weight"] = record_set_weights(rows, table, Config(align_sources=True))
+    shares = [np.average(own["target"], weights=own["weight"]) for _, own in table.groupby("record_set")]
     assert shares[0] == pytest.approx(shares[1])
-    assert source_weights(rows, table, Config(extra_weights=(0.25,)))[[0, -1]].tolist() == pytest.approx(
+    assert record_set_weights(rows, table, Config(extra_weights=(0.25,)))[[0, -1]].tolist() == pytest.approx(
         [1.6, 0.4]
     )
 
@@ -73,7 +73,7 @@ def test_aligned_sources_differ_in_neither_features_nor_share_of_positives():
 def test_colour_jitter_and_coarse_dropout_spare_the_plain_view_and_repeat(cohort):
     records, rows, views = Records(cohort / "records"), np.arange(40), np.arange(40) * 8
     plain, jittered, dropped = (
-        Images([records], 32, Config(**one)).take(rows, views)
+        Images([records], Config(**one)).take(rows, views)
         for one in ({}, {"colour_jitter": 0.2}, {"coarse_dropout": 0.25})
     )
     np.testing.assert_allclose([jittered[0], dropped[0]], [plain[0]] * 2, atol=1e-3)

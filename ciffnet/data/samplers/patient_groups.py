@@ -12,6 +12,8 @@ from ciffnet.data.batches import Batch, Rng, class_weights, random_views, with_c
 from ciffnet.data.context import EMPTY, first_allowed, patient_rows
 from ciffnet.data.samplers.base import Sampler
 
+_POOL_LEEWAY = 6  # A pool may be so many images from its usual size, if groups then pack better.
+
 
 class PatientGroups(Sampler):
     """Each image passes once through each extractor, however many siblings it serves."""
@@ -26,7 +28,7 @@ class PatientGroups(Sampler):
     @cached_property
     def shape(self) -> tuple[int, int]:
         """It is chosen for the patients of all folds, so that all folds can share one compiled step."""
-        own = np.flatnonzero(self.table["source"] == 0)
+        own = np.flatnonzero(self.table["record_set"] == 0)
         return batch_shape(own, self.table["patient"].to_numpy(), self.config, self._only_pool_is_encoded)
 
     @property
@@ -86,15 +88,19 @@ def batch_shape(
     """The (P, C) near `batch_size` primaries in which an epoch takes the fewest extractor passes."""
     rng = np.random.default_rng(0)
     _, needs = _in_packing_order(patient_groups(rows, patient, config, rng), rng)
-    size, least = config.batch_size, int(needs[:, 1].max())
-    natural = max(round(size * needs[:, 1].sum() / len(rows)), least)
-    pools = range(max(natural - 6, least, size), natural + 7)
-    if one_extractor:  # only the pool is encoded
-        return min(((c, c) for c in pools), key=lambda shape: (_first_fit(needs, shape).max() + 1) * shape[1])
-    shapes = [
-        (p, c) for p in range(max(size - size // 16, 1), size + size // 16 + 1) for c in pools if c >= p
-    ]
-    return min(shapes, key=lambda shape: (_first_fit(needs, shape).max() + 1) * sum(shape))
+    size, largest_group = config.batch_size, int(needs[:, 1].max())
+    usual_pool = max(round(size * needs[:, 1].sum() / len(rows)), largest_group)
+    pools = range(max(usual_pool - _POOL_LEEWAY, largest_group, size), usual_pool + _POOL_LEEWAY + 1)
+
+    def passes(shape: tuple[int, int]) -> int:
+        batches = int(_first_fit(needs, shape).max()) + 1
+        return batches * (shape[1] if one_extractor else sum(shape))
+
+    if one_extractor:  # Only the pool is encoded, so all of it may as well be scored.
+        return min(((pool, pool) for pool in pools), key=passes)
+    leeway = size // 16
+    primaries = range(max(size - leeway, 1), size + leeway + 1)
+    return min(((count, pool) for count in primaries for pool in pools if pool >= count), key=passes)
 
 
 def packed_groups(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ciffnet.config import Config
+from ciffnet.config import FEATURES, Config
 from ciffnet.layers import Standardise
 from ciffnet.layers.base import Tensor
 from ciffnet.models.backbones import freeze_statistics, rebuild_backbone
@@ -26,10 +26,8 @@ class CiffNet(Network):
 
     @staticmethod
     def stages_for(config: Config) -> list[Stage]:
-        fusion: dict[str, Any] = {
-            "uses_context": config.cff or config.ccff,
-            "loss": _compound_loss if config.cff or config.ccff else primary_loss,
-        }
+        uses_context = config.cff or config.ccff
+        fused_loss = _compound_loss if uses_context else primary_loss
         extractor = Stage(
             batches="images",
             trains=("backbone", "neck", "classifier", "diagnosis"),
@@ -39,18 +37,31 @@ class CiffNet(Network):
             start=_start_classifier,
             restart=_adapt_classifier if config.probe else None,
             loss=_auxiliary_loss if config.diagnosis_weight else primary_loss,
-            needs=("diagnosis",) * bool(config.diagnosis_weight),
+            needs=("diagnosis",) if config.diagnosis_weight else (),
             rate_factors={"backbone": config.backbone_rate, "neck": config.mksa_rate},
             warmup_epochs=config.warmup_epochs,
             reads=("extractor",),
         )
         head = Stage(
-            "cached features", ("head",), 20, 1e-4, _add_head, _start_head, reads=("fusion",), **fusion
+            batches="cached features",
+            trains=("head",),
+            epochs=20,
+            learning_rate=1e-4,
+            build=_add_head,
+            start=_start_head,
+            loss=fused_loss,
+            uses_context=uses_context,
+            reads=("fusion",),
         )
-        parts = ("backbone", "neck", "context_backbone", "context_neck", "head")
-        learning = () if config.on_features else (*parts, "classifier") if config.residual else parts
         everything = Stage(
-            "patient groups", learning, 5, 1e-5, _split, reads=("fusion", "fine-tuning"), **fusion
+            batches="patient groups",
+            trains=_fine_tuned_parts(config),
+            epochs=5,
+            learning_rate=1e-5,
+            build=_split,
+            loss=fused_loss,
+            uses_context=uses_context,
+            reads=("fusion", "fine-tuning"),
         )
         return [extractor, head, everything]
 
@@ -62,17 +73,22 @@ class CiffNet(Network):
         self, primary: Tensor, context: Tensor = None, index: Tensor = None, training: bool | None = None
     ) -> dict[str, Tensor]:
         if "head" not in self.parts:
-            auxiliary = (
-                {"diagnosis": self.parts["diagnosis"](primary)}
-                if training and "diagnosis" in self.parts
-                else {}
-            )
-            return super().classify(primary, training=training) | auxiliary
+            outputs = super().classify(primary, training=training)
+            if training and "diagnosis" in self.parts:
+                outputs["diagnosis"] = self.parts["diagnosis"](primary)
+            return outputs
         inputs = {"primary": primary} | ({"context": context, "index": index} if self.uses_context else {})
         outputs = dict(self.parts["head"](inputs, training=training))
         if self.config.residual:
             outputs["logit"] = outputs["logit"] + self.parts["classifier"](primary, training=training)
         return outputs
+
+
+def _fine_tuned_parts(config: Config) -> tuple[str, ...]:
+    if config.backbone == FEATURES:
+        return ()
+    parts = ("backbone", "neck", "context_backbone", "context_neck", "head")
+    return (*parts, "classifier") if config.residual else parts
 
 
 def _add_classifier(network: Network) -> None:
@@ -91,7 +107,7 @@ def _start_classifier(network: Network, training: TrainingSet) -> None:
     # Elsewhere the vectors will move far in training, so their statistics cannot be fixed now.
     if not (config.freeze_backbone or config.probe or config.depths):
         return
-    if config.on_features:
+    if network.spec.is_identity:
         network.parts["neck"].get_layer("standardise").adapt(training.inputs(), floor=0)
     vectors = training.vectors()
     standardise.adapt(vectors[0], _floor(config))
@@ -142,7 +158,7 @@ def _start_head(network: Network, training: TrainingSet) -> None:
 def _split(network: Network) -> None:
     """Give the context an extractor of its own, which starts as a copy of the primary's."""
     config, parts = network.config, network.parts
-    if network.uses_context and not (config.shared_extractor or config.on_features):
+    if network.uses_context and not (config.shared_extractor or network.spec.is_identity):
         parts["context_neck"] = build_neck(network.spec, config, "context_neck")
         parts["context_neck"].set_weights(parts["neck"].get_weights())
         if not config.freeze_backbone:

@@ -118,12 +118,12 @@ def _add_segmenter(network: MbDcnn, prefix: str = "") -> None:
     network.add(f"{prefix}pyramid", maps, _convolve(layers.Concatenate()(branches), width, 1, "merged"))
 
     coarse, images = keras.Input((*maps.shape[1:3], width)), keras.Input(network.spec.input_shape)
-    skip = layers.Rescaling(1 / 127.5, -1)(images)
+    skip = InputScaling([1 / 127.5] * 3, [-1] * 3)(images)
     for n in 1, 2:
         skip = _convolve(skip, max(3 * width * n // 32, 8), 3, f"skip_{n}", strides=2)
-    x = layers.Concatenate()([layers.Resizing(*skip.shape[1:3])(coarse), skip])
+    x = layers.Concatenate()([ops.image.resize(coarse, skip.shape[1:3]), skip])
     x = _convolve(_convolve(x, width, 3, "refine_1"), width, 3, "refine_2")
-    logits = layers.Resizing(size, size, dtype="float32")(layers.Dense(1, dtype="float32", name="logit")(x))
+    logits = ops.image.resize(layers.Dense(1, dtype="float32", name="logit")(x), (size, size))
     network.add(f"{prefix}decoder", [coarse, images], logits[..., 0])
 
 

@@ -134,7 +134,10 @@ class TensorFlowPass(BackbonePass):
             changed.update({n: last_seeds[n] if n in seeds else state[n] + moves[n] for n in moved})
             return tf.ensure_shape(done.concat(), (images.shape[0], *shape[1:])), gradient
 
-        return whole(*(values[n] for n in learnt), *[images] * plan.to_input), changed
+        differentiated = [values[n] for n in learnt]
+        if plan.to_input:
+            differentiated.append(images)
+        return whole(*differentiated), changed
 
 
 @tf.custom_gradient

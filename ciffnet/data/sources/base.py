@@ -1,0 +1,65 @@
+"""What every source has, and what one that reads records has besides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from keras import ops
+
+from ciffnet.config import Config
+from ciffnet.data.context import EMPTY, ring
+from ciffnet.data.model_input import model_input, only_casts
+from tfrecords_tools.records import Records
+
+# Arrays with one row for each input. `stored` holds the values in their stored type, so that few bytes travel
+# to the device. Any others say what `model_input` is to do with them there.
+Loaded = dict[str, np.ndarray]
+
+
+class Source(ABC):
+    @abstractmethod
+    def load(self, rows: np.ndarray, views: np.ndarray) -> Loaded:
+        """What makes each row's input, in the view of that number. Several threads may call it at once."""
+
+    def take(self, rows: np.ndarray, views: np.ndarray) -> np.ndarray:
+        """The inputs themselves. Nothing is compiled, so this is for a few rows."""
+        loaded = self.load(rows, views)
+        if only_casts(loaded):
+            return loaded["stored"].astype(np.float32, copy=False)
+        each = (
+            {name: ops.convert_to_tensor(one[n]) for name, one in loaded.items()} for n in range(len(rows))
+        )
+        return np.stack([ops.convert_to_numpy(model_input(one)) for one in each])
+
+
+class StoredSource(Source):
+    """What several record sets hold, with their rows numbered one after another."""
+
+    def __init__(self, sets: Sequence[Records], config: Config) -> None:
+        self.sets, self.config = sets, config
+
+    @staticmethod
+    @abstractmethod
+    def reads(records: Records) -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def configure(records: Records, base: Config | None, settings: Mapping[str, Any]) -> Config:
+        """The settings over `base` or, without one, over the defaults for such records."""
+
+    @abstractmethod
+    def checksums(self, rows: np.ndarray) -> np.ndarray:
+        """Numbers that rest on the content alone, and order a patient's ring. Copies have the same."""
+
+    def test_time_views(self, count: int, rows: int) -> list[Loaded]:
+        """For each of the first `count` views that differs from the plain one, what it adds to `load`'s."""
+        return []
+
+    def siblings(self, table: pd.DataFrame, rows: np.ndarray, count: int) -> np.ndarray:
+        """Up to `count` siblings for each of `rows`, which are whole patients, as places among them."""
+        if not count:
+            return np.full((len(rows), 1), EMPTY, np.int32)
+        patient, lesion = (table[name].to_numpy()[rows] for name in ("patient", "lesion"))
+        return ring(patient, lesion, self.checksums(rows), count)

@@ -1,0 +1,83 @@
+"""The feature vectors of a user's own model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ciffnet.config import AUGMENTATIONS, FEATURES, Config
+from ciffnet.data import decoding
+from ciffnet.data.context import BLACK
+from ciffnet.data.sources.arrays import Arrays
+from ciffnet.data.sources.base import Loaded, StoredSource
+from ciffnet_support.errors import InputError, listing
+from tfrecords_tools.records import Records
+
+# On vectors there is no image to encode or augment, so these settings are fixed.
+WITHOUT_IMAGES: dict[str, Any] = {
+    "backbone": FEATURES,
+    "weights": "none",
+    "size": None,
+    "freeze_backbone": True,
+    "mksa": False,
+    "comparator": "none",
+    "depths": 0,
+    "views": 1,
+    **dict.fromkeys(AUGMENTATIONS, False),
+}
+
+
+class Vectors(StoredSource):
+    """They pass through the identity backbone. Zeros stand for the black image."""
+
+    def __init__(self, sets: Sequence[Records], config: Config) -> None:
+        super().__init__(sets, config)
+        parts, start = [], 0
+        for records in sets:
+            parts.append((start + np.arange(len(records)), records.vectors[None]))
+            start += len(records)
+        black = np.zeros((1, 1, sets[0].manifest.features), np.float32)
+        self._arrays = Arrays([*parts, (np.array([BLACK]), black)])
+
+    @staticmethod
+    def reads(records: Records) -> bool:
+        return records.manifest.features > 0
+
+    @staticmethod
+    def configure(records: Records, base: Config | None, settings: Mapping[str, Any]) -> Config:
+        defaults = feature_defaults(len(records), records.manifest.positives, records.manifest.features)
+        config = (base or defaults).updated(settings)
+        if idle := [key for key, value in WITHOUT_IMAGES.items() if getattr(config, key) != value]:
+            raise InputError(
+                f"{records.path} holds features, so these have no use: {listing(idle)}. Leave them out."
+            )
+        return config
+
+    def load(self, rows: np.ndarray, views: np.ndarray) -> Loaded:
+        return self._arrays.load(rows, views)
+
+    def checksums(self, rows: np.ndarray) -> np.ndarray:
+        """The ranks of the vectors' checksums. They keep equal vectors apart, which need not be copies."""
+        own = [decoding.checksum(vector) for vector in self.take(rows, np.zeros_like(rows))]
+        return np.argsort(np.argsort(own, kind="stable"))
+
+
+def feature_defaults(images: int, positives: int, dimensions: int) -> Config:
+    """The defaults of a run on vectors. On a few, dropout is only noise, so it grows with their number.
+
+    With few positives there is no inner split to stop the fusion from learning patients by heart,
+    so the weight decay has to.
+    """
+    return Config(
+        **WITHOUT_IMAGES,
+        probe=True,
+        contrast=True,
+        width=64,
+        dropout=round(min(dimensions / 1024, 0.5), 2),
+        batch_size=min(max(images // 100, 32), 256),
+        epochs=(0, 12, 0),
+        learning_rates=(1e-4, 3e-3, 1e-5),
+        schedule="cosine",
+        weight_decay=round(min(max(1600 / max(positives, 1), 0.1), 20), 1),
+        precision="float32",
+    )

@@ -1,0 +1,148 @@
+"""`predict`: a run's scores for new images, as a submission, with details, or on a patient's page."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from ciffnet.config import LARGEST_CONTEXT, Precision
+from ciffnet.data.augment import DIHEDRAL
+from ciffnet.evaluation.operating_point import calibration_at, in_words
+from ciffnet.inference.submission import Inputs, joined_vectors, remark, with_details
+from ciffnet.reporting.report import write_patient_report
+from ciffnet.runs.folder import Run, describe_choice
+from ciffnet.runtime import engines
+from ciffnet_support.atomic import write_text
+from ciffnet_support.errors import InputError
+from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.paths import PathLike, as_paths, is_stream
+from ciffnet_support.terminal import note
+from tfrecords_tools.delimited import column_key, to_csv
+from tfrecords_tools.features import write_features
+
+if TYPE_CHECKING:
+    from ciffnet.runtime.ensemble import Ensemble
+
+
+def predict(
+    run: PathLike,
+    *,
+    records: PathLike | None = None,
+    images: PathLike | None = None,
+    features: PathLike | None = None,
+    table: PathLike | Sequence[PathLike] = (),
+    out: PathLike | None = None,
+    phase: int | None = None,
+    fold: int | str = "all",
+    tta: int = 1,
+    context: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    report: PathLike | None = None,
+    patient: str | None = None,
+    name_column: str = "image_name",
+    details: bool = False,
+    sensitivity: float | None = None,
+    prevalence: float | None = None,
+    features_out: PathLike | None = None,
+    precision: Precision = "auto",
+) -> pd.DataFrame:
+    """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
+    opened, inputs = Run(run), Inputs(records, images, features, as_paths(table), columns or {})
+    _check_values(name_column, tta, context)
+    opened.config.updated({"precision": precision})  # A bad value is named before any work.
+    if patient is not None and not report:
+        raise InputError("--patient chooses whom --report shows. Give --report too.")
+    if (sensitivity, prevalence) != (None, None) and not (details or report):
+        raise InputError("--sensitivity and --prevalence shape what --details and --report give. Add one.")
+    outputs = {"--out": out, "--report": report, "--features-out": features_out}
+    guard_outputs(files=outputs, inputs=[run, records, images, features, *inputs.tables])
+    if features_out and Path(features_out).suffix != ".npz" and not is_stream(Path(features_out)):
+        raise InputError(f"--features-out must end in .npz, and {features_out} does not.")
+    chosen, calibration = opened.trained(fold, phase), None
+    if details or report:
+        wanted = opened.config.sensitivity if details and sensitivity is None else sensitivity
+        calibration = calibration_at(opened, chosen, wanted, prevalence)
+    _warn_of_idle_flags(opened, chosen, context, inputs.columns)
+    siblings = opened.config.context if context is None else context
+
+    engines.start()
+    from ciffnet.runtime.ensemble import load_ensemble
+
+    with inputs.opened_for(opened) as scored_records:
+        rows, order = scored_records.rows, scored_records.in_table_order()
+        if patient is not None and patient not in set(rows["patient_id"]):
+            raise InputError(f"--patient: there is no patient {patient!r}.")
+        remark(opened, scored_records, chosen)
+        ensemble = load_ensemble(opened, chosen, scored_records, precision, max(tta, 1))
+        by_fold, vectors = _score_all(ensemble, siblings, keep_vectors=bool(features_out))
+        scores = pd.DataFrame({name_column: rows["image_name"], "target": by_fold.mean(axis=0)})
+        if details and calibration:
+            note(in_words(calibration))
+            scores = pd.concat([scores, with_details(rows, by_fold, calibration)], axis=1)
+        submission = scores.iloc[order].reset_index(drop=True)
+        if out:
+            write_text(Path(out), to_csv(submission))
+        if features_out:
+            write_features(Path(features_out), rows["image_name"][order], joined_vectors(vectors)[order])
+        if report:
+            shown = rows["patient_id"][scores["target"].idxmax()] if patient is None else patient
+            found = ensemble.score(np.flatnonzero(rows["patient_id"] == shown), siblings, controls=True)
+            write_patient_report(ensemble, found, calibration, describe_choice(chosen), Path(report))
+    return submission
+
+
+def _check_values(name_column: str, tta: int, context: int | None) -> None:
+    if name_column == "target" or not re.fullmatch(r"\w[\w .-]*", name_column):
+        raise InputError(f"--name-column needs a plain name, such as isic_id, not {name_column!r}.")
+    if not 0 <= tta <= DIHEDRAL:
+        raise InputError(f"--tta counts the flips and quarter turns to average, up to 8, not {tta}.")
+    if context is not None and not 0 <= context <= LARGEST_CONTEXT:
+        raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
+
+
+def _warn_of_idle_flags(
+    run: Run, chosen: Mapping[int, int], context: int | None, columns: Mapping[str, str]
+) -> None:
+    if context and not run.uses_context(chosen):
+        note(f"Warning: --context has no effect, since {describe_choice(chosen)} judges each lesion alone.")
+    for role in sorted({"target", "fold"}.intersection(map(column_key, columns))):
+        note(f"Warning: --column {role} has no effect, since scoring reads neither labels nor folds.")
+
+
+def _score_all(
+    ensemble: "Ensemble", siblings: int, keep_vectors: bool
+) -> tuple[np.ndarray, list[list[np.ndarray]]]:
+    """Each fold's probabilities of all rows and, if they are to be kept, each part's vectors by fold."""
+    probabilities, vectors = [], []
+    for part in ensemble.in_parts(siblings):
+        probabilities.append(part.probabilities["score"])
+        if keep_vectors:
+            vectors.append(part.vectors)
+    return np.hstack(probabilities), vectors
+
+
+def model_inputs(
+    run: PathLike,
+    *,
+    records: PathLike | None = None,
+    images: PathLike | None = None,
+    features: PathLike | None = None,
+    table: PathLike | Sequence[PathLike] = (),
+    columns: Mapping[str, str] | None = None,
+    fold: int | str = "all",
+    phase: int | None = None,
+) -> list[tuple[list[str], dict[str, np.ndarray]]]:
+    """Each patient's image names, and the inputs with which `load`'s model scores them as `predict` does."""
+    opened, inputs = Run(run), Inputs(records, images, features, as_paths(table), columns or {})
+    with inputs.opened_for(opened) as scored_records:
+        engines.load()
+        from ciffnet.inference.keras_model import patient_inputs
+        from ciffnet.runs.networks import load_networks
+
+        # The fold that has trained furthest takes every input that the others do.
+        furthest, its_phase = max(opened.trained(fold, phase).items(), key=lambda pair: pair[1])
+        [network] = load_networks(opened, {furthest: its_phase})
+        return list(patient_inputs(network, scored_records))

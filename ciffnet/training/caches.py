@@ -1,0 +1,61 @@
+"""What a run encodes once and keeps on disk: a frozen backbone's maps, and the vectors of a cached stage."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+import keras
+import numpy as np
+
+from ciffnet.data.cache import FeatureCache, cached_form
+from ciffnet.data.context import BLACK
+from ciffnet.data.sources import Arrays, Images, Source
+from ciffnet.runs import networks
+from ciffnet.runs.folder import Run
+from ciffnet.runtime.encoding import Encoder, Reader
+from ciffnet.runtime.passes import Passes
+from tfrecords_tools.records import Records
+from tfrecords_tools.schema import file_sha256
+
+
+class Caches:
+    def __init__(self, run: Run, sets: Sequence[Records], passes: Passes) -> None:
+        self.run, self.sets, self.passes = run, sets, passes
+        self.spec, self.config, engine = networks.read_spec(run), passes.config, passes.engine
+        self._cache = FeatureCache(run.cache, self.config, engine.chief, engine.exchange)
+        frozen_weights = run.backbone_weights.exists() and self.config.freeze_backbone
+        weights_hash = frozen_weights and file_sha256(run.backbone_weights)
+        self._backbone_identity = self.spec.scaling, self.spec.depths, self.spec.pooling, weights_hash
+
+    @cached_property
+    def frozen_backbone(self) -> keras.Model:
+        with self.passes.engine.building(self.config.precision):
+            return networks.starting_backbone(self.run)
+
+    def maps(self) -> Source:
+        """The frozen backbone's maps of all the record sets, which all folds share."""
+        shape, dtype = cached_form(self.spec.output_shape, self.config)
+
+        def stream(images: Images, rows: np.ndarray, views: np.ndarray, label: str) -> Iterator[np.ndarray]:
+            """The backbone is built only for a cache that is not there yet."""
+            encode = self.passes.maps(self.frozen_backbone, averaged=shape != self.spec.output_shape)
+            reader = Reader(self.passes.engine, images, self.config.batch_size)
+            return reader.stream(encode, rows, views, label)
+
+        parts, start = [], 0
+        for records in self.sets:
+            rows = np.append(np.arange(len(records)), BLACK)
+            identity = "maps", records.fingerprint, self._backbone_identity
+            label = f"Caching the frozen backbone's maps of {records.path.name}"
+            own_stream = partial(stream, Images([records], self.config))
+            maps = self._cache.views(identity, rows, own_stream, shape, dtype, label)
+            parts.append((np.where(rows == BLACK, BLACK, rows + start), maps))
+            start += len(records)
+        return Arrays(parts)
+
+    def vectors(self, fold: int, rows: np.ndarray, encoder: Encoder) -> np.ndarray:
+        """Of shape (views, rows, features), from the extractor as this fold's earlier phases left it."""
+        network = encoder.network
+        earlier = [(self.run.summary(fold, n) or {})["weights_digest"] for n in range(1, network.phase)]
+        identity = "vectors", self.sets[0].fingerprint, fold, earlier, self._backbone_identity
+        shape, label = (len(network.extractors), network.features), f"Fold {fold}: caching features"
+        return self._cache.views(identity, rows, encoder.stream, shape, np.float32, label)[:, :, 0]

@@ -1,0 +1,75 @@
+"""Going through a run's folds and phases, and training those that are not done."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from ciffnet.data.splits import Split, describe
+from ciffnet.models import architectures
+from ciffnet.runs.folder import Run
+from ciffnet.runtime.engines.base import Engine
+from ciffnet.training.trainer import Callbacks, Trainer
+from ciffnet_support.atomic import remove_drafts, write_text
+from ciffnet_support.errors import InputError
+from ciffnet_support.terminal import note
+from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.metadata import warn_of_unknown
+from tfrecords_tools.records import Records
+
+
+class FoldTraining:
+    """Brings folds up to the phase `last`. The first of `sets` is the run's own records."""
+
+    def __init__(
+        self, run: Run, sets: Sequence[Records], last: int, engine: Engine, callbacks: Callbacks
+    ) -> None:
+        self.run, self.sets, self.last, self.engine, self.callbacks = run, sets, last, engine, callbacks
+
+    def train(self, splits: Mapping[int, Split]) -> None:
+        for fold, split in splits.items():
+            begun = False
+            for phase in range(1, self.last + 1):
+                if self._is_done(fold, phase):
+                    continue
+                trainer = self._trainer
+                if not begun:
+                    self._begin(fold, split)
+                    begun = True
+                trainer.train(fold, phase, split)
+                if fold == max(splits):
+                    trainer.forget_steps(phase)
+
+    def _is_done(self, fold: int, phase: int) -> bool:
+        """It also says so, or says that a finished phase will be extended."""
+        summary, wanted = self.run.summary(fold, phase), self.run.config.epochs[phase - 1]
+        if not summary:
+            return False
+        if summary["epochs"] >= wanted:
+            note(f"Fold {fold} phase {phase} is already done.")
+            return True
+        checkpoint = self.run.checkpoint(fold, phase)
+        if summary["epochs"] and not checkpoint.exists():
+            raise InputError(f"{checkpoint} is not there, so the phase cannot be extended.")
+        note(
+            f"Fold {fold} phase {phase}: going on to {wanted} epochs. What it replaces moves to superseded/."
+        )
+        return False
+
+    @cached_property
+    def _trainer(self) -> Trainer:
+        """It is made when the first phase needs it, since checking the records takes a while."""
+        config, records = self.run.config, self.sets[0]
+        for one in self.sets:
+            one.verify()
+            if config.metadata:
+                warn_of_unknown(one.rows, f"the records {one.path}")
+        self.engine.announce(config)
+        if architectures.uses_context(config, self.last) and records.manifest.patients == len(records):
+            note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")
+        return Trainer(self.run, self.sets, self.engine, self.callbacks)
+
+    def _begin(self, fold: int, split: Split) -> None:
+        for remark in split.remarks:
+            note(f"Fold {fold}: {remark}")
+        if self.engine.chief:
+            remove_drafts(self.run.fold(fold))
+            write_text(self.run.split(fold), to_csv(describe(split, self.sets[0])))
