@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -18,15 +18,21 @@ from tfrecords_tools.delimited import numbers
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.label_columns import as_binary, is_label_column
 from tfrecords_tools.names import image_key
+from tfrecords_tools.schema import FEATURE_TYPE
 from tfrecords_tools.sources import ImageFile
+from tfrecords_tools.staging import Converted
 from tfrecords_tools.table import ALIASES, read_named
 
-STORED_TYPE = np.dtype("<f4")
 _NOT_FEATURES = {
     *(alias for role, aliases in ALIASES.items() if role != "age" for alias in aliases),
     *("tfrecord", "index", "unnamed:_0", "label", "kfold"),
 }
 _ENOUGH_TO_TELL = 30  # With fewer rows, a feature could equal the labels by chance.
+# The arrays of an `.npz`, each with the advice to give if it has the wrong type.
+_ARRAY_CURES = {
+    "image_name": "Save them as text, with np.array(names, dtype=str).",
+    "features": "Are the rows ragged? Save one array of numbers, with np.stack(rows).",
+}
 
 
 class Features(NamedTuple):
@@ -44,14 +50,18 @@ class Features(NamedTuple):
 
     def refuse_labels(self, rows: pd.DataFrame) -> None:
         """A feature that repeats the labels would give a perfect AUC that means nothing."""
-        place = pd.Index(map(image_key, self.names)).get_indexer(rows["image_name"].map(image_key))
-        labels, place = rows["target"].to_numpy()[place >= 0], place[place >= 0]
+        places = pd.Index(map(image_key, self.names)).get_indexer(rows["image_name"].map(image_key))
+        has_vector = places >= 0
+        labels = rows["target"].to_numpy()[has_vector]
+        places = places[has_vector]
         if len(labels) < _ENOUGH_TO_TELL or set(labels) != {0, 1}:
             return
-        negative, positive = (self.vectors[place[labels == y][0]] for y in (0, 1))
+        # A copy has one value in all negative rows, and another in all positive rows.
+        negative = self.vectors[places[labels == 0][0]]
+        positive = self.vectors[places[labels == 1][0]]
         same = negative != positive
-        for row, label in zip(place, labels, strict=True):
-            same &= self.vectors[row] == (positive if label else negative)
+        for place, label in zip(places, labels, strict=True):
+            same &= self.vectors[place] == (positive if label else negative)
         if same.any():
             copies = listing(self.columns[n] for n in np.flatnonzero(same).tolist())
             raise InputError(f"In {self.path}, {copies} is a copy of the labels. Remove it.")
@@ -72,49 +82,50 @@ def read_features(path: Path, name_column: str | None = None) -> Features:
     if keys.has_duplicates:
         raise InputError(f"{path} has repeated images: {listing(np.array(names)[keys.duplicated()])}.")
     with np.errstate(over="ignore"):  # What does not fit becomes infinite, and is then refused by name.
-        return Features(path, names, np.ascontiguousarray(values, STORED_TYPE), columns)
+        return Features(path, names, np.ascontiguousarray(values, FEATURE_TYPE), columns)
 
 
 def write_features(path: Path, names: Sequence[str], vectors: np.ndarray) -> None:
     buffer = io.BytesIO()
-    np.savez(buffer, image_name=np.array(list(names), str), features=vectors.astype(STORED_TYPE))
+    np.savez(buffer, image_name=np.array(list(names), str), features=vectors.astype(FEATURE_TYPE))
     with atomic_write(path) as draft:
         draft.write_bytes(buffer.getbuffer())
 
 
-def checked(file: ImageFile) -> tuple[bytes, str, str]:
-    """A vector's bytes, no hash of a source, since equal vectors need not be duplicates, and any fault."""
+def checked(file: ImageFile) -> Converted:
+    """A vector as it is stored. It has no `source_hash`, since equal vectors need not be duplicates."""
     data = file.read()
-    finite = np.isfinite(np.frombuffer(data, STORED_TYPE)).all()
-    return (data, "", "") if finite else (b"", "", "a feature is blank, NaN, infinite or beyond float32")
+    if not np.isfinite(np.frombuffer(data, FEATURE_TYPE)).all():
+        return Converted(fault="a feature is blank, NaN, infinite or beyond float32")
+    return Converted(data)
 
 
-def _from_archive(path: Path) -> tuple[list[str], np.ndarray, list[str]]:
-    cures = {
-        "image_name": "Save them as text, with np.array(names, dtype=str).",
-        "features": "Are the rows ragged? Save one array of numbers, with np.stack(rows).",
-    }
-    arrays = {}
+def _load_archive(path: Path) -> tuple[np.ndarray, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > limits.FEATURE_BYTES:
                 raise InputError(f"{path} holds more than the limit of {limits.FEATURE_BYTES >> 30} GiB.")
         with np.load(path, allow_pickle=False) as stored:
-            if not cures.keys() <= set(stored):
+            if not _ARRAY_CURES.keys() <= set(stored):
                 raise InputError(f"{path} needs arrays image_name and features, and has {listing(stored)}.")
-            for key, cure in cures.items():
-                try:
-                    arrays[key] = stored[key]
-                except ValueError as error:
-                    fault = (
-                        f"holds Python objects. {cure}" if "pickle" in str(error) else f"is damaged: {error}"
-                    )
-                    raise InputError(f"In {path}, {key} {fault}") from None
+            return _load_array(stored, "image_name", path), _load_array(stored, "features", path)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path} is not a whole .npz file: {error}.") from None
-    names, values = arrays.values()
+
+
+def _load_array(stored: Mapping[str, np.ndarray], key: str, path: Path) -> np.ndarray:
+    try:
+        return stored[key]
+    except ValueError as error:
+        if "pickle" in str(error):
+            raise InputError(f"In {path}, {key} holds Python objects. {_ARRAY_CURES[key]}") from None
+        raise InputError(f"In {path}, {key} is damaged: {error}") from None
+
+
+def _from_archive(path: Path) -> tuple[list[str], np.ndarray, list[str]]:
+    names, values = _load_archive(path)
     if names.ndim != 1 or names.dtype.kind not in "USiu":
-        raise InputError(f"In {path}, image_name needs one text for each image. {cures['image_name']}")
+        raise InputError(f"In {path}, image_name needs one text for each image. {_ARRAY_CURES['image_name']}")
     if values.ndim not in (1, 2) or values.dtype.kind not in "fiub" or not len(values) == len(names) > 0:
         raise InputError(
             f"In {path}, features needs a row of numbers for each of the {len(names):,} names, and is "
@@ -131,7 +142,9 @@ def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndar
             f"{path} is over the limit of {limits.FEATURE_TABLE_BYTES >> 20} MiB for a table of features. "
             "Save np.savez(FILE, image_name=..., features=...)."
         )
-    cells, vocabulary, columns = read_named(path, name_column), Vocabulary(), {}
+    cells = read_named(path, name_column)
+    vocabulary = Vocabulary()
+    columns = {}
     for name, column in cells.items():
         if name in _NOT_FEATURES or column.equals(cells["image_name"]):
             continue
@@ -140,10 +153,9 @@ def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndar
             continue
         if values.isna().all():
             raise InputError(f"Column {name} of {path} has no numbers. Remove it.")
-        columns[f"column {name}"] = values.to_numpy()
-    if unused := [
-        name for name in cells if f"column {name}" not in columns and name not in ALIASES["image_name"]
-    ]:
+        columns[name] = values.to_numpy()
+    unused = [name for name in cells if name not in columns and name not in ALIASES["image_name"]]
+    if unused:
         note(f"In {path}, these columns are not taken for features: {listing(unused)}.")
-    values = np.column_stack([np.empty((len(cells), 0)), *columns.values()])
-    return cells["image_name"].tolist(), values, list(columns)
+    vectors = np.column_stack(list(columns.values())) if columns else np.empty((len(cells), 0))
+    return cells["image_name"].tolist(), vectors, [f"column {name}" for name in columns]

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ciffnet_support.errors import InputError
-from tfrecords_tools import limits, pixels, sources, staging
+from tfrecords_tools import pixels, sources, staging
 from tfrecords_tools.names import FORMATS
 from tfrecords_tools.sources import ImageFile
 
@@ -24,16 +24,22 @@ def match(
     """Each name's mask, or None. Where images and masks share a folder, an image is not its own mask."""
     stems = [name.rpartition(".")[0] if name.lower().endswith(FORMATS) else name for name in names]
     suffixed = sources.match([stem + _SUFFIX for stem in stems], files)
-    own = {(image.path.name, image.size, image.stamp) for image in images if image}
-    plain = sources.match(stems, [one for one in files if (one.path.name, one.size, one.stamp) not in own])
+    image_identities = {_identity(image) for image in images if image}
+    plain = sources.match(stems, [file for file in files if _identity(file) not in image_identities])
     found = [
-        image and (first or second) for image, first, second in zip(images, suffixed, plain, strict=True)
+        (with_suffix or without_suffix) if image else None
+        for image, with_suffix, without_suffix in zip(images, suffixed, plain, strict=True)
     ]
     if not any(found):
         raise InputError(
             f"None of the {len(files):,} files in --masks is named as {stems[0]} or {stems[0]}{_SUFFIX} is."
         )
     return found
+
+
+def _identity(file: ImageFile) -> tuple[str, int, int]:
+    """What is the same for one file, whether it was found under --images or under --masks."""
+    return file.path.name, file.size, file.stamp
 
 
 def stage(
@@ -43,37 +49,51 @@ def stage(
     geometry: pixels.Geometry,
     folder: Path,
 ) -> list[staging.Staged]:
+    """Resize each mask as its image in `images` is resized."""
     image_of = dict(zip(masks, images, strict=True))
 
-    def convert(mask: ImageFile) -> tuple[bytes, str, str]:
+    def convert(mask: ImageFile) -> staging.Converted:
         try:
-            if mask.size > limits.IMAGE_BYTES:
-                raise ValueError(f"over the limit of {limits.IMAGE_BYTES >> 20} MiB for a file")
+            staging.check_file_size(mask)
+            # Squashing takes a mask of any shape to the same square as its image, but cropping does not.
+            image_frame = _frame(image_of[mask]) if geometry == "crop" else None
             with staging.decoding() as reserve:
-                # Squashing takes a mask of any shape to the same square as its image.
-                shape = pixels.load(image_of[mask].read(), 1, reserve)[1][2:] if geometry == "crop" else None
-            with staging.decoding() as reserve:
-                return _square(pixels.load(mask.read(), size, reserve), shape, size, geometry), "", ""
-        except Exception as error:  # decoders raise all kinds; each is reported under its file's name
-            return b"", "", f"its mask {mask.path.name}: {error or type(error).__name__}"
+                picture, frame = pixels.load(mask.read(), size, reserve)
+                if image_frame:
+                    _check_proportions(frame, image_frame)
+                return staging.Converted(_encode(pixels.resize(_lesion(picture), frame, size, geometry)))
+        except Exception as error:  # Decoders raise all kinds, and each is reported under its file's name.
+            return staging.Converted(fault=f"its mask {mask.path.name}: {error}")
 
     return staging.stage_with(convert, (size, geometry, "masks"), masks, folder, "Resizing masks")
 
 
-def _square(
-    loaded: pixels.Loaded, shape: Sequence[float] | None, size: int, geometry: pixels.Geometry
-) -> bytes:
-    """A PNG that is 255 in the lesion and 0 elsewhere, whatever colour or value marks the lesion."""
-    image, box = loaded
-    if shape and not math.isclose(box[2] / box[3], shape[0] / shape[1], rel_tol=_ASPECT_TOLERANCE):
+def _frame(image: ImageFile) -> pixels.Box:
+    """An image's upright frame, at the smallest scale at which it can be decoded."""
+    with staging.decoding() as reserve:
+        return pixels.load(image.read(), 1, reserve)[1]
+
+
+def _check_proportions(mask_frame: pixels.Box, image_frame: pixels.Box) -> None:
+    mask_width, mask_height = mask_frame[2:]
+    image_width, image_height = image_frame[2:]
+    if not math.isclose(mask_width / mask_height, image_width / image_height, rel_tol=_ASPECT_TOLERANCE):
         raise ValueError(
             "it has other proportions than its image, so a crop would not fit. Use --geometry squash"
         )
-    values = np.asarray(image).max(axis=-1)
+
+
+def _lesion(picture: Image.Image) -> Image.Image:
+    """A grey image that is 255 in the lesion and 0 elsewhere, whatever colour or value marks the lesion."""
+    values = np.asarray(picture).max(axis=-1)
     brightest = int(values.max())
     if np.mean((values > 0.1 * brightest) & (values < 0.98 * brightest)) > _MOST_GREY:
         raise ValueError("it looks like a photograph. A mask is bright in the lesion and black elsewhere")
-    lesion = Image.fromarray((values > brightest // 2) * np.uint8(255))
+    return Image.fromarray(np.where(values > brightest // 2, np.uint8(255), np.uint8(0)))
+
+
+def _encode(resized: Image.Image) -> bytes:
+    """A PNG of 0 and 255 alone, without the grey that resizing leaves at the lesion's edge."""
     buffer = io.BytesIO()
-    pixels.resize(lesion, box, size, geometry).point(lambda value: 255 * (value > 127)).save(buffer, "PNG")
+    resized.point(lambda value: 255 if value > 127 else 0).save(buffer, "PNG")
     return buffer.getvalue()

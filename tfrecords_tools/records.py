@@ -12,7 +12,6 @@ from ciffnet_support.atomic import read_versioned
 from ciffnet_support.errors import InputError
 from tfrecords_tools import folds, schema
 from tfrecords_tools.delimited import from_csv
-from tfrecords_tools.features import STORED_TYPE
 from tfrecords_tools.sources import read_span
 
 
@@ -27,23 +26,10 @@ class Records:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        content = read_versioned(self.path / schema.MANIFEST, "records", schema.FORMAT_VERSION)
-        try:
-            self.manifest = schema.Manifest(**content)
-        except ValidationError as error:
-            raise self._damaged(schema.MANIFEST, f"has a bad {error.errors()[0]['loc'][0]}") from None
-        index = self.path / schema.INDEX
-        if not index.is_file() or schema.file_sha256(index) != self.manifest.index_sha256:
-            raise self._damaged(schema.INDEX, "is missing or fails its checksum")
-        rows = from_csv(index, schema.INDEX_TEXTS).rename_axis("row").reset_index()
-        rows = rows.assign(**{k: v for k, v in schema.SINCE_VERSION_2.items() if k not in rows})
-        rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
+        self.manifest = self._read_manifest()
+        rows = self._read_index()
         for name in rows["shard"].unique():
-            shard, expected = self.path / name, self.manifest.shards.get(name)
-            if not (expected and shard.name == name and shard.is_file()):
-                raise self._damaged(name, "is missing")
-            if shard.stat().st_size != expected.bytes:
-                raise self._damaged(name, f"has {shard.stat().st_size} bytes, not {expected.bytes}")
+            self._check_shard_size(name)
         self.rows: pd.DataFrame = rows.assign(
             patient=pd.factorize(rows["patient_id"])[0],
             lesion=folds.linked(rows, folds.SAME_LESION),
@@ -53,6 +39,30 @@ class Records:
         self._hash = "features_hash" if self.manifest.features else "jpeg_hash"
         self._spans = list(rows[["shard", "offset", "length", self._hash]].itertuples(index=False))
         self._masks = rows[["shard", "mask_offset", "mask_length", "mask_hash"]].to_numpy()
+
+    def _read_manifest(self) -> schema.Manifest:
+        content = read_versioned(self.path / schema.MANIFEST, "records", schema.FORMAT_VERSION)
+        try:
+            return schema.Manifest(**content)
+        except ValidationError as error:
+            raise self._damaged(schema.MANIFEST, f"has a bad {error.errors()[0]['loc'][0]}") from None
+
+    def _read_index(self) -> pd.DataFrame:
+        index = self.path / schema.INDEX
+        if not index.is_file() or schema.file_sha256(index) != self.manifest.index_sha256:
+            raise self._damaged(schema.INDEX, "is missing or fails its checksum")
+        rows = from_csv(index, schema.INDEX_TEXTS).rename_axis("row").reset_index()
+        absent = {name: blank for name, blank in schema.SINCE_VERSION_2.items() if name not in rows}
+        return rows.assign(**absent).sort_values(["patient_id", "image_name"], ignore_index=True)
+
+    def _check_shard_size(self, name: str) -> None:
+        shard = self.path / name
+        expected = self.manifest.shards.get(name)
+        is_plain_name = shard.name == name  # A name with folders could lead out of the record set.
+        if not (expected and is_plain_name and shard.is_file()):
+            raise self._damaged(name, "is missing")
+        if shard.stat().st_size != expected.bytes:
+            raise self._damaged(name, f"has {shard.stat().st_size} bytes, not {expected.bytes}")
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -69,7 +79,7 @@ class Records:
 
     @cached_property
     def details_fingerprint(self) -> str:
-        """Of what only some models read, and `fingerprint` leaves out."""
+        """A digest of the columns that only some models read, which `fingerprint` leaves out."""
         content = self.rows[["sex", "age", "site", "diagnosis", "mask_hash"]]
         return schema.content_hash(content.to_csv(index=False, lineterminator="\n").encode())
 
@@ -81,14 +91,15 @@ class Records:
 
     def mask(self, position: int) -> bytes:
         """A PNG that is 255 in the lesion, or no bytes if the image has no mask."""
-        return self._read(position, *self._masks[position]) if self._masks[position, -1] else b""
+        shard, offset, length, expected = self._masks[position]
+        return self._read(position, shard, offset, length, expected) if expected else b""
 
     @cached_property
     def vectors(self) -> np.ndarray:
         """The features of all `rows`."""
         vectors = np.empty((len(self), self.manifest.features), np.float32)
         for position, vector in enumerate(vectors):
-            vector[:] = np.frombuffer(self._read(position, *self._spans[position]), STORED_TYPE)
+            vector[:] = np.frombuffer(self._read(position, *self._spans[position]), schema.FEATURE_TYPE)
         return vectors
 
     def _read(self, position: int, shard: str, offset: int, length: int, expected: str) -> bytes:
@@ -104,6 +115,7 @@ class Records:
                 raise self._damaged(name, "fails its checksum")
 
     def in_table_order(self) -> np.ndarray:
+        """The positions in `rows`, in the order of the user's table."""
         return np.argsort(self.rows["row"].to_numpy())
 
     def _damaged(self, name: str, fault: str) -> InputError:

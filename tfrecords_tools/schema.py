@@ -1,10 +1,11 @@
-"""The record format. docs/formats.md describes it; no other module knows its names."""
+"""The format of a record set, which docs/formats.md describes."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
 
 from ciffnet_support.errors import InputError
@@ -15,6 +16,7 @@ from tfrecords_tools.pixels import Geometry
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 INDEX = "index.csv"
+FEATURE_TYPE = np.dtype("<f4")
 INDEX_COLUMNS = (
     "image_name", "patient_id", "fold", "target", "diagnosis", "lesion_id", "sex", "age", "site",
     "source_hash", "jpeg_hash", "features_hash", "shard", "offset", "length",
@@ -24,7 +26,8 @@ INDEX_TEXTS = tuple(
     name for name in INDEX_COLUMNS if not name.endswith(("fold", "target", "age", "offset", "length"))
 )
 NO_MASK = {"mask_hash": "", "mask_offset": 0, "mask_length": 0}
-SINCE_VERSION_2 = {"diagnosis": "", "features_hash": "", **NO_MASK}
+SINCE_VERSION_2 = {"diagnosis": "", "features_hash": "", **NO_MASK}  # what older indexes are read as
+MARKED_DUPLICATE = "a duplicate, by the table's tfrecord = -1"  # a reason in the manifest's `skipped`
 
 
 class Shard(BaseModel):
@@ -55,6 +58,14 @@ class Manifest(BaseModel):
     unnamed_files: int = 0
 
 
+class Patient(NamedTuple):
+    """What one Example holds. Each list has an entry for each of the patient's images."""
+
+    rows: Sequence[Any]  # named tuples with the index's columns
+    contents: Sequence[bytes]  # JPEGs or feature vectors
+    masks: Sequence[bytes]  # PNGs, or no bytes where an image has no mask
+
+
 def content_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
@@ -68,33 +79,43 @@ def shard_name(fold: int, number: int) -> str:
     return f"fold{fold}-{number:04}.tfrec"
 
 
-def write_shard(
-    path: Path, patients: Iterable[tuple[Sequence[Any], Sequence[bytes], Sequence[bytes]]]
-) -> tuple[list[int], list[int]]:
-    """Write an Example of each patient's rows, JPEGs or vectors, and masks. Return the offsets of both."""
-    offsets: tuple[list[int], list[int]] = [], []
+def write_shard(path: Path, patients: Iterable[Patient]) -> tuple[list[int], list[int]]:
+    """Write an Example for each patient. Return the offsets in the file of all contents, and of all masks."""
+    offsets: list[int] = []
+    mask_offsets: list[int] = []
     with path.open("wb") as shard:
-        for rows, *contents in patients:
-            payload, cursor = _example(rows, *contents), 0
-            for found, files in zip(offsets, contents, strict=True):
-                for file in files:
-                    cursor = payload.index(file, cursor)
-                    found.append(shard.tell() + example.RECORD_HEAD + cursor if file else 0)
-                    cursor += len(file)
+        for patient in patients:
+            payload = _example(patient)
+            start = shard.tell() + example.RECORD_HEAD
+            places = _find_in_turn([*patient.contents, *patient.masks], payload, start)
+            offsets += places[: len(patient.contents)]
+            mask_offsets += places[len(patient.contents) :]
             shard.writelines(example.framed(payload))
+    return offsets, mask_offsets
+
+
+def _find_in_turn(files: Sequence[bytes], payload: bytes, start: int) -> list[int]:
+    """The offset of each file, in a shard where `payload` begins at `start`. An empty file gets 0."""
+    offsets = []
+    cursor = 0
+    for file in files:
+        cursor = payload.index(file, cursor)
+        offsets.append(start + cursor if file else 0)
+        cursor += len(file)
     return offsets
 
 
-def _example(rows: Sequence[Any], jpegs: Sequence[bytes], masks: Sequence[bytes]) -> bytes:
-    patient = rows[0].patient_id
-    if sum(map(len, jpegs)) > limits.PATIENT_BYTES:
-        raise InputError(f"Patient {patient!r} has over 2 GB of resized images. Use a smaller --size.")
-    texts = ("image_name", "diagnosis", "lesion_id", "sex", "site")
-    return example.serialise(
-        patient_id=example.bytes_list([patient.encode()]),
-        **{"features" if rows[0].features_hash else "image": example.bytes_list(jpegs)},
-        **({"mask": example.bytes_list(masks)} if any(masks) else {}),
-        target=example.int64_list(row.target for row in rows),
-        age=example.float_list([row.age for row in rows]),
-        **{name: example.bytes_list(getattr(row, name).encode() for row in rows) for name in texts},
-    )
+def _example(patient: Patient) -> bytes:
+    rows = patient.rows
+    patient_id = rows[0].patient_id
+    if sum(map(len, patient.contents)) > limits.PATIENT_BYTES:
+        raise InputError(f"Patient {patient_id!r} has over 2 GB of resized images. Use a smaller --size.")
+    fields = {"patient_id": example.bytes_list([patient_id.encode()])}
+    fields["features" if rows[0].features_hash else "image"] = example.bytes_list(patient.contents)
+    if any(patient.masks):
+        fields["mask"] = example.bytes_list(patient.masks)
+    fields["target"] = example.int64_list(row.target for row in rows)
+    fields["age"] = example.float_list([row.age for row in rows])
+    for name in "image_name", "diagnosis", "lesion_id", "sex", "site":
+        fields[name] = example.bytes_list(getattr(row, name).encode() for row in rows)
+    return example.serialise(**fields)

@@ -1,4 +1,4 @@
-"""Where images come from: nested folders, a zip file, or Kaggle's TFRecords or HDF5 files.
+"""Finding a user's images in a collection: nested folders, a zip file, or Kaggle's TFRecords or HDF5 files.
 
 Names from a table are only ever looked up among the files found here, so none can reach elsewhere.
 """
@@ -25,44 +25,64 @@ _ENCODED = {(0, "S"), (0, "V"), (0, "O"), (1, "u")}  # the ranks and kinds of HD
 
 
 class ImageFile(NamedTuple):
-    path: PurePosixPath  # within the source
+    path: PurePosixPath  # within the collection
     size: int
     stamp: int  # changes when the file does
     read: Callable[[], bytes]
 
 
 @contextmanager
-def open_source(source: Path, flag: str = "--images") -> Iterator[list[ImageFile]]:
+def open_source(collection: Path, flag: str = "--images") -> Iterator[list[ImageFile]]:
     """List the images in a folder, or a zip, TFRecord or HDF5 file, without hidden files and litter."""
-    if not source.exists():
-        raise InputError(f"{flag}: {source} does not exist.")
-    if source.is_dir() or source.suffix.lower() in _TFRECORDS + _HDF5:
-        files = sorted(_walk(source)) if source.is_dir() else [source]
-        images = [_loose(file, source) for file in files if file.suffix.lower() in FORMATS]
-        with ExitStack() as opened:
-            if not any(image.path.suffix.lower() in READ_FORMATS for image in images):
-                shards = [file for file in files if file.suffix.lower() in _TFRECORDS]
-                images += [image for shard in shards for image in _kaggle_records(shard)]
-                stores = [] if shards else [file for file in files if file.suffix.lower() in _HDF5]
-                images += [image for store in stores for image in opened.enter_context(_hdf5(store))]
-            yield images
-    elif zipfile.is_zipfile(source):
-        with zipfile.ZipFile(source) as archive:
-            turn = threading.Lock()
-
-            def read(member: zipfile.ZipInfo) -> bytes:
-                # In some Pythons, such as 3.12.3, threads move each other's place in it (cpython#127847).
-                with turn:
-                    return archive.read(member)
-
-            members = [(PurePosixPath(member.filename), member) for member in archive.infolist()]
-            yield [
-                ImageFile(path, member.file_size, member.CRC, partial(read, member))
-                for path, member in members
-                if path.suffix.lower() in FORMATS and not any(map(_is_litter, path.parts))
-            ]
+    if not collection.exists():
+        raise InputError(f"{flag}: {collection} does not exist.")
+    if collection.is_dir():
+        opening = _files(sorted(_walk(collection)), collection)
+    elif collection.suffix.lower() in _TFRECORDS + _HDF5:
+        opening = _files([collection], collection)
+    elif zipfile.is_zipfile(collection):
+        opening = _zip(collection)
     else:
-        raise InputError(f"{flag}: {source} is not a folder, or a complete zip, TFRecord or HDF5 file.")
+        raise InputError(f"{flag}: {collection} is not a folder, or a complete zip, TFRecord or HDF5 file.")
+    with opening as images:
+        yield images
+
+
+@contextmanager
+def _files(files: Sequence[Path], root: Path) -> Iterator[list[ImageFile]]:
+    """The images among `files`. If none is in a format that we read, look in TFRecords, or else in HDF5."""
+    images = [_loose(file, root) for file in files if file.suffix.lower() in FORMATS]
+    shards = [file for file in files if file.suffix.lower() in _TFRECORDS]
+    stores = [file for file in files if file.suffix.lower() in _HDF5]
+    if any(image.path.suffix.lower() in READ_FORMATS for image in images):
+        yield images
+    elif shards:
+        for shard in shards:
+            images += _kaggle_records(shard)
+        yield images
+    else:
+        with ExitStack() as opened:
+            for store in stores:
+                images += opened.enter_context(_hdf5(store))
+            yield images
+
+
+@contextmanager
+def _zip(file: Path) -> Iterator[list[ImageFile]]:
+    with zipfile.ZipFile(file) as archive:
+        turn = threading.Lock()
+
+        def read(member: zipfile.ZipInfo) -> bytes:
+            # In some Pythons, such as 3.12.3, threads move each other's place in the file (cpython#127847).
+            with turn:
+                return archive.read(member)
+
+        images = []
+        for member in archive.infolist():
+            path = PurePosixPath(member.filename)
+            if path.suffix.lower() in FORMATS and not any(map(_is_litter, path.parts)):
+                images.append(ImageFile(path, member.file_size, member.CRC, partial(read, member)))
+        yield images
 
 
 def _is_litter(name: str) -> bool:
@@ -70,18 +90,28 @@ def _is_litter(name: str) -> bool:
 
 
 def _walk(root: Path) -> Iterator[Path]:
+    """The files under `root`. Links are followed, but no folder is entered twice."""
     seen = {root.resolve()}
     for folder, children, files in os.walk(root, followlinks=True):
         fresh = {Path(folder, child).resolve(): child for child in children if not _is_litter(child)}
-        children[:] = [child for target, child in fresh.items() if target not in seen]
+        children[:] = [child for real, child in fresh.items() if real not in seen]
         seen.update(fresh)
-        yield from (file for name in files if not _is_litter(name) and (file := Path(folder, name)).is_file())
+        for name in files:
+            file = Path(folder, name)
+            if not _is_litter(name) and file.is_file():
+                yield file
 
 
 def _loose(file: Path, root: Path) -> ImageFile:
     status = file.stat()
     path = PurePosixPath(os.fsencode(file.relative_to(root).as_posix()).decode(errors="replace"))
     return ImageFile(path, status.st_size, status.st_mtime_ns, file.read_bytes)
+
+
+def encoding_hint(files: Sequence[ImageFile]) -> str:
+    """A sentence that names the files whose names could not be decoded, or nothing if there are none."""
+    paths = [file.path for file in files if "\N{REPLACEMENT CHARACTER}" in str(file.path)]
+    return f"Rename these files, whose names are not UTF-8: {listing(paths)}. " if paths else ""
 
 
 def read_span(file: Path, offset: int, length: int) -> bytes:
@@ -92,7 +122,8 @@ def read_span(file: Path, offset: int, length: int) -> bytes:
 
 def _kaggle_records(shard: Path) -> Iterator[ImageFile]:
     """Note where each image lies in the shard, so that no more than one is in memory."""
-    position, stamp = 0, shard.stat().st_mtime_ns
+    position = 0
+    stamp = shard.stat().st_mtime_ns
     try:
         for payload in payloads(shard):
             features = find_bytes(payload)
@@ -111,10 +142,11 @@ def _kaggle_records(shard: Path) -> Iterator[ImageFile]:
 
 @contextmanager
 def _hdf5(store: Path) -> Iterator[list[ImageFile]]:
-    """As ISIC 2024's, which has a dataset for each image: its name, and its file's bytes."""
+    """Open a file like ISIC 2024's, in which a dataset named after each image holds its file's bytes."""
     import h5py  # type: ignore[import-untyped]
 
-    images, stamp = [], store.stat().st_mtime_ns
+    images = []
+    stamp = store.stat().st_mtime_ns
 
     def read(name: str) -> bytes:
         dataset = opened[name]
@@ -140,11 +172,7 @@ def _hdf5(store: Path) -> Iterator[list[ImageFile]]:
 
 def match(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile | None]:
     """Find the file of each name, or None. A name may carry folders, to tell namesakes apart."""
-    outside = [
-        name
-        for name in names
-        if ".." in name.replace("\\", "/").split("/") or name[0] in "/\\" or name[1:3] in (":\\", ":/")
-    ]
+    outside = [name for name in names if _points_outside(name)]
     if outside:
         raise InputError(f"Image names may not point outside --images: {listing(outside)}.")
     fitting = defaultdict(list)
@@ -153,6 +181,12 @@ def match(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile | 
         for key in keys.intersection(_endings(file)):
             fitting[key].append(file)
     return [_best(name, fitting[image_key(name)]) for name in names]
+
+
+def _points_outside(name: str) -> bool:
+    path = name.replace("\\", "/")
+    has_drive = path[1:3] == ":/"
+    return path[0] == "/" or has_drive or ".." in path.split("/")
 
 
 def unnamed(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile]:
@@ -190,11 +224,14 @@ def _identical(one: ImageFile, other: ImageFile) -> bool:
 
 
 def _preference(name: str, file: ImageFile) -> tuple[bool, bool, bool, bool, int]:
-    """The readable file that is spelt most like the name comes first, and then the best format."""
-    spelled, path = (
-        PurePosixPath(unicodedata.normalize("NFC", text))
-        for text in (name.replace("\\", "/"), str(file.path))
-    )
+    """A rank that is lowest for the readable file that is spelt most like the name, in the best format."""
+    spelled = PurePosixPath(unicodedata.normalize("NFC", name.replace("\\", "/")))
+    path = PurePosixPath(unicodedata.normalize("NFC", str(file.path)))
     suffix = path.suffix.lower()
-    spelling = spelled != path, spelled.name != path.name, spelled.name != path.stem
-    return suffix not in READ_FORMATS, *spelling, (*FORMATS, suffix).index(suffix)
+    return (
+        suffix not in READ_FORMATS,
+        spelled != path,
+        spelled.name != path.name,
+        spelled.name != path.stem,
+        FORMATS.index(suffix) if suffix in FORMATS else len(FORMATS),
+    )

@@ -1,8 +1,12 @@
-"""Converting files on all cores, into work shards that outlive an interruption."""
+"""Converting files on all cores, into a work folder that outlives an interruption.
+
+The converted files are stored in pieces. A piece is one file with the bytes of a few hundred, and is named
+by a digest of those files and the settings. A JSON file beside it, written last, says where each lies.
+"""
 
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -29,72 +33,97 @@ _FILES = Budget(256 << 20)
 _DECODING = Budget(1536 << 20)
 
 
+class Converted(NamedTuple):
+    """The bytes to store for a file, or the `fault` that stopped its conversion."""
+
+    data: bytes = b""
+    source_hash: str = ""  # of the user's file, where equal files mean that images are duplicates
+    fault: str = ""
+
+
 class Staged(NamedTuple):
-    """One resized image in a work shard, or the `fault` that stopped it."""
+    """Where a converted file lies in the work folder."""
 
     piece: str
     offset: int
     length: int
     source_hash: str
-    jpeg_hash: str
+    stored_hash: str
     fault: str
 
 
 def describe(files: Sequence[ImageFile | None]) -> list[tuple[str, int, int] | None]:
     """What changes when any of these files does."""
-    return [file and (str(file.path), file.size, file.stamp) for file in files]
+    return [(str(file.path), file.size, file.stamp) if file else None for file in files]
 
 
 def stage(files: Sequence[ImageFile], size: int, geometry: pixels.Geometry, folder: Path) -> list[Staged]:
-    """Resize every file, reusing the work shards in `folder` that hold the same files and settings."""
+    """Resize every file, reusing the pieces in `folder` that hold the same files and settings."""
     resize = partial(_convert, size=size, geometry=geometry)
     return stage_with(resize, (size, geometry), files, folder, "Resizing")
 
 
 def stage_with(
-    convert: Callable[[ImageFile], tuple[bytes, str, str]],
+    convert: Callable[[ImageFile], Converted],
     settings: tuple[object, ...],
     files: Sequence[ImageFile],
     folder: Path,
-    label: str,
+    title: str,
 ) -> list[Staged]:
-    """`convert` gives the bytes to store, the hash of their source, and any fault."""
+    """Convert every file. `settings` are all else that the result depends on, and `title` names the work."""
     staged: list[Staged] = []
-    kept = 0
-    # Threads are enough: Pillow and hashlib release the GIL.
+    reused = 0
+    with _threads() as pool, progress(title, len(files)) as advance, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our own limit applies.
+        for start in range(0, len(files), IMAGES_PER_PIECE):
+            part = files[start : start + IMAGES_PER_PIECE]
+            piece = folder / content_hash(repr((describe(part), *settings)).encode())
+            entries = _finished_entries(piece)
+            if entries is None:
+                entries = _write_piece(piece, pool.map(convert, part), advance)
+            else:
+                reused += len(part)
+                advance(len(part))
+            staged += entries
+    if reused:
+        note(f"Reused {counted(reused, 'image')} that an earlier attempt had finished.")
+    return staged
+
+
+@contextmanager
+def _threads() -> Iterator[ThreadPoolExecutor]:
+    """Threads use all cores here, since Pillow and hashlib release the GIL."""
     pool = ThreadPoolExecutor(min(cpu_count(), _MOST_THREADS))
-    blocks = Image.core.get_blocks_max()
-    Image.core.set_blocks_max(min(4 * cpu_count(), _MOST_SPARE_BLOCKS))  # Pillow then reuses images' memory
+    blocks_before = Image.core.get_blocks_max()
+    # With spare blocks, Pillow reuses one image's memory for the next.
+    Image.core.set_blocks_max(min(4 * cpu_count(), _MOST_SPARE_BLOCKS))
     try:
-        with progress(label, len(files)) as advance, warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit applies
-            for start in range(0, len(files), IMAGES_PER_PIECE):
-                part = files[start : start + IMAGES_PER_PIECE]
-                piece = content_hash(repr((describe(part), *settings)).encode())
-                contents = folder / f"{piece}.json"
-                if contents.exists():
-                    entries = [Staged(*entry) for entry in json.loads(contents.read_bytes())]
-                    if not any(entry.fault for entry in entries):
-                        staged += entries
-                        kept += len(part)
-                        advance(len(part))
-                        continue
-                entries = []
-                with atomic_write(folder / piece) as draft, draft.open("wb") as handle:
-                    for jpeg, source, fault in pool.map(convert, part):
-                        entries.append(
-                            Staged(piece, handle.tell(), len(jpeg), source, content_hash(jpeg), fault)
-                        )
-                        handle.write(jpeg)
-                        advance(1)
-                write_json(contents, entries)
-                staged += entries
+        yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-        Image.core.set_blocks_max(blocks)
-    if kept:
-        note(f"Reused {counted(kept, 'image')} that an earlier attempt had finished.")
-    return staged
+        Image.core.set_blocks_max(blocks_before)
+
+
+def _finished_entries(piece: Path) -> list[Staged] | None:
+    """The entries of a piece that an earlier attempt wrote. One with a fault is tried again."""
+    listed = piece.with_suffix(".json")
+    if not listed.exists():
+        return None
+    entries = [Staged(*entry) for entry in json.loads(listed.read_bytes())]
+    return None if any(entry.fault for entry in entries) else entries
+
+
+def _write_piece(piece: Path, files: Iterable[Converted], advance: Callable[[int], None]) -> list[Staged]:
+    entries = []
+    with atomic_write(piece) as draft, draft.open("wb") as handle:
+        for data, source_hash, fault in files:
+            entries.append(
+                Staged(piece.name, handle.tell(), len(data), source_hash, content_hash(data), fault)
+            )
+            handle.write(data)
+            advance(1)
+    write_json(piece.with_suffix(".json"), entries)
+    return entries
 
 
 @contextmanager
@@ -104,14 +133,18 @@ def decoding() -> Iterator[pixels.Reserve]:
         yield lambda amount: held.enter_context(_DECODING.reserve(amount))
 
 
-def _convert(file: ImageFile, size: int, geometry: pixels.Geometry) -> tuple[bytes, str, str]:
+def _convert(file: ImageFile, size: int, geometry: pixels.Geometry) -> Converted:
     if file.path.suffix.lower() in UNREAD_FORMATS:
-        return b"", "", f"{file.path.suffix} files are not read; convert it to JPEG or PNG"
-    if file.size > limits.IMAGE_BYTES:
-        return b"", "", f"over the limit of {limits.IMAGE_BYTES >> 20} MiB for a file"
+        return Converted(fault=f"{file.path.suffix} files are not read; convert it to JPEG or PNG")
     try:
+        check_file_size(file)
         with _FILES.reserve(file.size), decoding() as reserve:
             data = file.read()
-            return pixels.encode(pixels.square(data, size, geometry, reserve)), content_hash(data), ""
-    except Exception as error:  # decoders raise all kinds; each is reported under its file's name
-        return b"", "", str(error) or type(error).__name__
+            return Converted(pixels.encode(pixels.square(data, size, geometry, reserve)), content_hash(data))
+    except Exception as error:  # Decoders raise all kinds, and each is reported under its file's name.
+        return Converted(fault=str(error) or type(error).__name__)
+
+
+def check_file_size(file: ImageFile) -> None:
+    if file.size > limits.IMAGE_BYTES:
+        raise ValueError(f"over the limit of {limits.IMAGE_BYTES >> 20} MiB for a file")

@@ -58,8 +58,8 @@ def test_nested_folders_zip_files_and_kaggle_records_give_the_same(inputs):
     (deep / ".DS_Store").write_bytes(b"litter")
     shutil.make_archive(inputs / "isic", "zip", inputs, "images")
     pd.read_csv(inputs / "table.csv")[::-1].to_csv(inputs / "table.csv", index=False)
-    for source in ("images", "isic.zip", "train00.tfrec"):
-        assert prepared(inputs, f"from-{source}", source).fingerprint == expected
+    for collection in ("images", "isic.zip", "train00.tfrec"):
+        assert prepared(inputs, f"from-{collection}", collection).fingerprint == expected
 
 
 def test_bad_images_are_listed_together_and_skipped_only_on_request(inputs):
@@ -89,7 +89,7 @@ def test_a_copy_under_another_patient_shares_its_twins_fold(inputs):
     assert twins[["patient_id", "fold", "lesion"]].nunique().tolist() == [2, 1, 1]
 
 
-def test_an_interrupted_prepare_keeps_its_finished_shards(inputs, monkeypatch):
+def test_an_interrupted_prepare_keeps_its_finished_pieces(inputs, monkeypatch):
     monkeypatch.setattr(staging, "IMAGES_PER_PIECE", 10)
     expected, convert, done = prepared(inputs, "unbroken"), staging._convert, []
 

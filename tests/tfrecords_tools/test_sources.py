@@ -24,20 +24,20 @@ def lay_out(folder, files, table=""):
     return folder / "images", folder / "table.csv", folder / "records"
 
 
-def sources_of(records):
+def source_hashes(records):
     return records.rows["source_hash"].iloc[records.in_table_order()].tolist()
 
 
 def test_names_match_files_as_systems_spell_them(tmp_path):
     files = ["a.jpg.jpg", "b.JFIF", unicodedata.normalize("NFD", "é.jpg"), "d.jpg", "e.png.jpg"]
     paths = lay_out(tmp_path, dict(zip(files, JPEGS, strict=False)), "image\na.jpg\nb\né\nd.jpg.jpg\ne")
-    assert sources_of(prepare(*paths, size=16)) == list(map(content_hash, JPEGS[:5]))
+    assert source_hashes(prepare(*paths, size=16)) == list(map(content_hash, JPEGS[:5]))
 
 
 def test_identical_namesakes_are_one_image_and_others_are_refused(tmp_path):
     paths = lay_out(tmp_path, {"Part_1/a.jpg": JPEGS[0], "copy/a.jpg": JPEGS[0]}, "image\na")
     records = prepare(*paths, size=16)
-    assert sources_of(records) == [content_hash(JPEGS[0])] and records.manifest.unnamed_files == 0
+    assert source_hashes(records) == [content_hash(JPEGS[0])] and records.manifest.unnamed_files == 0
     lay_out(tmp_path, {"more/a.jpg": JPEGS[0][:-1] + b"!"}, "image\na")
     with pytest.raises(InputError, match="could be Part_1/a.jpg or more/a.jpg, which differ"):
         prepare(*paths, size=16)
@@ -65,7 +65,7 @@ def test_the_summary_accounts_for_what_is_left_out(tmp_path, capsys):
 
 def test_without_a_table_an_unread_format_is_named(tmp_path, capsys):
     images, _, out = lay_out(tmp_path, {"a.jpg": JPEGS[0], "more/a.jpg": JPEGS[1], "b.heic": b"x"})
-    assert sources_of(prepare_for_scoring(images, None, [], out, 16, "crop", {})) == list(
+    assert source_hashes(prepare_for_scoring(images, None, [], out, 16, "crop", {})) == list(
         map(content_hash, JPEGS[:2])
     )
     assert "does not read the format of b.heic" in capsys.readouterr().err
@@ -86,8 +86,8 @@ def test_hdf5_as_isic_2024s(tmp_path):
     with h5py.File(store := tmp_path / "train-image.hdf5", "w") as opened:
         opened["a"], opened["b"] = np.bytes_(JPEGS[0]), np.void(JPEGS[1])
         opened["c"] = np.frombuffer(JPEGS[2], np.uint8)
-    for source in (store, tmp_path):
-        assert sources_of(prepare(source, table, out, size=16)) == list(map(content_hash, JPEGS[:3]))
+    for collection in (store, tmp_path):
+        assert source_hashes(prepare(collection, table, out, size=16)) == list(map(content_hash, JPEGS[:3]))
         shutil.rmtree(out)
     store.write_bytes(store.read_bytes()[:1000])
     with pytest.raises(InputError, match="train-image.hdf5 is damaged"):

@@ -34,10 +34,10 @@ def images(tmp_path, monkeypatch):
     return tmp_path
 
 
-def stage(source, folder):
-    with sources.open_source(source) as files:
+def stage(collection, folder):
+    with sources.open_source(collection) as files:
         staged = staging.stage(files, 16, "crop", folder)
-    assert len({one.jpeg_hash for one in staged}) > 1 and not any(one.fault for one in staged)
+    assert len({one.stored_hash for one in staged}) > 1 and not any(one.fault for one in staged)
 
 
 def test_threads_take_turns_at_a_zip(images, monkeypatch):

@@ -1,0 +1,151 @@
+"""The steps that make a record set: match rows to files, stage the files, assign folds, and write."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from ciffnet_support.atomic import atomic_write, partial_folder, remove_drafts, require_unused
+from ciffnet_support.errors import InputError, counted, listing
+from ciffnet_support.terminal import note
+from tfrecords_tools import schema, sources, staging
+from tfrecords_tools.contents import Content
+from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.folds import assign_folds
+from tfrecords_tools.labels import Positive, count_words
+from tfrecords_tools.records import Records
+from tfrecords_tools.table import Table
+from tfrecords_tools.writing import write_record_set
+
+
+class Options(NamedTuple):
+    """The defaults suit records that are only to be scored."""
+
+    positive: Positive = "melanoma"
+    folds: int = 1
+    seed: int = 0
+    skip_bad: bool = False
+    bad_image_hint: str = ""  # This ends each message about missing or broken images.
+
+
+class _Plan(NamedTuple):
+    """What is known before any file is converted."""
+
+    rows: pd.DataFrame  # the rows that have a `file`, sorted by patient and name
+    skipped: dict[str, str]  # why each other image is left out
+    unnamed_files: int
+    settings: dict[str, Any]
+    request: str  # a digest of the inputs and settings
+    version_1_request: str  # the same digest without the diagnoses, which format version 1 did not hold
+
+
+def build(table: Table, content: Content, out: Path, options: Options) -> Records:
+    """Write the record set `out`, unless it was already made from the same inputs."""
+    plan = _plan(table, content, options)
+    if (finished := _already_built(out, plan)) is not None:
+        return finished
+    require_unused(out)
+    out = out.resolve()
+    with _work_folder(out) as work:
+        rows = content.stage(plan.rows, work)
+        broken = _broken_images(rows, options)
+        rows = rows[rows["fault"] == ""]
+        if rows.empty:
+            raise InputError(f"None of the table's images could be read from {content.flag}.")
+        rows["fold"] = assign_folds(rows, options.folds, options.seed)
+        with atomic_write(out) as draft:
+            write_record_set(rows, work, draft, _description(table, plan, rows, broken))
+    return Records(out)
+
+
+def _plan(table: Table, content: Content, options: Options) -> _Plan:
+    rows = table.rows.assign(diagnosis="" if table.diagnoses is None else table.diagnoses["code"])
+    rows = rows.sort_values(["patient_id", "image_name"])
+    names = rows["image_name"].tolist()
+    found = sources.match(names, content.files)
+    rows["file"] = pd.Series(found, rows.index, object)
+    missing = [name for name, file in zip(names, found, strict=True) if file is None]
+    if missing and not options.skip_bad:
+        raise _missing_images(missing, len(rows), content, options)
+
+    # Stored manifests hold a digest of this text, so its form must not change.
+    settings = content.settings() | {"positive": options.positive, "seed": options.seed}
+    asked = repr((settings, options.folds, to_csv(table.rows), staging.describe(found)))
+    masks = content.find_masks(rows)
+    if masks is not None:
+        rows["mask"] = pd.Series(masks, rows.index, object)
+        asked += repr(staging.describe(masks))
+    return _Plan(
+        rows=rows[rows["file"].notna()],
+        skipped=dict.fromkeys(missing, "missing") | dict.fromkeys(table.marked, schema.MARKED_DUPLICATE),
+        unnamed_files=len(sources.unnamed([*names, *table.marked], content.files)),
+        settings=settings,
+        request=schema.content_hash((asked + ",".join(rows["diagnosis"])).encode()),
+        version_1_request=schema.content_hash(asked.encode()),
+    )
+
+
+def _missing_images(missing: Sequence[str], total: int, content: Content, options: Options) -> InputError:
+    verb = "is" if len(missing) == 1 else "are"
+    return InputError(
+        f"Of the table's {counted(total, 'image')}, {len(missing)} {verb} missing from the "
+        f"{len(content.files)} under {content.flag}: {listing(missing, 50)}. "
+        f"{sources.encoding_hint(content.files)}{options.bad_image_hint}"
+    )
+
+
+def _already_built(out: Path, plan: _Plan) -> Records | None:
+    if not (out / schema.MANIFEST).is_file():
+        return None
+    records = Records(out)
+    if records.manifest.request not in (plan.request, plan.version_1_request):
+        return None
+    records.verify()
+    # Files that no row names are not in the digest, so their number may have changed.
+    records.manifest.unnamed_files = plan.unnamed_files
+    note(f"{out} is already prepared from these inputs.")
+    return records
+
+
+@contextmanager
+def _work_folder(out: Path) -> Iterator[Path]:
+    """A locked folder for staged files. It is removed only on success, so that a rerun can reuse them."""
+    work = partial_folder(out)
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(work / "lock", timeout=0):
+            remove_drafts(out.parent, out.name)
+            yield work
+    except Timeout:
+        raise InputError(f"Another process is preparing {out}.") from None
+    shutil.rmtree(work)
+
+
+def _broken_images(rows: pd.DataFrame, options: Options) -> dict[str, str]:
+    """The fault of each image that could not be staged. Any is an error, unless they are to be skipped."""
+    faulty = rows[rows["fault"] != ""]
+    broken = dict(zip(faulty["image_name"], faulty["fault"], strict=True))
+    if broken and not options.skip_bad:
+        faults = listing((f"{name}: {fault}" for name, fault in broken.items()), 200, "\n  ")
+        raise InputError(
+            f"{counted(len(broken), 'image')} cannot be read:\n  {faults}\n{options.bad_image_hint}"
+        )
+    return broken
+
+
+def _description(table: Table, plan: _Plan, rows: pd.DataFrame, broken: dict[str, str]) -> dict[str, Any]:
+    """The manifest's fields that tell how `rows` were made."""
+    fields = plan.settings | {
+        "label_source": table.label_source,
+        "skipped": plan.skipped | broken,
+        "request": plan.request,
+        "name_column": table.name_columns[0],
+        "unnamed_files": plan.unnamed_files,
+    }
+    if table.diagnoses is not None:
+        fields["diagnoses"] = count_words(table.diagnoses.loc[rows.index], rows["target"])
+    return fields

@@ -1,0 +1,82 @@
+"""What a record set holds for each row of its table: an image with any mask, or a feature vector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from tfrecords_tools import features, masks, schema, staging
+from tfrecords_tools.pixels import Geometry
+from tfrecords_tools.sources import ImageFile
+
+
+@dataclass(frozen=True)
+class ImageContent:
+    files: Sequence[ImageFile]
+    size: int
+    geometry: Geometry
+    mask_files: Sequence[ImageFile] | None = None
+    flag: ClassVar[str] = "--images"
+
+    def settings(self) -> dict[str, Any]:
+        """The manifest's fields that describe this content."""
+        return {"size": self.size, "geometry": self.geometry}
+
+    def find_masks(self, rows: pd.DataFrame) -> list[ImageFile | None] | None:
+        """The mask of each row's `file`, or None if no masks were given."""
+        if self.mask_files is None:
+            return None
+        return masks.match(rows["image_name"].tolist(), rows["file"].tolist(), self.mask_files)
+
+    def stage(self, rows: pd.DataFrame, work: Path) -> pd.DataFrame:
+        """Resize each row's `file` and `mask` into the folder `work`, and add where they lie."""
+        staged = staging.stage(rows["file"].tolist(), self.size, self.geometry, work)
+        rows = _with_places(rows, staged, "jpeg_hash")
+        if self.mask_files is not None:
+            self._stage_masks(rows, work)
+        return rows
+
+    def _stage_masks(self, rows: pd.DataFrame, work: Path) -> None:
+        """Fill in the masks of the images that could be read. A mask's fault becomes its row's."""
+        masked = rows[rows["mask"].notna() & (rows["fault"] == "")]
+        if masked.empty:
+            return
+        staged = masks.stage(masked["mask"].tolist(), masked["file"].tolist(), self.size, self.geometry, work)
+        rows.loc[masked.index, "mask_piece"] = [one.piece for one in staged]
+        rows.loc[masked.index, "mask_offset"] = [one.offset for one in staged]
+        rows.loc[masked.index, "mask_length"] = [one.length for one in staged]
+        rows.loc[masked.index, "mask_hash"] = [one.stored_hash for one in staged]
+        rows.loc[masked.index, "fault"] = [one.fault for one in staged]
+
+
+@dataclass(frozen=True)
+class FeatureContent:
+    files: Sequence[ImageFile]
+    dimensions: int
+    flag: ClassVar[str] = "--features"
+
+    def settings(self) -> dict[str, Any]:
+        """The manifest's fields that describe this content. It always has a size and a geometry."""
+        return {"size": 0, "geometry": "crop", "features": self.dimensions}
+
+    def find_masks(self, rows: pd.DataFrame) -> list[ImageFile | None] | None:
+        return None
+
+    def stage(self, rows: pd.DataFrame, work: Path) -> pd.DataFrame:
+        """Check and copy each row's `file` into the folder `work`, and add where it lies."""
+        staged = staging.stage_with(features.checked, (), rows["file"].tolist(), work, "Checking")
+        # Rows with the same `jpeg_hash` count as duplicates, and equal vectors need not be duplicates.
+        return _with_places(rows, staged, "features_hash")
+
+
+Content = ImageContent | FeatureContent
+
+
+def _with_places(rows: pd.DataFrame, staged: Sequence[staging.Staged], hash_column: str) -> pd.DataFrame:
+    """Add the fields of `staged`, with its hash as `hash_column`. The other hash and the masks are blank."""
+    rows = rows.join(pd.DataFrame(staged, index=rows.index, columns=staging.Staged._fields))
+    rows = rows.assign(jpeg_hash="", features_hash="", mask_piece="", **schema.NO_MASK)
+    rows[hash_column] = rows.pop("stored_hash")
+    return rows

@@ -1,0 +1,87 @@
+"""What `prepare` tells its user about a finished record set."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from ciffnet_support.errors import counted, listing
+from ciffnet_support.terminal import say, show_table
+from tfrecords_tools.records import Records
+from tfrecords_tools.schema import MARKED_DUPLICATE, Manifest
+
+_LONGEST_WORD = 70
+
+
+def show_summary(records: Records, out: Path) -> None:
+    """`out` is the record set's folder as the user wrote it."""
+    _show_folds(records, out)
+    _show_labels(records)
+    _show_patients(records.rows)
+    _show_files(records.manifest)
+    if not records.labelled:
+        say(f"Next: ciffnet predict --run RUN --out submission.csv --records {out}")
+        return
+    if records.manifest.features:
+        say("If a model was fitted on these labels, its features must be out of fold, on these very folds.")
+    say(f"Next: ciffnet train --run runs/default --phase all --fold all --records {out}")
+
+
+def _show_folds(records: Records, out: Path) -> None:
+    manifest = records.manifest
+    lines = []
+    for name, part in [*records.rows.groupby("fold"), ("all", records.rows)]:
+        sizes = part["patient"].value_counts()
+        positives = (part["target"] == 1).sum() if records.labelled else "-"
+        lines.append([name, len(sizes), len(part), positives, f"{sizes.median():g}", sizes.max()])
+    header = ["fold", "patients", "images", manifest.positive, "median lesions", "most lesions"]
+    if manifest.features:
+        title = f"{out}: {counted(manifest.features, 'feature')}"
+    else:
+        title = f"{out}: {manifest.size} px, {manifest.geometry}"
+    show_table(header, lines, title)
+
+
+def _show_labels(records: Records) -> None:
+    if not records.labelled:
+        say("No labels: found no target or diagnosis column (name one with --column target=NAME).")
+        return
+    manifest = records.manifest
+    say(f"Labels ({manifest.positive}) are from column {manifest.label_source}.")
+    if manifest.diagnoses:
+        lines = [
+            [count.word[:_LONGEST_WORD], count.code or "unknown", count.negative, count.positive]
+            for count in manifest.diagnoses
+        ]
+        show_table(["diagnosis", "read as", "negative", manifest.positive], lines)
+    one_class = [fold for fold, part in records.rows.groupby("fold") if part["target"].nunique() < 2]
+    if one_class:
+        say(f"Warning: with one class only, the AUC will be undefined in fold {listing(one_class)}.")
+
+
+def _show_patients(rows: pd.DataFrame) -> None:
+    anonymous = (rows["patient_id"] == "image:" + rows["image_name"]).sum()
+    if anonymous == len(rows):
+        say(
+            "Warning: the table has no patient ids (column patient_id), so each image is a patient of its "
+            "own and context cannot be learnt. Name the column with --column patient_id=NAME."
+        )
+    elif anonymous:
+        say(
+            f"Found no patient id for {counted(anonymous, 'image')}; each such image is a patient of its own."
+        )
+    if twins := rows["lesion"].duplicated(keep=False).sum():
+        say(f"{twins} images are duplicates: twins share a fold and are never each other's context.")
+
+
+def _show_files(manifest: Manifest) -> None:
+    marked = [name for name, reason in manifest.skipped.items() if reason == MARKED_DUPLICATE]
+    bad = [name for name, reason in manifest.skipped.items() if reason != MARKED_DUPLICATE]
+    if marked:
+        say(f"Left out {counted(len(marked), 'duplicate')} with tfrecord = -1: {listing(marked)}.")
+    if bad:
+        say(f"Skipped {counted(len(bad), 'image')}, which the manifest lists: {listing(bad)}.")
+    if manifest.masks:
+        say(f"Found a mask for {manifest.masks:,} of {counted(manifest.images, 'image')}.")
+    if manifest.unnamed_files:
+        unnamed = counted(manifest.unnamed_files, "vector" if manifest.features else "image file")
+        say(f"Left out {unnamed} that no row names.")

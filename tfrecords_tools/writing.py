@@ -1,0 +1,70 @@
+"""Writing staged rows as a record set: its shards, its index and its manifest."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+
+import pandas as pd
+
+from ciffnet_support.atomic import write_json, write_text
+from ciffnet_support.terminal import progress
+from tfrecords_tools import schema
+from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.sources import read_span
+
+_SHARD_BYTES = 128 << 20
+
+
+def write_record_set(rows: pd.DataFrame, work: Path, out: Path, description: Mapping[str, object]) -> None:
+    """Write `rows`, which are sorted by patient and staged in `work`, to the new folder `out`.
+
+    `description` has the manifest's fields that cannot be counted from the rows.
+    """
+    out.mkdir()
+    rows = rows.assign(shard=_shard_names(rows))
+    shards = {}
+    with progress("Writing", len(rows)) as advance:
+        for name, part in rows.groupby("shard"):
+            path = out / name
+            # Until now, the offsets were places in the work folder's pieces.
+            offsets, mask_offsets = schema.write_shard(path, _patients(part, work))
+            rows.loc[part.index, "offset"] = offsets
+            rows.loc[part.index, "mask_offset"] = mask_offsets
+            shards[name] = schema.Shard(bytes=path.stat().st_size, sha256=schema.file_sha256(path))
+            advance(len(part))
+    in_table_order = rows.sort_index()
+    write_text(out / schema.INDEX, to_csv(in_table_order[list(schema.INDEX_COLUMNS)]))
+    contents = {
+        "folds": rows["fold"].nunique(),
+        "images": len(rows),
+        "patients": rows["patient_id"].nunique(),
+        "positives": int((rows["target"] == 1).sum()),
+        "masks": int((rows["mask_hash"] != "").sum()),
+        "index_sha256": schema.file_sha256(out / schema.INDEX),
+        "shards": shards,
+    }
+    manifest = schema.Manifest.model_validate({**description, **contents})
+    write_json(out / schema.MANIFEST, manifest.model_dump())
+
+
+def _shard_names(rows: pd.DataFrame) -> list[str]:
+    """Cut each fold into shards. A patient goes whole into the shard in which their first image falls."""
+    start_in_fold = rows.groupby("fold")["length"].cumsum() - rows["length"]
+    start_of_patient = start_in_fold.groupby(rows["patient_id"]).transform("first")
+    return list(map(schema.shard_name, rows["fold"], start_of_patient // _SHARD_BYTES))
+
+
+def _patients(rows: pd.DataFrame, work: Path) -> Iterator[schema.Patient]:
+    """Read back the staged bytes, one patient at a time."""
+
+    def read(piece: str, offset: int, length: int) -> bytes:
+        return read_span(work / piece, offset, length) if piece else b""
+
+    for _, group in groupby(rows.itertuples(), attrgetter("patient_id")):
+        own = list(group)
+        yield schema.Patient(
+            rows=own,
+            contents=[read(row.piece, row.offset, row.length) for row in own],
+            masks=[read(row.mask_piece, row.mask_offset, row.mask_length) for row in own],
+        )
