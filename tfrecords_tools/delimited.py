@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -24,6 +25,15 @@ class NoHeaderError(InputError):
     """No line of a table has any of the columns that were looked for."""
 
 
+class _Layout(NamedTuple):
+    """How a file's rows are written."""
+
+    start: int  # the number of lines above the first row
+    separator: str
+    header: list[str]
+    name_column: str
+
+
 def column_key(name: str) -> str:
     """`Patient ID`, `patient-id` and `patient_id` are one column."""
     return re.sub(r"[\s_\-.]+", "_", name.strip().lower())
@@ -35,12 +45,11 @@ def read_delimited(path: Path, name_columns: Collection[str]) -> pd.DataFrame:
     The header is the first line that has one of `name_columns`, the columns that may name the image.
     """
     lines = _read_lines(path)
-    start, separator, header = _find_header(lines, path, name_columns)
-    repeated = [name for name, count in Counter(header).items() if name and count > 1]
+    layout = _find_header(lines, path, name_columns)
+    repeated = [name for name, count in Counter(layout.header).items() if name and count > 1]
     if repeated:
         raise InputError(f"{path} has more than one column called {listing(repeated)}.")
-    name_column = next(name for name in name_columns if name in header)
-    return _parse(lines, start, separator, header, name_column, path)
+    return _parse(lines, layout, path)
 
 
 def read_without_header(path: Path, header: Sequence[str]) -> pd.DataFrame | None:
@@ -48,8 +57,10 @@ def read_without_header(path: Path, header: Sequence[str]) -> pd.DataFrame | Non
     lines = _read_lines(path)
     first = next(line for line in lines if line.strip()).rstrip(_SEPARATORS + " \n")
     fitting = [separator for separator in _SEPARATORS if len(_split(first, separator)) == len(header)]
+    if not fitting:
+        return None
     try:
-        return _parse(lines, 0, fitting[0], list(header), header[0], path) if fitting else None
+        return _parse(lines, _Layout(0, fitting[0], list(header), header[0]), path)
     except InputError:
         return None
 
@@ -72,14 +83,13 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
 
 
-def _find_header(
-    lines: Sequence[str], path: Path, name_columns: Collection[str]
-) -> tuple[int, str, list[str]]:
+def _find_header(lines: Sequence[str], path: Path, name_columns: Collection[str]) -> _Layout:
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], start=1):
         for separator in _SEPARATORS:
             header = [column_key(cell) for cell in _split(line, separator)]
-            if any(name in name_columns for name in header):
-                return number, separator, header
+            for name in name_columns:
+                if name in header:
+                    return _Layout(number, separator, header, name)
     first = next(line.strip() for line in lines if line.strip())
     raise NoHeaderError(
         f"{path} has no column of image names: expected one of {listing(name_columns)}, and the file "
@@ -88,68 +98,87 @@ def _find_header(
     )
 
 
-def _parse(
-    lines: Sequence[str], start: int, separator: str, header: list[str], name_column: str, path: Path
-) -> pd.DataFrame:
-    named = [position for position, name in enumerate(header) if name]
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-    rows, spans, end = {}, {}, start
-    try:
-        for raw in reader:
-            line, end = end + 1, start + reader.line_num
-            cells = [cell.strip() for cell in raw]
-            if any(cells[len(header) :]):
-                if end > line:
-                    raise _stray_quote(path, line)
-                raise InputError(f"{path}, line {line}: {len(cells)} cells under {len(header)} column names.")
-            if any(cells):
-                cells += [""] * (len(header) - len(cells))
-                rows[line] = [cells[position] for position in named]
-                if end > line:
-                    spans[line] = lines[line:end]
-    except csv.Error as error:
-        if start + reader.line_num > end + 1:
-            raise _stray_quote(path, end + 1) from None
-        raise InputError(f"{path}, line {end + 1} cannot be read: {error}.") from None
+def _parse(lines: Sequence[str], layout: _Layout, path: Path) -> pd.DataFrame:
+    width = len(layout.header)
+    named = [position for position, name in enumerate(layout.header) if name]
+    rows = {}
+    spans = {}
+    for first, last, cells in _rows(lines, layout, path):
+        if any(cells[width:]):
+            if last > first:
+                raise _stray_quote(path, first)
+            raise InputError(f"{path}, line {first}: {len(cells)} cells under {width} column names.")
+        if any(cells):
+            cells += [""] * (width - len(cells))
+            rows[first] = [cells[position] for position in named]
+            if last > first:
+                spans[first] = lines[first:last]
     if not rows:
         raise InputError(f"{path} has a header and no rows.")
-    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=[header[p] for p in named], dtype=str)
+    columns = [layout.header[position] for position in named]
+    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=columns, dtype=str)
     if spans:
-        _check_spans(spans, table[name_column], separator, header, path)
+        _check_spans(spans, table[layout.name_column], layout, path)
     return table
 
 
-def _check_spans(
-    spans: Mapping[int, Sequence[str]], names: pd.Series, separator: str, header: list[str], path: Path
-) -> None:
+def _rows(lines: Sequence[str], layout: _Layout, path: Path) -> Iterator[tuple[int, int, list[str]]]:
+    """Each row's first and last line, counted from 1, and its cells. A quoted cell may cover many lines."""
+    reader = csv.reader(lines[layout.start :], delimiter=layout.separator, skipinitialspace=True)
+    first = layout.start + 1
+    try:
+        for cells in reader:
+            last = layout.start + reader.line_num
+            yield first, last, [cell.strip() for cell in cells]
+            first = last + 1
+    except csv.Error as error:
+        if layout.start + reader.line_num > first:
+            raise _stray_quote(path, first) from None
+        raise InputError(f"{path}, line {first} cannot be read: {error}.") from None
+
+
+def _check_spans(spans: Mapping[int, Sequence[str]], names: pd.Series, layout: _Layout, path: Path) -> None:
     """Tell a note of several lines from the rows that a stray quote has swallowed.
 
     `spans` has the further lines of each row that covers several. Such a line is a row of its own if it
     has the pattern of a name where the names are, or has a cell for each column and no prose in that place.
     Two lines with a cell for each column are rows, whatever they hold.
     """
+    width = len(layout.header)
+    place = layout.header.index(layout.name_column)
+    name_patterns = set(map(_pattern, names))
+    name_traits = {*map(_traits, names), _Traits(has_digit=True, has_space=False)}
 
-    def pattern(name: str) -> str:
-        return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", name))
+    def is_row(cells: list[str]) -> bool:
+        name = cells[place].strip() if place < len(cells) else ""
+        if not name:
+            return False
+        # One word alone on a line may be prose, even if names are words too.
+        if _pattern(name) in name_patterns and (len(cells) > 1 or _traits(name).has_digit):
+            return True
+        return len(cells) >= width and _traits(name) in name_traits
 
-    def traits(name: str) -> tuple[bool, bool]:
-        return "0" in pattern(name), " " in name
-
-    patterns, kinds, place = (
-        set(map(pattern, names)),
-        {*map(traits, names), (True, False)},
-        header.index(names.name),
-    )
-    for line, further in spans.items():
-        split = [text.replace('"', "").split(separator) for text in further]
-        if "\n" in names[line] or not names[line] or sum(len(cells) == len(header) for cells in split) > 1:
+    for line, texts in spans.items():
+        further = [text.replace('"', "").split(layout.separator) for text in texts]
+        name_is_swallowed = "\n" in names[line] or not names[line]
+        full_lines = sum(len(cells) == width for cells in further)
+        if name_is_swallowed or full_lines > 1 or any(map(is_row, further)):
             raise _stray_quote(path, line)
-        for cells in split:
-            name = cells[place].strip() if place < len(cells) else ""
-            alike = pattern(name) in patterns and (len(cells) > 1 or traits(name)[0])
-            if name and (alike or (len(cells) >= len(header) and traits(name) in kinds)):
-                raise _stray_quote(path, line)
     note(f"In {path}, a quoted cell covers several lines from line {listing(spans)}.")
+
+
+def _pattern(name: str) -> str:
+    """Each run of letters becomes `a` and each run of digits `0`, so `ISIC_0015719` gives `a_0`."""
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", name))
+
+
+class _Traits(NamedTuple):
+    has_digit: bool
+    has_space: bool
+
+
+def _traits(name: str) -> _Traits:
+    return _Traits(has_digit="0" in _pattern(name), has_space=" " in name)
 
 
 def _stray_quote(path: Path, line: int) -> InputError:

@@ -91,6 +91,7 @@ BY_CODE = {one.code: one for one in KNOWN}
 # What a model's head over diagnoses tells apart. A stored run relies on their order.
 CLASSES = ("MEL", "NV", "BCC", "SCC", "AKIEC", "BKL", "DF", "VASC", "OTHER")
 
+_TOP_LEVELS = ("benign", "indeterminate", "malignant")  # of the ISIC Archive's tree of diagnoses
 _RESPELLINGS = {
     r"\b(naev|n[aä]?v)(us|i)\b|\bnevi\b": "nevus",
     r"keratoses": "keratosis",
@@ -154,18 +155,17 @@ class Vocabulary:
 
     def identify(self, text: str) -> Diagnosis | None:
         """The diagnosis that a cell names, or None. Of levels such as `Benign::Nevus`, the finest decides."""
-        levels = [self.exactly(level) or _in_phrase(level) for level in reversed(re.split(":+", text))]
-        if len(levels) > 1 and word_key(text.partition(":")[0]) not in (
-            "benign",
-            "indeterminate",
-            "malignant",
-        ):
-            return self.exactly(text) or _in_phrase(text)
-        known = [one for one in levels if one]
-        return self.exactly(text) or min(known, key=_vagueness, default=None)
+        if exact := self.exactly(text):
+            return exact
+        levels = re.split(":+", text)
+        if len(levels) == 1 or word_key(levels[0]) not in _TOP_LEVELS:
+            return _in_phrase(text)
+        finest_first = [self.exactly(level) or _in_phrase(level) for level in reversed(levels)]
+        known = [one for one in finest_first if one]
+        return min(known, key=_is_vague, default=None)
 
 
-def _vagueness(one: Diagnosis) -> bool:
+def _is_vague(one: Diagnosis) -> bool:
     return one.melanoma is None or one.malignant is None
 
 
@@ -174,10 +174,8 @@ def _in_phrase(text: str) -> Diagnosis | None:
     key = word_key(text)
     if BY_CODE["MEL"] in _terms(key):
         key = _ON_A_NEVUS.sub("", key)
-        for clause in map(word_key, re.split(r"[,;(]", text)):
-            others = _TERM.sub("", _ON_A_NEVUS.sub("", clause)).split()
-            if BY_CODE["MEL"] in _terms(clause) and not all(map(_QUALIFIERS.fullmatch, others)):
-                return None
+        if any(map(_doubts_melanoma, re.split(r"[,;(]", text))):
+            return None
     found = sorted(_terms(key), key=KNOWN.index)
     melanoma = {one.melanoma for one in found} - {None}
     malignant = {one.malignant for one in found} - {None}
@@ -189,6 +187,13 @@ def _in_phrase(text: str) -> Diagnosis | None:
     if {one.code for one in found} == {"NOT_MEL", "CANCER"}:
         return BY_CODE["MAL_OTH"]
     return found[0]
+
+
+def _doubts_melanoma(clause: str) -> bool:
+    """Whether a clause has a word for melanoma beside any word that is not known to be harmless."""
+    key = word_key(clause)
+    other_words = _TERM.sub("", _ON_A_NEVUS.sub("", key)).split()
+    return BY_CODE["MEL"] in _terms(key) and not all(map(_QUALIFIERS.fullmatch, other_words))
 
 
 def _terms(key: str) -> set[Diagnosis]:

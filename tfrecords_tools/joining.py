@@ -42,32 +42,24 @@ def by_image(cells: pd.DataFrame, column: str, path: Path) -> pd.DataFrame:
 
 def join_tables(paths: Sequence[Path], names: Names, is_label: Callable[[str], bool]) -> Joined:
     """The first table of images gives the rows. The others add columns, by image, lesion or patient."""
-    tables = [(path, _read(path, names)) for path in paths]
-    of_images = [(path, cells) for path, cells in tables if _column(cells, names["image_name"])]
-    if not of_images:
-        read_delimited(paths[0], names["image_name"])  # This raises the error that asks for image names.
-    name_columns = [_column(cells, names["image_name"]) for _, cells in of_images]
-    parts = [
-        (path, by_image(cells, column, path))
-        for (path, cells), column in zip(of_images, name_columns, strict=True)
-    ]
-    parts += [(path, cells) for path, cells in tables if not _column(cells, names["image_name"])]
+    parts, name_columns = _read_all(paths, names)
     (first, joined), *others = parts
     origins = dict.fromkeys(joined.columns, first)
     metadata = {name for role, columns in names.items() if role != "image_name" for name in columns}
     for path, other in others:
         if "image_name" in other:
-            ours = joined.index
+            keys = joined.index
         else:
-            ours, other = _by_lesion_or_patient(joined, other, path, names, is_label)
-        if (absent := ~ours.isin(other.index)).any():
+            keys, other = _by_lesion_or_patient(joined, other, path, names, is_label)
+        absent = ~keys.isin(other.index)
+        if absent.any():
             raise InputError(
                 f"{path} has no row for {listing(joined['image_name'][absent])}. Repeated tables are joined "
                 "side by side, and the first gives the rows."
             )
-        if spare := (~other.index.isin(ours)).sum():
+        if spare := (~other.index.isin(keys)).sum():
             note(f"Left out {counted(spare, 'row')} of {path}, for which {first} has no image.")
-        other = other.loc[ours].set_axis(joined.index)
+        other = other.loc[keys].set_axis(joined.index)
         for name in joined.columns.intersection(other.columns):
             if name in metadata or is_label(name):
                 joined[name] = _merged(joined, other[name], path)
@@ -76,11 +68,27 @@ def join_tables(paths: Sequence[Path], names: Names, is_label: Callable[[str], b
     return Joined(joined, origins, name_columns)
 
 
+def _read_all(paths: Sequence[Path], names: Names) -> tuple[list[tuple[Path, pd.DataFrame]], list[str]]:
+    """Each table's path and cells, with the tables of images first, and those tables' columns of names."""
+    tables = [(path, _read(path, names)) for path in paths]
+    of_images, others, name_columns = [], [], []
+    for path, cells in tables:
+        if column := _column(cells, names["image_name"]):
+            of_images.append((path, by_image(cells, column, path)))
+            name_columns.append(column)
+        else:
+            others.append((path, cells))
+    if not of_images:
+        read_delimited(paths[0], names["image_name"])  # This raises the error that asks for image names.
+    return of_images + others, name_columns
+
+
 def _column(cells: pd.DataFrame, candidates: Sequence[str]) -> str:
     return next((name for name in candidates if name in cells), "")
 
 
 def _read(path: Path, names: Names) -> pd.DataFrame:
+    """Read a table of images, or else one of lesions or patients, or else one with no header."""
     try:
         return read_delimited(path, names["image_name"])
     except NoHeaderError as no_names:
@@ -100,27 +108,35 @@ def _by_lesion_or_patient(
     joined: pd.DataFrame, other: pd.DataFrame, path: Path, names: Names, is_label: Callable[[str], bool]
 ) -> tuple[pd.Index, pd.DataFrame]:
     """The key of each row of `joined`, and `other` indexed by that key."""
-    pairs = {
-        role: (_column(joined, names[role]), _column(other, names[role]))
-        for role in ("patient_id", "lesion_id")
-    }
-    shared = {role: pair for role, pair in pairs.items() if all(pair)}
-    if "lesion_id" not in shared and (pairs["lesion_id"][1] or not shared or any(map(is_label, other))):
+    ours = _id_columns(joined, names)
+    theirs = _id_columns(other, names)
+    shared = [role for role in ours if role in theirs]
+    # A table that has lesions or labels says things that need not hold for all of a patient's images.
+    is_of_patients = shared == ["patient_id"] and "lesion_id" not in theirs and not any(map(is_label, other))
+    if "lesion_id" not in shared and not is_of_patients:
         raise InputError(
             f"{path} has no image names, and shares no lesion_id with the other tables, so its rows cannot "
             "be given to images. Name a column with --column image_name=NAME or --column lesion_id=NAME."
         )
-    ours, theirs = (
-        pd.MultiIndex.from_frame(cells[[pair[side] for pair in shared.values()]]).map(" ".join)
-        for side, cells in enumerate((joined, other))
-    )
-    if theirs.has_duplicates:
-        repeated = listing(map(repr, theirs[theirs.duplicated()].unique()))
+    our_keys = _keys(joined, [ours[role] for role in shared])
+    their_keys = _keys(other, [theirs[role] for role in shared])
+    if their_keys.has_duplicates:
+        repeated = listing(map(repr, their_keys[their_keys.duplicated()].unique()))
         raise InputError(f"{path} has more than one row for the {' and '.join(shared)} {repeated}.")
-    patients, lesions = pairs["patient_id"][0], pairs["lesion_id"][0]
-    if patients and "patient_id" not in shared and numbered_by_patient(joined[patients], joined[lesions]):
+    only_we_have_patients = "patient_id" in ours and "patient_id" not in theirs
+    if only_we_have_patients and numbered_by_patient(joined[ours["patient_id"]], joined[ours["lesion_id"]]):
         raise InputError(f"{path} needs a patient_id column, since patients share lesion numbers.")
-    return ours, other.set_axis(theirs)
+    return our_keys, other.set_axis(their_keys)
+
+
+def _id_columns(cells: pd.DataFrame, names: Names) -> dict[str, str]:
+    """The columns of `patient_id` and `lesion_id`, of those that the table has."""
+    found = {role: _column(cells, names[role]) for role in ("patient_id", "lesion_id")}
+    return {role: column for role, column in found.items() if column}
+
+
+def _keys(cells: pd.DataFrame, columns: list[str]) -> pd.Index:
+    return pd.MultiIndex.from_frame(cells[columns]).map(" ".join)
 
 
 def numbered_by_patient(patients: pd.Series, lesions: pd.Series) -> bool:

@@ -1,4 +1,7 @@
-"""Finding a table's columns of labels: verdicts, diagnoses and one-hot classes."""
+"""Finding a table's columns of labels: verdicts, diagnoses and one-hot classes.
+
+A verdict is a column of yes or no, on melanoma or on any malignancy.
+"""
 
 from typing import NamedTuple
 
@@ -35,6 +38,9 @@ class LabelColumns(NamedTuple):
     melanoma_flags: dict[str, pd.Series]  # verdicts whose name says that they mean melanoma
     one_hot: str  # the entry of `diagnoses` that stands for the one-hot columns, if there are any
 
+    def is_empty(self) -> bool:
+        return not (self.diagnoses or self.verdicts or self.melanoma_flags)
+
 
 def is_label_column(name: str, vocabulary: Vocabulary) -> bool:
     return name in (*VERDICTS, *DIAGNOSES) or vocabulary.exactly(name) is not None
@@ -51,35 +57,47 @@ def find_label_columns(
     table: pd.DataFrame, vocabulary: Vocabulary, target: str | None, diagnosis: str | None
 ) -> LabelColumns:
     """A chosen `target` is read alone, and a chosen `diagnosis` is the only one of its kind."""
-    verdicts = [target] if target else [name for name in VERDICTS if name in table and name != diagnosis]
-    if not target and any(name in table for name in (*EITHER_VERDICTS, *DIAGNOSES)):
-        # Beside a label, a column such as `malignant` may hold a model's probabilities.
-        verdicts = [name for name in verdicts if name not in _NAMED_VERDICTS or _is_flag(table[name])]
-    worded = [name for name in verdicts if _holds_diagnoses(table[name], vocabulary)]
-    if not target:
-        worded = [diagnosis] if diagnosis else [name for name in DIAGNOSES if name in table] + worded
-    found = LabelColumns(
-        {name: _words(table[name], vocabulary) for name in worded},
-        {name: _binary(table[name]) for name in verdicts if name not in worded},
-        {},
-        "",
-    )
     if target:
-        return found
+        if _holds_diagnoses(table[target], vocabulary):
+            return LabelColumns({target: _words(table[target], vocabulary)}, {}, {}, "")
+        return LabelColumns({}, {target: _binary(table[target])}, {}, "")
+
+    verdicts = _verdict_names(table, diagnosis)
+    if diagnosis:
+        worded = [diagnosis]
+    else:
+        worded = [name for name in DIAGNOSES if name in table]
+        worded += [name for name in verdicts if _holds_diagnoses(table[name], vocabulary)]
+    found = LabelColumns(
+        diagnoses={name: _words(table[name], vocabulary) for name in worded},
+        verdicts={name: _binary(table[name]) for name in verdicts if name not in worded},
+        melanoma_flags={},
+        one_hot="",
+    )
     if "is_melanoma" in found.verdicts:
         found.melanoma_flags["is_melanoma"] = found.verdicts.pop("is_melanoma")
     if not diagnosis:
         found = _with_one_hot(found, table.drop(columns=[*verdicts, *worded]), vocabulary)
-    if not any(found):
-        names = [name for name in _LAST_RESORTS if name in table]
-        names = [name for name in names if any(map(vocabulary.identify, table[name].unique()))]
-        found.diagnoses.update({name: _words(table[name], vocabulary) for name in names})
+    if found.is_empty():
+        for name in _LAST_RESORTS:
+            if name in table and any(map(vocabulary.identify, table[name].unique())):
+                found.diagnoses[name] = _words(table[name], vocabulary)
     return found
 
 
+def _verdict_names(table: pd.DataFrame, diagnosis: str | None) -> list[str]:
+    names = [name for name in VERDICTS if name in table and name != diagnosis]
+    if any(name in table for name in (*EITHER_VERDICTS, *DIAGNOSES)):
+        # Beside a label, a column such as `malignant` may hold a model's scores.
+        return [name for name in names if name not in _NAMED_VERDICTS or _is_flag(table[name])]
+    return names
+
+
 def _holds_diagnoses(cells: pd.Series, vocabulary: Vocabulary) -> bool:
-    mapped = vocabulary.own and any(word_key(cell) in vocabulary.own for cell in cells.unique())
-    return bool(mapped) or any(map(vocabulary.identify, cells[as_binary(cells).isna()].unique()))
+    if vocabulary.own and any(word_key(cell) in vocabulary.own for cell in cells.unique()):
+        return True
+    not_binary = cells[as_binary(cells).isna()]
+    return any(map(vocabulary.identify, not_binary.unique()))
 
 
 def _words(cells: pd.Series, vocabulary: Vocabulary) -> pd.Series:
@@ -104,14 +122,19 @@ def _ticks(cells: pd.Series) -> pd.Series:
 
 
 def _is_flag(cells: pd.Series) -> bool:
+    """Whether most of the filled cells say yes or no."""
     filled = cells[~cells.str.lower().isin(MISSING)]
     return bool(as_binary(_ticks(filled)).notna().mean() > 0.5)
 
 
 def _with_one_hot(found: LabelColumns, table: pd.DataFrame, vocabulary: Vocabulary) -> LabelColumns:
     """Read the 0/1 columns that are named after diagnoses as one column, whose words are their names."""
-    classes = {name: one for name in table if (one := vocabulary.exactly(name)) and one.melanoma is not None}
-    alone = not any(found)
+    classes = {}
+    for name in table:
+        named = vocabulary.exactly(name)
+        if named and named.melanoma is not None:
+            classes[name] = named
+    alone = found.is_empty()
     names = [name for name in classes if _is_flag(table[name]) or (alone and name in ("mel", "melanoma"))]
     names.sort(key=lambda name: KNOWN.index(classes[name]))  # Of two ticks in a row, the graver counts.
     melanomas = [name for name in names if classes[name] == BY_CODE["MEL"]]
@@ -123,12 +146,25 @@ def _with_one_hot(found: LabelColumns, table: pd.DataFrame, vocabulary: Vocabula
     words = flags.fillna(0).idxmax(axis=1).where((flags == 1).any(axis=1), "")
     if set(names) == {"melanoma", "seborrheic_keratosis"}:
         words = words.mask((flags == 0).all(axis=1), "nevus")  # ISIC 2017 leaves its third class unwritten.
-    # A column that is 1 only where no known class is, is a class whose name we do not know.
-    for name in table.columns.difference(names, sort=False) if (words == "").any() else []:
-        if _is_flag(table[name].head(1000)):
-            ticked = as_binary(_ticks(table[name])) == 1
-            if ticked.any() and (words[ticked] == "").all():
-                words, names = words.mask(ticked, name), [*names, name]
-    if names == melanomas:
+    words, unknown = _with_unknown_classes(words, table.drop(columns=names))
+    if names == melanomas and not unknown:
         return found
-    return found._replace(diagnoses={"+".join(names): words, **found.diagnoses}, one_hot="+".join(names))
+    one_hot = "+".join([*names, *unknown])
+    return found._replace(diagnoses={one_hot: words, **found.diagnoses}, one_hot=one_hot)
+
+
+def _with_unknown_classes(words: pd.Series, others: pd.DataFrame) -> tuple[pd.Series, list[str]]:
+    """Fill blank `words` from the classes whose names we do not know, and return those names too.
+
+    A column is such a class if it is 1 only in rows that have no class yet.
+    """
+    names: list[str] = []
+    if (words != "").all():
+        return words, names
+    for name in others:
+        if _is_flag(others[name].head(1000)):
+            ticked = as_binary(_ticks(others[name])) == 1
+            if ticked.any() and (words[ticked] == "").all():
+                words = words.mask(ticked, name)
+                names.append(name)
+    return words, names

@@ -1,4 +1,13 @@
-"""Which rows are positive, given all that a table's columns of labels say."""
+"""Which rows are positive, given all that a table's columns of labels say.
+
+Each column becomes a reading: a frame of 0, 1 or NaN under these names, which decide in this order.
+
+- `melanoma` and `malignant`: what the column states. No two columns may contradict each other.
+- `usual`: the label of a borderline diagnosis.
+- `assumed`: a verdict on the other question. It decides only a row with no diagnosis, and warns.
+
+The reading of a column of diagnoses also has each row's `word`, and the `code` of its class.
+"""
 
 import shlex
 from collections import Counter
@@ -23,6 +32,8 @@ from tfrecords_tools.label_columns import (
 Positive = Literal["melanoma", "malignant"]
 UNLABELLED = -1
 _MOST_WORDS = 40
+_QUESTIONS = ["melanoma", "malignant"]
+_Readings = Mapping[str, pd.DataFrame]  # by the name of the column that was read
 
 
 class Labels(NamedTuple):
@@ -38,52 +49,93 @@ class WordCount(NamedTuple):
     positive: int
 
 
+class _Meaning(NamedTuple):
+    """How a column of verdicts is to be read."""
+
+    question: str  # `melanoma` or `malignant`
+    assumable: bool  # whether it may stand in for a verdict on the other question
+
+
 def read_labels(
     table: pd.DataFrame,
     positive: Positive,
-    chosen: str | None = None,
-    *,
-    diagnosis: str | None = None,
-    vocabulary: Vocabulary | None = None,
-    origins: Mapping[str, object] | None = None,
+    chosen: Mapping[str, str],
+    vocabulary: Vocabulary,
+    origins: Mapping[str, object],
 ) -> Labels:
     """Label each row 0 or 1, or all rows UNLABELLED. `table` is indexed by image name.
 
-    `chosen` and `diagnosis` name columns, and `origins` gives the file that each column came from.
-
-    Each column becomes a reading: a frame of 0, 1 or NaN for these, which decide in this order.
-
-    - `melanoma` and `malignant`: what the column states. No two columns may contradict each other.
-    - `usual`: the label of a borderline diagnosis.
-    - `assumed`: a verdict on the other question. It decides only a row with no diagnosis, and warns.
+    `chosen` has the columns that the user named for the roles `target` and `diagnosis`, and `origins` gives
+    the file that each column came from.
     """
-    vocabulary = vocabulary or Vocabulary()
-    columns = find_label_columns(table, vocabulary, chosen, diagnosis)
+    columns = find_label_columns(table, vocabulary, chosen.get("target"), chosen.get("diagnosis"))
     diagnoses = {name: _diagnosis(words, positive, vocabulary) for name, words in columns.diagnoses.items()}
-    verdicts = _verdicts(table, columns, diagnoses, positive, bool(chosen), origins or {})
-    readings = diagnoses | verdicts if positive == "melanoma" else verdicts | diagnoses
+    verdicts = {}
+    for name, values in (columns.melanoma_flags | columns.verdicts).items():
+        if name in columns.melanoma_flags:
+            meaning = _Meaning("melanoma", assumable=bool(columns.one_hot))
+        elif chosen.get("target") or name in EITHER_VERDICTS:
+            shown = _shown_by_diagnoses(values, diagnoses) or _shown_by_verdicts(name, columns, origins)
+            meaning = _Meaning(shown or positive, assumable=True)
+        else:
+            meaning = _Meaning("malignant", assumable=name in ARCHIVE_VERDICTS)
+        unsure = table[name].str.lower().isin(INDETERMINATE) if name in table else values.isna()
+        verdicts[name] = _verdict(values, unsure, meaning)
+
+    readings = _by_precedence(diagnoses, verdicts, positive)
     _check_agreement(readings, positive)
     _check_words_are_used(columns, vocabulary)
     named = _name_rows(diagnoses, table.index)
-    labels, used = pd.Series(np.nan, index=table.index), []
-    for step in (positive, "usual", "assumed"):
-        for name, reading in (readings if step == positive else verdicts | diagnoses).items():
-            decides = labels.isna() & reading[step].notna() & ((named["word"] == "") | (step != "assumed"))
+    undiagnosed = named["word"] == ""
+    labels, used = _decide(diagnoses, verdicts, undiagnosed, positive)
+    stated = any(reading[_QUESTIONS].notna().any(axis=None) for reading in readings.values())
+    if not used and not stated and undiagnosed.all():
+        return unlabelled(len(table))
+    if labels.isna().any():
+        raise _undecided(labels.isna(), named, readings, positive)
+    return Labels(labels.to_numpy(int), ", then ".join(used), named if diagnoses else None)
+
+
+def unlabelled(count: int) -> Labels:
+    return Labels(np.full(count, UNLABELLED), "")
+
+
+def _by_precedence(diagnoses: _Readings, verdicts: _Readings, positive: Positive) -> _Readings:
+    """Melanoma is best told by a diagnosis, and malignancy by a verdict."""
+    return {**diagnoses, **verdicts} if positive == "melanoma" else {**verdicts, **diagnoses}
+
+
+def _decide(
+    diagnoses: _Readings, verdicts: _Readings, undiagnosed: pd.Series, positive: Positive
+) -> tuple[pd.Series, list[str]]:
+    """Each row's label, or NaN if nothing decides it, and the columns that decided any."""
+    verdicts_first = {**verdicts, **diagnoses}
+    steps = {
+        positive: _by_precedence(diagnoses, verdicts, positive),
+        "usual": verdicts_first,
+        "assumed": verdicts_first,
+    }
+    labels = pd.Series(np.nan, index=undiagnosed.index)
+    used = []
+    for step, readings in steps.items():
+        for name, reading in readings.items():
+            decides = labels.isna() & reading[step].notna()
+            if step == "assumed":
+                decides &= undiagnosed
+                _warn_of_assumption(name, labels.index[decides], positive)
             if decides.any():
                 used.append(name)
                 labels = labels.mask(decides, reading[step])
-            if decides.any() and step == "assumed":
-                taken = "positive as melanoma" if positive == "melanoma" else "negative as benign"
-                note(
-                    f"Warning: with no diagnosis, column {name} is read with {taken}, though it may be "
-                    f"another cancer, in {counted(decides.sum(), 'row')}: {listing(table.index[decides])}."
-                )
-    stated = any(one[["melanoma", "malignant"]].notna().any(axis=None) for one in readings.values())
-    if not used and not stated and (named["word"] == "").all():
-        return Labels(np.full(len(table), UNLABELLED), "")
-    if labels.isna().any():
-        raise _undecided(labels.isna(), named, readings, positive)
-    return Labels(labels.to_numpy(int), ", then ".join(dict.fromkeys(used)), named if diagnoses else None)
+    return labels, list(dict.fromkeys(used))
+
+
+def _warn_of_assumption(column: str, images: pd.Index, positive: Positive) -> None:
+    if len(images):
+        taken = "positive as melanoma" if positive == "melanoma" else "negative as benign"
+        note(
+            f"Warning: with no diagnosis, column {column} is read with {taken}, though it may be "
+            f"another cancer, in {counted(len(images), 'row')}: {listing(images)}."
+        )
 
 
 def count_words(diagnoses: pd.DataFrame, labels: pd.Series) -> list[WordCount]:
@@ -104,97 +156,95 @@ def _reading(index: pd.Index, **answers: pd.Series | None) -> pd.DataFrame:
 def _diagnosis(words: pd.Series, positive: Positive, vocabulary: Vocabulary) -> pd.DataFrame:
     found = {word: vocabulary.identify(word) for word in words.unique()}
     codes = words.map({word: one.code if one else "" for word, one in found.items()})
-    melanoma, malignant, borderline = (
-        codes.map({code: np.float64(getattr(one, fact)) for code, one in BY_CODE.items()}).astype(float)
-        for fact in ("melanoma", "malignant", "borderline")
+
+    def fact(name: str) -> pd.Series:
+        """A field of each row's class as 0 or 1, or NaN if the class is unknown or does not settle it."""
+        return codes.map({code: np.float64(getattr(one, name)) for code, one in BY_CODE.items()}).astype(
+            float
+        )
+
+    borderline = fact("borderline") == 1
+    reading = _reading(
+        words.index,
+        melanoma=fact("melanoma"),
+        malignant=fact("malignant").mask(borderline),
+        usual=fact("malignant").where(borderline) if positive == "malignant" else None,
     )
-    usual = malignant.where(borderline == 1) if positive == "malignant" else None
-    reading = _reading(words.index, melanoma=melanoma, malignant=malignant.mask(borderline == 1), usual=usual)
     return reading.assign(word=words, code=codes)
 
 
-def _verdicts(
-    table: pd.DataFrame,
-    columns: LabelColumns,
-    diagnoses: Mapping[str, pd.DataFrame],
-    positive: Positive,
-    chosen: bool,
-    origins: Mapping[str, object],
-) -> dict[str, pd.DataFrame]:
-    """Read each verdict as being about melanoma, or about any malignancy."""
-    readings = {}
-    for name, values in (columns.melanoma_flags | columns.verdicts).items():
-        if name in columns.melanoma_flags:
-            meaning, assumable = "melanoma", bool(columns.one_hot)
-        elif chosen or name in EITHER_VERDICTS:
-            meaning, assumable = _meaning(name, columns, diagnoses, origins) or positive, True
-        else:
-            meaning, assumable = "malignant", name in ARCHIVE_VERDICTS
-        unsure = table[name].str.lower().isin(INDETERMINATE) if name in table else values.isna()
-        firm = values.mask(unsure)
-        # A melanoma is malignant, and a benign lesion is no melanoma.
-        readings[name] = _reading(
-            table.index,
-            melanoma=firm if meaning == "melanoma" else firm.where(firm == 0),
-            malignant=firm if meaning == "malignant" else firm.where(firm == 1),
-            usual=values.where(unsure),
-            assumed=firm if assumable else None,
-        )
-    return readings
+def _verdict(values: pd.Series, unsure: pd.Series, meaning: _Meaning) -> pd.DataFrame:
+    firm = values.mask(unsure)
+    # A verdict half answers the other question: a melanoma is malignant, and a benign lesion is no melanoma.
+    return _reading(
+        values.index,
+        melanoma=firm if meaning.question == "melanoma" else firm.where(firm == 0),
+        malignant=firm if meaning.question == "malignant" else firm.where(firm == 1),
+        usual=values.where(unsure),
+        assumed=firm if meaning.assumable else None,
+    )
 
 
-def _meaning(
-    name: str, columns: LabelColumns, diagnoses: Mapping[str, pd.DataFrame], origins: Mapping[str, object]
-) -> str | None:
-    """What a verdict such as `target` means, as shown by what it says of cancers other than melanoma."""
-    values = columns.verdicts[name]
-    others = [one[one["melanoma"] == 0] for one in diagnoses.values()]
-    if any((values[one.index[one["malignant"] != 0]] == 1).any() for one in others):
-        return "malignant"
-    if any((values[one.index[one["malignant"] == 1]] == 0).any() for one in others):
-        return "melanoma"
-    # One file may hold a verdict on melanoma beside a wider one on malignancy.
+def _shown_by_diagnoses(values: pd.Series, diagnoses: _Readings) -> str | None:
+    """The question that a verdict such as `target` answers, by what it says of cancers besides melanoma."""
+    not_melanomas = [reading[reading["melanoma"] == 0] for reading in diagnoses.values()]
+    for rows in not_melanomas:
+        maybe_cancers = rows.index[rows["malignant"] != 0]
+        if (values[maybe_cancers] == 1).any():
+            return "malignant"
+    for rows in not_melanomas:
+        cancers = rows.index[rows["malignant"] == 1]
+        if (values[cancers] == 0).any():
+            return "melanoma"
+    return None
+
+
+def _shown_by_verdicts(name: str, columns: LabelColumns, origins: Mapping[str, object]) -> str | None:
+    """The question that a verdict answers, where one file has one on melanoma and a wider one beside it."""
     verdicts = columns.melanoma_flags | columns.verdicts
     for narrow, wide in permutations(verdicts, 2):
         possible = narrow in (*columns.melanoma_flags, "target") and wide in columns.verdicts
         if possible and name in (narrow, wide) and origins.get(narrow) == origins.get(wide):
             differ = (verdicts[narrow] == 0) & (verdicts[wide] == 1)
             if differ.any():
-                meaning = "melanoma" if name == narrow else "malignant"
+                question = "melanoma" if name == narrow else "malignant"
                 note(
-                    f"Warning: column {name} is read as '{meaning} or not', since {narrow} is negative where "
-                    f"{wide} is positive: {listing(values.index[differ])}."
+                    f"Warning: column {name} is read as '{question} or not', since {narrow} is negative "
+                    f"where {wide} is positive: {listing(differ.index[differ])}."
                 )
-                return meaning
+                return question
     return None
 
 
-def _check_agreement(readings: Mapping[str, pd.DataFrame], positive: Positive) -> None:
+def _check_agreement(readings: _Readings, positive: Positive) -> None:
     for (first, yes), (second, no) in permutations(readings.items(), 2):
-        clash = (yes[["melanoma", "malignant"]] - no[["melanoma", "malignant"]] == 1).any(axis=1)
+        clash = ((yes[_QUESTIONS] == 1) & (no[_QUESTIONS] == 0)).any(axis=1)
         clash &= yes[positive] != no[positive]  # A dispute that cannot change the label does no harm.
         if clash.any():
-            benign = (no["malignant"][clash] != 1).any()
+            if (no["malignant"][clash] == 1).all():
+                dispute = f"a melanoma where {second} says another cancer"
+            else:
+                dispute = f"a cancer where {second} says benign"
             raise InputError(
-                f"The labels disagree. Column {first} names "
-                f"a {'cancer' if benign else 'melanoma'} where {second} says "
-                f"{'benign' if benign else 'another cancer'}: {listing(yes.index[clash])}. Correct "
+                f"The labels disagree. Column {first} names {dispute}: {listing(yes.index[clash])}. Correct "
                 "them, or let one column decide with --column target=NAME."
             )
 
 
 def _check_words_are_used(columns: LabelColumns, vocabulary: Vocabulary) -> None:
-    if vocabulary.own:
-        cells = [cell for words in columns.diagnoses.values() for cell in words.unique()]
-        words = [*cells, *(level for cell in cells for level in cell.split(":"))]
-        present = set(
-            map(word_key, [*words, *"+".join([columns.one_hot, *columns.melanoma_flags]).split("+")])
-        )
-        if unused := [word for word in vocabulary.own if word not in present]:
-            note(f"Warning: --diagnosis changes nothing for {listing(unused)}, which no row has.")
+    if not vocabulary.own:
+        return
+    # One-hot columns use a word by having it as their name. Their names are stored joined by `+`.
+    words = "+".join([columns.one_hot, *columns.melanoma_flags]).split("+")
+    for cells in columns.diagnoses.values():
+        for cell in cells.unique():
+            words += [cell, *cell.split(":")]
+    present = set(map(word_key, words))
+    if unused := [word for word in vocabulary.own if word not in present]:
+        note(f"Warning: --diagnosis changes nothing for {listing(unused)}, which no row has.")
 
 
-def _name_rows(diagnoses: Mapping[str, pd.DataFrame], index: pd.Index) -> pd.DataFrame:
+def _name_rows(diagnoses: _Readings, index: pd.Index) -> pd.DataFrame:
     """Each row's first known diagnosis, or else its first unknown one."""
     named = pd.DataFrame({"word": "", "code": ""}, index=index)
     for part in ("code", "word"):
@@ -205,22 +255,13 @@ def _name_rows(diagnoses: Mapping[str, pd.DataFrame], index: pd.Index) -> pd.Dat
 
 
 def _undecided(
-    open_rows: pd.Series, named: pd.DataFrame, readings: Mapping[str, pd.DataFrame], positive: Positive
+    open_rows: pd.Series, named: pd.DataFrame, readings: _Readings, positive: Positive
 ) -> InputError:
-    other = "malignant" if positive == "melanoma" else "melanoma"
+    """The error that best explains why `open_rows` have no label."""
     worded = named[open_rows & (named["word"] != "")]
     if len(worded):
-        counts = worded["word"].value_counts()
-        words = listing((f"{word!r} ({counted(count, 'row')})" for word, count in counts.items()), 20)
-        fault = "are not known" if (worded["code"] == "").all() else f"do not say '{positive} or not'"
-        example = shlex.quote(f"{counts.index[0]}=KNOWN")
-        return InputError(
-            f"These diagnoses in column {listing(name for name, one in readings.items() if 'word' in one)} "
-            f"{fault}, and no other column decides their rows: {words}. Map each, as in --diagnosis "
-            f"{example}, where KNOWN is one of {listing(BY_CODE, 20)}. Or name a 0/1 column with "
-            "--column target=NAME"
-            + ("." if (worded["code"] == "").any() else f", or use --positive {other}.")
-        )
+        return _unhelpful_diagnoses(worded, readings, positive)
+    other = _other_question(positive)
     for name, reading in readings.items():
         if reading[other][open_rows].notna().all():
             return InputError(
@@ -232,3 +273,22 @@ def _undecided(
         f"Found no label in {listing(readings)}: {listing(named.index[open_rows])} "
         f"({counted(open_rows.sum(), 'row')}). Label them, or move them to a table of their own."
     )
+
+
+def _unhelpful_diagnoses(worded: pd.DataFrame, readings: _Readings, positive: Positive) -> InputError:
+    columns = listing(name for name, reading in readings.items() if "word" in reading)
+    counts = worded["word"].value_counts()
+    words = listing((f"{word!r} ({counted(count, 'row')})" for word, count in counts.items()), 20)
+    unknown = worded["code"] == ""
+    fault = "are not known" if unknown.all() else f"do not say '{positive} or not'"
+    example = shlex.quote(f"{counts.index[0]}=KNOWN")
+    last_cure = "" if unknown.any() else f", or use --positive {_other_question(positive)}"
+    return InputError(
+        f"These diagnoses in column {columns} {fault}, and no other column decides their rows: {words}. "
+        f"Map each, as in --diagnosis {example}, where KNOWN is one of {listing(BY_CODE, 20)}. Or name a "
+        f"0/1 column with --column target=NAME{last_cure}."
+    )
+
+
+def _other_question(positive: Positive) -> str:
+    return "malignant" if positive == "melanoma" else "melanoma"

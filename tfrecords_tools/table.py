@@ -13,7 +13,7 @@ from ciffnet_support.terminal import note
 from tfrecords_tools import labels, limits
 from tfrecords_tools.delimited import MISSING, column_key, numbers, read_delimited
 from tfrecords_tools.diagnoses import Vocabulary
-from tfrecords_tools.joining import by_image, join_tables, numbered_by_patient
+from tfrecords_tools.joining import Joined, by_image, join_tables, numbered_by_patient
 from tfrecords_tools.label_columns import is_label_column
 from tfrecords_tools.names import image_key as image_key
 
@@ -83,41 +83,73 @@ def read_table(
     """
     files = as_paths(paths)
     _check_arguments(files, positive, {"columns": columns, "diagnoses": diagnoses})
-    chosen, vocabulary = _chosen_columns(columns or {}), Vocabulary(diagnoses)
-    names = {
-        role: (chosen[role], *aliases) if role in chosen else aliases for role, aliases in ALIASES.items()
-    }
-    label_names = {chosen.get(role) for role in _LABEL_ROLES}
-    cells, origins, name_columns = join_tables(
-        files, names, lambda name: name in label_names or is_label_column(name, vocabulary)
-    )
-    for role, name in chosen.items():
-        if name not in cells and role != "image_name":
-            raise InputError(f"--column {role}={name}: no such column among {listing(cells.columns, 30)}.")
-    cells.index = cells["image_name"].to_numpy()
-    marked = []
-    if drop_marked and "tfrecord" in cells and not (copies := numbers(cells["tfrecord"]) == -1).all():
-        cells, marked = cells[~copies], cells.index[copies].tolist()
+    chosen = _chosen_columns(columns or {})
+    vocabulary = Vocabulary(diagnoses)
+    joined = _join(files, chosen, vocabulary)
+    cells = joined.cells.set_axis(joined.cells["image_name"].to_numpy())
+    marked: list[str] = []
+    if drop_marked:
+        cells, marked = _without_marked(cells)
     try:
         rows = _metadata(cells, chosen)
-        found = labels.Labels(np.full(len(rows), labels.UNLABELLED), "")
         if positive:
-            metadata = {name for columns_of_role in names.values() for name in columns_of_role} - label_names
             found = labels.read_labels(
-                cells.drop(columns=list(metadata), errors="ignore"),
-                positive,
-                chosen.get("target"),
-                diagnosis=chosen.get("diagnosis"),
-                vocabulary=vocabulary,
-                origins=origins,
+                _without_metadata(cells, chosen), positive, chosen, vocabulary, joined.origins
             )
+        else:
+            found = labels.unlabelled(len(rows))
         rows["target"] = found.values
-        if positive and ((folds := _column(cells, "fold", chosen)) != "").any():
+        folds = _column(cells, "fold", chosen)
+        if positive and (folds != "").any():
             rows["fold"] = _folds(folds)
     except InputError as error:
         raise InputError(f"{listing(files)}: {error}") from None
-    words = None if found.diagnoses is None else found.diagnoses.reset_index(drop=True)
-    return Table(with_patients(rows.reset_index(drop=True)), found.source, words, name_columns, marked)
+    return Table(
+        rows=_with_patients(rows.reset_index(drop=True)),
+        label_source=found.source,
+        diagnoses=None if found.diagnoses is None else found.diagnoses.reset_index(drop=True),
+        name_columns=joined.name_columns,
+        marked=marked,
+    )
+
+
+def _candidates(chosen: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """The columns that may hold each role of ALIASES, with the user's choice first."""
+    return {
+        role: (chosen[role], *aliases) if role in chosen else aliases for role, aliases in ALIASES.items()
+    }
+
+
+def _chosen_label_columns(chosen: Mapping[str, str]) -> set[str]:
+    return {chosen[role] for role in _LABEL_ROLES if role in chosen}
+
+
+def _join(files: Sequence[Path], chosen: Mapping[str, str], vocabulary: Vocabulary) -> Joined:
+    def is_label(name: str) -> bool:
+        return name in _chosen_label_columns(chosen) or is_label_column(name, vocabulary)
+
+    joined = join_tables(files, _candidates(chosen), is_label)
+    present = joined.cells.columns
+    for role, name in chosen.items():
+        if name not in present and role != "image_name":
+            raise InputError(f"--column {role}={name}: no such column among {listing(present, 30)}.")
+    return joined
+
+
+def _without_marked(cells: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """The rows that are not marked as duplicates, and the names of those that are."""
+    if "tfrecord" not in cells:
+        return cells, []
+    marked = numbers(cells["tfrecord"]) == -1
+    if marked.all():  # Then -1 cannot mean a duplicate, and would leave no rows.
+        return cells, []
+    return cells[~marked], cells.index[marked].tolist()
+
+
+def _without_metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
+    """The columns that may hold labels."""
+    metadata = set().union(*_candidates(chosen).values()) - _chosen_label_columns(chosen)
+    return cells.drop(columns=list(metadata), errors="ignore")
 
 
 def _check_arguments(files: Sequence[Path], positive: object, mappings: Mapping[str, object]) -> None:
@@ -126,12 +158,16 @@ def _check_arguments(files: Sequence[Path], positive: object, mappings: Mapping[
     if positive not in (*get_args(labels.Positive), None):
         raise InputError(f"--positive must be melanoma or malignant, not {positive!r}.")
     for name, given in mappings.items():
-        texts = isinstance(given, Mapping) and all(isinstance(x, str) for pair in given.items() for x in pair)
-        if given is not None and not texts:
+        if given is not None and not _maps_text_to_text(given):
             raise InputError(f"`{name}` must be a dict of strings, not {given!r}.")
 
 
+def _maps_text_to_text(given: object) -> bool:
+    return isinstance(given, Mapping) and all(isinstance(x, str) for x in [*given, *given.values()])
+
+
 def _chosen_columns(columns: Mapping[str, str]) -> dict[str, str]:
+    """The column that the user named for each role. A role may be given by any of its aliases."""
     roles = {alias: role for role, aliases in ALIASES.items() for alias in aliases}
     roles |= {role: role for role in _LABEL_ROLES}
     chosen: dict[str, str] = {}
@@ -153,13 +189,16 @@ def _column(cells: pd.DataFrame, role: str, chosen: Mapping[str, str]) -> pd.Ser
     if not filled:
         return pd.Series("", index=cells.index, name=role)
     column = columns[filled[0]]
-    for level in filled if filled[0] in _SITE_LEVELS else []:
-        column = column.mask((column == "") & (level in _SITE_LEVELS), columns[level])
+    if filled[0] in _SITE_LEVELS:  # The archive spreads a site over levels, any of which may be blank.
+        for name in filled:
+            if name in _SITE_LEVELS:
+                column = column.mask(column == "", columns[name])
     return column
 
 
 def _metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
-    patients, lesions = _column(cells, "patient_id", chosen), _column(cells, "lesion_id", chosen)
+    patients = _column(cells, "patient_id", chosen)
+    lesions = _column(cells, "lesion_id", chosen)
     if numbered_by_patient(patients, lesions):
         note(f"Patients share values of {lesions.name}, so each value is read within its patient.")
         lesions = lesions.mask((patients != "") & (lesions != ""), patients + "/" + lesions)
@@ -178,10 +217,10 @@ def _metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
 def one_patient(names: Sequence[str]) -> Table:
     """The table of a folder that holds one patient's images."""
     blank = {"lesion_id": "", "sex": "", "age": np.nan, "site": "", "target": labels.UNLABELLED}
-    return Table(with_patients(pd.DataFrame({"image_name": names, "patient_id": "patient", **blank})), "")
+    return Table(_with_patients(pd.DataFrame({"image_name": names, "patient_id": "patient", **blank})), "")
 
 
-def with_patients(rows: pd.DataFrame) -> pd.DataFrame:
+def _with_patients(rows: pd.DataFrame) -> pd.DataFrame:
     """Make each image without a patient a patient of its own, and check patients' sizes."""
     patients = rows["patient_id"].mask(rows["patient_id"] == "", "image:" + rows["image_name"])
     sizes = patients.value_counts()
@@ -195,7 +234,8 @@ def with_patients(rows: pd.DataFrame) -> pd.DataFrame:
 
 def read_named(path: Path, name_column: str | None = None) -> pd.DataFrame:
     """One table's cells, indexed by `image_key`, with its column of names called `image_name`."""
-    candidates = ((column_key(name_column),) if name_column else ()) + ALIASES["image_name"]
+    chosen = {"image_name": column_key(name_column)} if name_column else {}
+    candidates = _candidates(chosen)["image_name"]
     cells = read_delimited(path, candidates)
     return by_image(cells, next(name for name in candidates if name in cells), path)
 
