@@ -13,7 +13,7 @@ from ciffnet_support.errors import listing
 from ciffnet_support.program import run_command
 from ciffnet_support.terminal import say, show_table
 from tfrecords_tools import pixels, sources
-from tfrecords_tools.near_duplicates import VIEW_WIDTHS, Signatures, matches, signatures
+from tfrecords_tools.near_duplicates import FRAMING_WIDTHS, Signatures, matches, signatures
 from tfrecords_tools.table import read_table
 
 _KINDS = ("resized", "re-encoded", "resized and re-encoded", "centre square against squashed")
@@ -28,16 +28,17 @@ _FILTERS = (
 
 def _stored_pair(data: bytes, kind: str, rng: np.random.Generator) -> tuple[bytes, bytes]:
     """An image and a copy of it as `prepare` stores them, each at a random size."""
-    image, file = Image.open(io.BytesIO(data)).convert("RGB"), io.BytesIO()
+    image = Image.open(io.BytesIO(data)).convert("RGB")
     geometry: pixels.Geometry = "crop" if rng.random() < 0.5 else "squash"
     if "resized" in kind:
         scale = rng.uniform(0.5, 1.5)
         image = image.resize((round(image.width * scale), round(image.height * scale)), rng.choice(_FILTERS))
     if kind == _KINDS[3]:
         geometry = "squash"
-        width = image.width * rng.choice(VIEW_WIDTHS[1:])
+        width = image.width * rng.choice(FRAMING_WIDTHS[1:])
         box = ((image.width - width) / 2, 0, (image.width + width) / 2, image.height)
         image = image.resize((image.height, image.height), Image.Resampling.LANCZOS, box)
+    file = io.BytesIO()
     image.save(file, "JPEG", quality=int(rng.integers(50, 91)) if "re-encoded" in kind else 95)
     first, second = (pixels.square(one, int(rng.choice(_SIZES)), geometry) for one in (data, file.getvalue()))
     return pixels.encode(first), pixels.encode(second)
@@ -64,7 +65,8 @@ def accuracy(
     originals = signatures(stored.__getitem__, len(stored))
     again = signatures(lambda number: pairs[copied[number]][1], len(copied))
     found = matches(originals, again)
-    hit = np.isin(np.arange(len(copied)), found[found[:, 0] == copied[found[:, 1]], 1])
+    original, copy = found.T
+    hit = np.isin(np.arange(len(copied)), copy[original == copied[copy]])
     lines = [[kind, (kinds == kind).sum(), hit[kinds == kind].sum()] for kind in _KINDS]
     show_table(["copy", "made", "found"], [*lines, ["all", len(hit), hit.sum()]])
     within = matches(originals, originals)
@@ -77,11 +79,13 @@ def accuracy(
 
 def scaling(largest: int = 100_000) -> None:
     """Search two sets of generated signatures, in which one picture in ten has a noisy copy."""
-    rng, lines = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    lines = []
     # As in real pictures, a few directions hold most of the variance, so that outlines crowd together.
     spread = (1 / np.sqrt(np.arange(1, 64))).astype(np.float32)
     for count in largest // 8, largest // 4, largest // 2, largest:
-        shape, copied = (2, count, len(VIEW_WIDTHS)), count // 10
+        shape = (2, count, len(FRAMING_WIDTHS))
+        copied = count // 10
         outline = rng.standard_normal((*shape, 63), np.float32) * spread
         outline[1, :copied] = outline[0, :copied] + rng.normal(0, 0.02, outline[0, :copied].shape)
         outline /= np.linalg.norm(outline, axis=3, keepdims=True)
