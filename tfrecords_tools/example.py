@@ -12,9 +12,11 @@ from typing import NamedTuple
 import google_crc32c
 
 # A TFRecord is a length and its CRC, the payload, and the payload's CRC.
-RECORD_HEAD, RECORD_TAIL = struct.calcsize("<QI"), struct.calcsize("<I")
+RECORD_HEAD = struct.calcsize("<QI")
+RECORD_TAIL = struct.calcsize("<I")
 # Each field of a protocol buffer starts with its number and its wire type, which tells how long it is.
-_VARINT, _WITH_LENGTH = 0, 2
+_VARINT = 0
+_WITH_LENGTH = 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _LONGEST_VARINT = 10
 
@@ -36,6 +38,7 @@ def framed(payload: bytes) -> list[bytes]:
 
 
 def serialise(**features: bytes) -> bytes:
+    """An Example of these features, each made by `bytes_list`, `float_list` or `int64_list`."""
     entries = (_field(1, _field(1, name.encode()) + _field(2, value)) for name, value in features.items())
     return _field(1, b"".join(entries))
 
@@ -128,5 +131,6 @@ def _varint(value: int) -> bytes:
 
 
 def _masked_crc(data: bytes) -> bytes:
+    """A CRC as TFRecords store it: rotated by 15 bits, plus a constant."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -6,7 +6,9 @@ import pandas as pd
 from ciffnet_support.errors import counted, listing
 from ciffnet_support.terminal import note
 
-AGE_CENTRE, AGE_UNIT, OLDEST = 55.0, 20.0, 110.0
+AGE_CENTRE = 55.0
+AGE_UNIT = 20.0
+OLDEST = 110.0
 # Each category is one input. A stored run relies on their order, so only words may be added.
 CATEGORIES = {
     "sex": ("male, m, man", "female, f, woman"),
@@ -20,7 +22,8 @@ CATEGORIES = {
     ),
 }
 # The field that each input belongs to. Age has two: whether it is known, and its value.
-FIELD_OF = np.repeat(np.arange(3), [2, *map(len, CATEGORIES.values())])
+_FIELD_WIDTHS = [2, *map(len, CATEGORIES.values())]
+FIELD_OF = np.repeat(np.arange(len(_FIELD_WIDTHS)), _FIELD_WIDTHS)
 WIDTH = len(FIELD_OF)
 
 
@@ -30,9 +33,10 @@ def words_of(field: str) -> dict[str, int]:
 
 
 def encode(rows: pd.DataFrame) -> np.ndarray:
-    """Of shape (rows, WIDTH)."""
+    """The inputs of each row, in an array of shape (rows, WIDTH)."""
     age = rows["age"].to_numpy(float)
-    columns = [age >= 0, np.where(age >= 0, np.minimum(age, OLDEST) - AGE_CENTRE, 0) / AGE_UNIT]
+    known = age >= 0  # This is false for NaN too.
+    columns = [known, np.where(known, np.minimum(age, OLDEST) - AGE_CENTRE, 0) / AGE_UNIT]
     for field, categories in CATEGORIES.items():
         number = rows[field].map(words_of(field)).to_numpy(float)
         columns += [number == n for n in range(len(categories))]
@@ -41,13 +45,16 @@ def encode(rows: pd.DataFrame) -> np.ndarray:
 
 def dropped(inputs: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:
     """Make each field of each row unknown with this chance."""
-    return np.asarray(inputs * (rng.random((len(inputs), 3)) >= rate)[:, FIELD_OF])
+    kept = rng.random((len(inputs), len(_FIELD_WIDTHS))) >= rate
+    return np.asarray(inputs * kept[:, FIELD_OF])
 
 
 def warn_of_unknown(rows: pd.DataFrame, where: str) -> None:
     """Say what a model that takes metadata will not get from these rows."""
     for field in CATEGORIES:
-        if len(odd := rows[field][(rows[field] != "") & ~rows[field].isin(words_of(field))]):
+        cells = rows[field]
+        odd = cells[(cells != "") & ~cells.isin(words_of(field))]
+        if len(odd):
             words = listing(map(repr, odd.unique()))
             note(f"Warning: in {where}, the {field} of {counted(len(odd), 'image')} is not known: {words}.")
     if not encode(rows).any():

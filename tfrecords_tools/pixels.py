@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from tfrecords_tools import limits
 
@@ -19,6 +19,10 @@ _BYTES_PER_PIXEL = 16  # Pillow stores 4, and decoding, turning and converting m
 _COEFFICIENT_BYTES = 2  # A progressive JPEG's decoder holds these for each sample of the full image.
 _STRIP_ROWS = 16
 _SENSOR_BITS = (8, 10, 12, 14, 16)
+# These are places in a PNG's header, and the colour type that means grey with alpha.
+_PNG_BIT_DEPTH = 24
+_PNG_COLOUR_TYPE = 25
+_PNG_GREY_WITH_ALPHA = 4
 
 
 def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> Loaded:
@@ -28,7 +32,8 @@ def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> 
     `reserve` is called once before decoding, with the bytes of memory that decoding may need.
     """
     if data[128:132] == b"DICM":
-        image, reduced = _dicom(data, reserve), None
+        image = _dicom(data, reserve)
+        reduced = None
     else:
         image = _open(data)
         _check_size(*image.size)
@@ -37,7 +42,7 @@ def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> 
         reserve(_BYTES_PER_PIXEL * math.prod(image.size) + _COEFFICIENT_BYTES * coefficients)
         image = _shallow(image, data)
     stored = image.size
-    upright = image.getexif().get(0x0112, 1) == 1
+    upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     if not upright:
         image = ImageOps.exif_transpose(image)
     if image.mode != "RGB":
@@ -53,7 +58,10 @@ def square(data: bytes, size: int, geometry: Geometry, reserve: Reserve = lambda
 
 def resize(image: Image.Image, frame: Box, size: int, geometry: Geometry) -> Image.Image:
     width, height = frame[2:]
-    across, down = (min(width, height),) * 2 if geometry == "crop" else (width, height)
+    if geometry == "crop":
+        across = down = min(width, height)
+    else:
+        across, down = width, height
     left, top = (width - across) / 2, (height - down) / 2
     # One axis at a time: Pillow rounds after each, and its versions differ in which they take first.
     image = image.resize(
@@ -92,21 +100,32 @@ def _shallow(image: Image.Image, data: bytes) -> Image.Image:
         if array.min() < 0 or array.max() >= 1 << 16:
             raise ValueError("its pixels are negative or over 16 bits; save it with 8 or 16 bits")
         return Image.fromarray(_eight_bits(array, 16))
-    png = image.format == "PNG"
-    if (data[24] == 16) if png else (image.format == "TIFF" and 16 in image.getexif().get(0x0102, ())):
-        high = np.asarray(image.convert("RGB"))
-        if 0 < high.max() < 64 or (png and high.max() == 0):
-            if not png or data[25] == 4:  # The colour type 4 is grey with alpha.
-                raise ValueError(
-                    "it uses only the low bits of 16, so it is nearly black; save it with 8 bits"
-                )
-            # Decoding again with the bytes' order swapped gives the low bytes.
-            low: Any = _open(data)
-            low.tile = [tile._replace(args=f"{image.mode};16L") for tile in low.tile]
-            whole = Image.fromarray(_eight_bits(high.astype(np.uint16) << 8 | np.asarray(low)[..., :3], 16))
-            whole.info = image.info
-            return whole
-    return image
+    if not _has_16_bit_colour(image, data):
+        return image
+    is_png = image.format == "PNG"
+    high_bytes = np.asarray(image.convert("RGB"))
+    # A sensor of 14 bits or fewer leaves every high byte under 64. A TIFF with none set is taken for black.
+    if high_bytes.max() >= 64 or (high_bytes.max() == 0 and not is_png):
+        return image
+    if not is_png or data[_PNG_COLOUR_TYPE] == _PNG_GREY_WITH_ALPHA:
+        raise ValueError("it uses only the low bits of 16, so it is nearly black; save it with 8 bits")
+    samples = high_bytes.astype(np.uint16) << 8 | _low_bytes(data, image.mode)
+    whole = Image.fromarray(_eight_bits(samples, 16))
+    whole.info = image.info
+    return whole
+
+
+def _has_16_bit_colour(image: Image.Image, data: bytes) -> bool:
+    if image.format == "PNG":
+        return data[_PNG_BIT_DEPTH] == 16
+    return image.format == "TIFF" and 16 in image.getexif().get(ExifTags.Base.BitsPerSample, ())
+
+
+def _low_bytes(png: bytes, mode: str) -> np.ndarray:
+    """Pillow keeps each sample's high byte, so decoding with the bytes' order swapped gives the low one."""
+    image: Any = _open(png)
+    image.tile = [tile._replace(args=f"{mode};16L") for tile in image.tile]
+    return np.asarray(image)[..., :3]
 
 
 def _eight_bits(array: np.ndarray, bits: int) -> np.ndarray:
@@ -114,8 +133,11 @@ def _eight_bits(array: np.ndarray, bits: int) -> np.ndarray:
     signed = array.dtype.kind == "i" and array.itemsize <= 2
     if bits == 16:
         lowest, highest = int(array.min()), int(array.max())
-        signed &= lowest < 0 or highest >= 1 << 12
-        needed = max(highest, -lowest - 1).bit_length() + signed
+        if lowest >= 0 and highest < 1 << 12:
+            signed = False  # These are a sensor's unsigned samples, stored in a signed type.
+        needed = max(highest, -lowest - 1).bit_length()
+        if signed:
+            needed += 1
         bits = 16 if signed and needed > 12 else min(depth for depth in _SENSOR_BITS if depth >= needed)
     if bits > 8:
         array = array >> (bits - 8)
@@ -140,10 +162,15 @@ def _dicom(data: bytes, reserve: Reserve) -> Image.Image:
     reserve(_BYTES_PER_PIXEL * dataset.Columns * dataset.Rows)
     if dataset.file_meta.TransferSyntaxUID == pydicom.uid.JPEGBaseline8Bit and dataset.SamplesPerPixel == 3:
         jpeg = _open(next(pydicom.encaps.generate_frames(dataset.PixelData, number_of_frames=1)))
-        if jpeg.size == (dataset.Columns, dataset.Rows) and _overrules(
-            jpeg, dataset.PhotometricInterpretation
-        ):
+        has_stated_size = jpeg.size == (dataset.Columns, dataset.Rows)
+        if has_stated_size and _overrules(jpeg, dataset.PhotometricInterpretation):
             return Image.fromarray(np.asarray(jpeg))
+    return _decode_dicom(dataset)
+
+
+def _decode_dicom(dataset: Any) -> Image.Image:
+    import pydicom
+
     decoder = pydicom.pixels.get_decoder(dataset.file_meta.TransferSyntaxUID)
     array, decoded = decoder.as_array(dataset, raw=True)
     if decoded["photometric_interpretation"] in ("YBR_FULL", "YBR_FULL_422"):
