@@ -28,11 +28,8 @@ def atomic_write(path: Path, *, repair: bool = False) -> Iterator[Path]:
     namesakes, and the others stay.
     """
     if is_stream(path):
-        with TemporaryDirectory() as scratch:
-            yield (draft := Path(scratch, path.name))
-            descriptor = standard_descriptor(path)
-            with open(os.dup(descriptor) if descriptor else path, "wb") as stream:  # noqa: PTH123
-                stream.write(draft.read_bytes())
+        with _streamed(path) as draft:
+            yield draft
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,10 +38,7 @@ def atomic_write(path: Path, *, repair: bool = False) -> Iterator[Path]:
     draft = (path if filling else path.parent) / f".draft-{os.getpid()}-{path.name}"
     try:
         yield draft
-        for file in draft.rglob("*") if draft.is_dir() else [draft]:
-            if file.is_file():
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
+        _flush_to_disk(draft)
         if filling:
             _move_entries(draft, path)
         else:
@@ -53,6 +47,25 @@ def atomic_write(path: Path, *, repair: bool = False) -> Iterator[Path]:
             draft.replace(path)
     finally:
         _remove(draft)
+
+
+@contextmanager
+def _streamed(path: Path) -> Iterator[Path]:
+    with TemporaryDirectory() as scratch:
+        draft = Path(scratch, path.name)
+        yield draft
+        # Opening standard output by its name would empty a file that it was redirected to.
+        descriptor = standard_descriptor(path)
+        with open(os.dup(descriptor) if descriptor else path, "wb") as stream:  # noqa: PTH123
+            stream.write(draft.read_bytes())
+
+
+def _flush_to_disk(draft: Path) -> None:
+    files = draft.rglob("*") if draft.is_dir() else [draft]
+    for file in files:
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
 
 
 def _move_entries(draft: Path, folder: Path) -> None:
@@ -79,7 +92,7 @@ def partial_folder(out: Path) -> Path:
 
 
 def remove_drafts(folder: Path, name: str = "*") -> None:
-    """Remove the drafts that a killed process left. The caller holds the lock on their targets."""
+    """Remove the drafts that a killed process left. The caller's lock must keep other writers out."""
     for draft in list(folder.glob(f".draft-*-{name}")):
         _remove(draft)
 

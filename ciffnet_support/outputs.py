@@ -17,8 +17,16 @@ class StoredFolder(NamedTuple):
     key: bytes
     own_names: str  # A pattern for the entries that belong to the folder. Users may add others.
 
+    def owns(self, entry: Path) -> bool:
+        """Whether `entry` lies directly in a folder of this kind, and is one of that folder's own."""
+        if not re.fullmatch(self.own_names, entry.name):
+            return False
+        description = entry.parent / self.description
+        is_readable = os.access(description, os.R_OK) and description.is_file()
+        return is_readable and self.key in description.read_bytes()
 
-# A run's control is a run with a description of its own, so it needs no name here.
+
+# A run's control folder has its own run.json, so it is guarded as a run and need not be listed.
 _STORED = (
     StoredFolder("records", "manifest.json", b'"index_sha256"', r".*"),
     StoredFolder(
@@ -50,10 +58,10 @@ def guard_outputs(
     `inputs` are files and folders. Anywhere, None stands for a flag that was not given.
     """
     places = {flag: Path(path) for flag, path in {**(files or {}), **(folders or {})}.items() if path}
-    sources = [Path(path) for path in inputs if path]
+    input_paths = [Path(path) for path in inputs if path]
     for flag, path in places.items():
         noun = "folder" if flag in (folders or {}) else "file"
-        if fault := _wrong_kind(path, noun) or _harm(path, sources) or _unwritable(path):
+        if fault := _wrong_kind(path, noun) or _harm(path, input_paths) or _unwritable(path):
             raise InputError(f"{flag}: {path} {fault}. Name another {noun} to write.")
     stored = {flag: path.resolve() for flag, path in places.items() if not is_stream(path)}
     for (flag, path), (other_flag, other) in combinations(stored.items(), 2):
@@ -67,13 +75,26 @@ def _wrong_kind(path: Path, noun: str) -> str | None:
     return None
 
 
-def _harm(path: Path, sources: Iterable[Path]) -> str | None:
+def _harm(path: Path, inputs: Iterable[Path]) -> str | None:
     if owner := _owner(path):
         return f"lies among the files of {owner}"
-    for source in sources if path.is_file() else ():
-        for file in _files_under(source) if source.is_dir() else [source]:
-            if _same_file(path, file) and (file == source or _IMAGES.fullmatch(file.suffix) or _owner(file)):
-                return "is an input of this command" + ("" if file == path else f", as {file}")
+    if not path.is_file():
+        return None
+    for given in inputs:
+        if file := _read_as(path, given):
+            return (
+                "is an input of this command" if file == path else f"is an input of this command, as {file}"
+            )
+    return None
+
+
+def _read_as(path: Path, given: Path) -> Path | None:
+    """The name under which a command reads the file `path`, if its input `given` is or holds that file."""
+    if not given.is_dir():
+        return given if _same_file(path, given) else None
+    for file in _files_under(given):
+        if _same_file(path, file) and (_IMAGES.fullmatch(file.suffix) or _owner(file)):
+            return file
     return None
 
 
@@ -93,13 +114,7 @@ def _owner(path: Path) -> str | None:
     for place in path.resolve(), Path(os.path.abspath(path)):  # noqa: PTH100
         for entry in place, *place.parents:
             for stored in _STORED:
-                description = entry.parent / stored.description
-                if (
-                    re.fullmatch(stored.own_names, entry.name)
-                    and os.access(description, os.R_OK)
-                    and description.is_file()
-                    and stored.key in description.read_bytes()
-                ):
+                if stored.owns(entry):
                     return f"the {stored.kind} in {entry.parent}"
     return None
 
@@ -111,7 +126,8 @@ def _same_file(one: Path, other: Path) -> bool:
 def _files_under(root: Path) -> Iterator[Path]:
     seen = set()
     for folder, children, names in os.walk(root, followlinks=True):
-        if (real := Path(folder).resolve()) in seen:
+        real = Path(folder).resolve()
+        if real in seen:  # Links can form a loop.
             children.clear()
         else:
             seen.add(real)

@@ -59,14 +59,14 @@ def clock(seconds: float) -> str:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield `advance(n)`. A terminal gets a bar with the time left, and a log a line now and then."""
-    columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     started = logged = time.monotonic()
     done = 0
     bar = Progress(*columns, console=_err, transient=True)
     with bar if _err.is_terminal else nullcontext():
-        task = bar.add_task(label, total=total)
+        task = bar.add_task(title, total=total)
 
         def advance(count: int) -> None:
             nonlocal done, logged
@@ -75,6 +75,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
             now = time.monotonic()
             if not _err.is_terminal and now - logged > _LOG_EVERY_SECONDS and 0 < done < total:
                 logged = now
-                _err.print(f"{label}: {done}/{total}, {clock((now - started) * (total - done) / done)} left")
+                seconds_left = (now - started) * (total - done) / done
+                _err.print(f"{title}: {done}/{total}, {clock(seconds_left)} left")
 
         yield advance
