@@ -11,7 +11,7 @@ serialisable = keras.saving.register_keras_serializable(package="ciffnet")
 
 
 class Module(keras.layers.Layer):
-    """A layer that stores each constructor argument under its own name, which makes that its config."""
+    """A layer that stores each constructor argument under its own name, from which its config is made."""
 
     def get_config(self) -> dict[str, Any]:
         parameters = inspect.signature(type(self).__init__).parameters.values()

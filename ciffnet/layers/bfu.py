@@ -38,9 +38,9 @@ class BFU(Module):
         z = self.compare(ops.concatenate([a, b], axis=-1))
         if self.last:
             return z
-        return self.refine_a(ops.concatenate([a, z], axis=-1)), self.refine_b(
-            ops.concatenate([b, z], axis=-1)
-        )
+        refined_a = self.refine_a(ops.concatenate([a, z], axis=-1))
+        refined_b = self.refine_b(ops.concatenate([b, z], axis=-1))
+        return refined_a, refined_b
 
     def compute_output_shape(self, a_shape: Shape, b_shape: Shape) -> Shape:
         shape = (*a_shape[:-1], self.width)

@@ -22,7 +22,8 @@ class CBAM(SE):
         self.spatial.build((*input_shape[:-1], 2))
 
     def call(self, inputs: Tensor) -> Tensor:
-        mean, most = (self.excite(self.squeeze(pool(inputs, axis=(1, 2)))) for pool in (ops.mean, ops.max))
-        gated = inputs * ops.sigmoid(mean + most)[:, None, None]
+        from_mean = self._channel_logits(ops.mean(inputs, axis=(1, 2)))
+        from_maximum = self._channel_logits(ops.max(inputs, axis=(1, 2)))
+        gated = inputs * ops.sigmoid(from_mean + from_maximum)[:, None, None]
         summary = ops.stack([ops.mean(gated, axis=-1), ops.max(gated, axis=-1)], axis=-1)
         return gated * ops.sigmoid(self.spatial(summary))

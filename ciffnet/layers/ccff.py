@@ -41,6 +41,7 @@ class CCFF(Module):
 
     def call(self, primary: Tensor, context: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
         context = ops.where(ops.cast(present, "bool")[..., None], context, ops.zeros_like(context))
+        # Adding zeros repeats the primary for each slot, even if their number is unknown when tracing.
         beside_each = primary[:, None, :] + ops.zeros_like(context[..., :1])
         return self.cff(self.bff(beside_each, context), present)
 

@@ -10,7 +10,7 @@ class CFF(Module):
     """Contextual feature fusion (section III-C, figure 7): many vectors become one.
 
     Feature attention multiplies each vector by `sigmoid(dense(relu(dense(x))))`. Each result gets a learnt
-    score, and the output is their sum, weighted by the softmax of the scores.
+    logit, and the output is their sum, weighted by the softmax of the logits.
 
     Args:
         reduction: How many times narrower feature attention's hidden layer is than the vectors.
@@ -42,9 +42,10 @@ class CFF(Module):
         present = ops.cast(present, "bool")
         features = ops.where(present[..., None], features, ops.zeros_like(features))
         attended = features * self.gate(self.squeeze(features))
-        scores = ops.cast(self.score(attended)[..., 0], "float32")  # -1e30 does not fit in float16
-        scores = ops.where(present, scores, -1e30)
-        raised = ops.exp(scores - ops.stop_gradient(ops.max(scores, axis=1, keepdims=True)))
+        logits = ops.cast(self.score(attended)[..., 0], "float32")  # -1e30 does not fit in float16
+        logits = ops.where(present, logits, -1e30)
+        # A softmax over the slots. With none present it is uniform, so the mask is applied once more.
+        raised = ops.exp(logits - ops.stop_gradient(ops.max(logits, axis=1, keepdims=True)))
         weights = raised / ops.sum(raised, axis=1, keepdims=True) * ops.cast(present, "float32")
         weights = ops.cast(weights, self.compute_dtype)
         return ops.sum(attended * weights[..., None], axis=1), weights

@@ -29,12 +29,14 @@ class Contrast(Module):
     def adapt(self, features: np.ndarray, patient: np.ndarray) -> None:
         """Take the usual distance, and how it varies, from `features` of shape `(samples, width)`."""
         order = np.argsort(patient, kind="stable")
-        patients = (features[own] for own in np.split(order, np.flatnonzero(np.diff(patient[order])) + 1))
-        distances = [
-            np.abs(own - own.mean(axis=0)).mean(axis=1) * np.sqrt(len(own) / (len(own) - 1))
-            for own in patients
-            if len(own) > 1
-        ]
+        starts = np.flatnonzero(np.diff(patient[order])) + 1
+        distances = []
+        for rows in np.split(order, starts):
+            if len(rows) > 1:
+                own = features[rows]
+                # This mean includes the lesion itself. The factor makes the result equal that of `call`.
+                factor = np.sqrt(len(own) / (len(own) - 1))
+                distances.append(np.abs(own - own.mean(axis=0)).mean(axis=1) * factor)
         if distances:
             self.usual.assign(np.concatenate(distances).mean())
             self.deviation.assign(max(np.concatenate(distances).std(), 1e-3))
@@ -44,7 +46,8 @@ class Contrast(Module):
         count = ops.sum(present, axis=1, keepdims=True)
         mean = ops.einsum("bs,bsw->bw", present, context) / ops.maximum(count, 1)
         distances = ops.abs(primary - mean) * ops.sqrt(count / (count + 1))
-        each = ops.subtract(distances, self.usual) * ops.minimum(count, 1)
+        has_siblings = ops.minimum(count, 1)
+        each = ops.subtract(distances, self.usual) * has_siblings
         return each, ops.divide(ops.mean(each, axis=1, keepdims=True), self.deviation)
 
     def compute_output_shape(self, primary_shape: Shape) -> tuple[Shape, Shape]:

@@ -31,9 +31,12 @@ class InputScaling(Module):
         self.bgr = bgr
 
     def call(self, inputs: Tensor) -> Tensor:
-        scale, offset = (ops.array(list(values), self.compute_dtype) for values in (self.scale, self.offset))
+        scale = ops.array(list(self.scale), self.compute_dtype)
+        offset = ops.array(list(self.offset), self.compute_dtype)
         pixels = ops.cast(inputs, self.compute_dtype)
-        return (ops.flip(pixels, axis=-1) if self.bgr else pixels) * scale + offset
+        if self.bgr:
+            pixels = ops.flip(pixels, axis=-1)
+        return pixels * scale + offset
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

@@ -5,6 +5,11 @@ from keras import ops
 from ciffnet.layers.base import Module, Shape, Tensor, serialisable
 
 
+def tokens_as_map(tokens: Tensor, side: int) -> Tensor:
+    """The last `side * side` tokens are the patches, row by row."""
+    return ops.reshape(tokens[:, -(side**2) :], (-1, side, side, tokens.shape[-1]))
+
+
 @serialisable
 class PatchGrid(Module):
     """Lay a vision transformer's patch tokens out as a feature map, without the class and register tokens.
@@ -25,7 +30,7 @@ class PatchGrid(Module):
         self.side = side
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.reshape(inputs[:, -(self.side**2) :], (-1, self.side, self.side, inputs.shape[-1]))
+        return tokens_as_map(inputs, self.side)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape[0], self.side, self.side, input_shape[-1]

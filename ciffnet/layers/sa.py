@@ -42,10 +42,12 @@ class SA(Module):
         _, rows, columns, filters = ops.shape(areas)
         tokens = ops.cast(ops.reshape(areas, (-1, rows * columns, filters)), "float32")
         query, key, value = ops.split(tokens, 3, axis=-1)
-        scores = ops.matmul(query * self.width**-0.5, ops.swapaxes(key, 1, 2))
-        attention = ops.softmax(scores) if scores.shape[-1] != 1 else ops.ones_like(scores)
+        logits = ops.matmul(query * self.width**-0.5, ops.swapaxes(key, 1, 2))
+        # The softmax of a single token is 1, and Keras would warn about computing it.
+        attention = ops.softmax(logits) if logits.shape[-1] != 1 else ops.ones_like(logits)
         return ops.cast(ops.matmul(attention, value), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         _, rows, columns, _ = self.project.compute_output_shape(input_shape)
-        return input_shape[0], rows and columns and rows * columns, self.width
+        areas = None if rows is None or columns is None else rows * columns
+        return input_shape[0], areas, self.width

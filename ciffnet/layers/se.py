@@ -30,7 +30,11 @@ class SE(Module):
         self.excite = self.dense("excite", hidden, input_shape[-1])
 
     def call(self, inputs: Tensor) -> Tensor:
-        return inputs * ops.sigmoid(self.excite(self.squeeze(ops.mean(inputs, axis=(1, 2)))))[:, None, None]
+        gate = ops.sigmoid(self._channel_logits(ops.mean(inputs, axis=(1, 2))))
+        return inputs * gate[:, None, None]
+
+    def _channel_logits(self, pooled: Tensor) -> Tensor:
+        return self.excite(self.squeeze(pooled))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

@@ -26,12 +26,16 @@ class Standardise(Module):
         """Take the statistics of `features`, of shape `(samples, features)`.
 
         No deviation is taken to be under `floor` times the mean one, so that a channel which is all but dead
-        in training cannot explode on a new image. A feature that never varies is scaled by its size.
+        in training cannot explode on a new image. With a `floor` of 0, a feature that never varies is
+        scaled by its size instead.
         """
         deviation = features.std(axis=0, dtype=np.float64)
-        least = max(floor * deviation.mean(), 1e-6) if floor else (deviation == 0) * (1 + np.abs(features[0]))
+        if floor:
+            deviation = np.maximum(deviation, max(floor * deviation.mean(), 1e-6))
+        else:
+            deviation = np.where(deviation == 0, 1 + np.abs(features[0]), deviation)
         self.mean.assign(features.mean(axis=0, dtype=np.float64).astype(np.float32))
-        self.deviation.assign(np.maximum(deviation, least).astype(np.float32))
+        self.deviation.assign(deviation.astype(np.float32))
 
     def call(self, inputs: Tensor) -> Tensor:
         return ops.divide(ops.subtract(inputs, self.mean), self.deviation)

@@ -5,8 +5,15 @@ from typing import Any
 from keras import ops
 
 from ciffnet.layers.base import Module, Shape, Tensor, serialisable
+from ciffnet.layers.patch_grid import tokens_as_map
 
 STATISTICS = ("class", "mean", "centre", "spread")
+
+
+def _middle_half(length: int) -> slice:
+    """Leave out a quarter at each end, rounded to the nearest place, and down on a tie."""
+    margin = math.ceil(length / 4 - 0.5)
+    return slice(margin, length - margin)
 
 
 @serialisable
@@ -27,7 +34,7 @@ class Summarise(Module):
 
     def __init__(self, statistics: Sequence[str] = STATISTICS, side: int = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not set(statistics) - {"class"} or set(statistics) - set(STATISTICS):
+        if set(statistics) <= {"class"} or not set(statistics) <= set(STATISTICS):
             raise ValueError(f"Summarise needs statistics among {STATISTICS}, and not the first alone.")
         self.statistics = tuple(statistics)
         self.side = side
@@ -35,12 +42,12 @@ class Summarise(Module):
     def as_map(self, inputs: Tensor) -> Tensor:
         if len(inputs.shape) == 4:
             return inputs
-        return ops.reshape(inputs[:, -(self.side**2) :], (-1, self.side, self.side, inputs.shape[-1]))
+        return tokens_as_map(inputs, self.side)
 
     def call(self, inputs: Tensor) -> Tensor:
         inputs = ops.cast(inputs, "float32")
         maps = self.as_map(inputs)
-        rows, columns = (slice(math.ceil(n / 4 - 0.5), n - math.ceil(n / 4 - 0.5)) for n in maps.shape[1:3])
+        rows, columns = _middle_half(maps.shape[1]), _middle_half(maps.shape[2])
         pool = {
             "class": lambda: inputs[:, 0],
             "mean": lambda: ops.mean(maps, axis=(1, 2)),

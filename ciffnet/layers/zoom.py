@@ -17,18 +17,22 @@ class Zoom(Module):
     """
 
     def call(self, images: Tensor, activation: Tensor) -> Tensor:
-        side, size = activation.shape[1], images.shape[1]
+        side = activation.shape[1]
+        size = images.shape[1]
         ordered = ops.sort(ops.reshape(activation, (-1, side * side)), axis=1)
         median = (ordered[:, side * side // 2] + ordered[:, (side * side - 1) // 2]) / 2
         distance = ops.abs(activation - median[:, None, None])
         inside = distance >= ops.max(distance, axis=(1, 2), keepdims=True) / 2
-        rows, columns = (self._sampling(ops.any(inside, axis=other), size) for other in (2, 1))
+        rows = self._sampling(ops.any(inside, axis=2), size)
+        columns = self._sampling(ops.any(inside, axis=1), size)
         return ops.einsum("bywc,bxw->byxc", ops.einsum("byh,bhwc->bywc", rows, images), columns)
 
     def _sampling(self, inside: Tensor, size: int) -> Tensor:
         """Along one axis, each old pixel's bilinear weight in each new one."""
         side = inside.shape[1]
-        cells, pixels = ops.arange(side, dtype=self.compute_dtype), ops.arange(size, dtype=self.compute_dtype)
+        cells = ops.arange(side, dtype=self.compute_dtype)
+        pixels = ops.arange(size, dtype=self.compute_dtype)
+        # These are the box's edges, as shares of the image's side.
         low = ops.min(ops.where(inside, cells, side), axis=1, keepdims=True) / side
         high = ops.max(ops.where(inside, cells + 1, 0), axis=1, keepdims=True) / side
         margin = _MARGIN / 2 * (high - low)
