@@ -1,12 +1,15 @@
 """The `baselines` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from ciffnet_support.errors import InputError, counted
 from ciffnet_support.terminal import say, show_table
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def baselines(
@@ -37,12 +40,7 @@ def baselines(
         frame = ph2_tables.ph2_baselines(
             ph2, out, backbone=backbone, depths=depths, repeats=repeats, seed=seed
         )
-        for table in ph2_tables.as_tables(frame):
-            show_table(*table)
-        if collapsed := int(frame["collapsed_fits"].sum()):
-            fits = counted(collapsed, "fit")
-            say(f"MIL-RL collapsed to w = 0 in {fits}, and used the best hyperplane it met.")
-        say(f"The tables, what their protocols mean, and a picture of the regions are in {out}.")
+        _show_ph2(frame, out)
         return
     if repeats is not None:
         raise InputError("--repeats goes with --ph2 alone: runs and records have fixed folds. Leave it out.")
@@ -54,3 +52,13 @@ def baselines(
     else:
         aucs = {name: fold_aucs(frame) for name, frame in found.items()}
         show_table(*auc_table(aucs), "Out-of-fold AUC")
+
+
+def _show_ph2(results: "pd.DataFrame", out: Path) -> None:
+    from ciffnet.baselines import ph2_tables
+
+    for table in ph2_tables.as_tables(results):
+        show_table(*table)
+    if collapsed := int(results["collapsed_fits"].sum()):
+        say(f"MIL-RL collapsed to w = 0 in {counted(collapsed, 'fit')}, and used the best hyperplane it met.")
+    say(f"The tables, what their protocols mean, and a picture of the regions are in {out}.")

@@ -10,7 +10,7 @@ from ciffnet.cli.baselines import baselines
 from ciffnet.cli.evaluate import evaluate
 from ciffnet.cli.export import export
 from ciffnet.cli.predict import predict
-from ciffnet.cli.train import train as train_command
+from ciffnet.cli.train import train
 from ciffnet_support.program import make_app
 from ciffnet_support.terminal import brief, say
 from tfrecords_tools.command import prepare
@@ -35,24 +35,26 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
     for name, patients, seed in ("train", 300, 0), ("test", 10, 1):
         if not (out / name / "table.csv").exists():
             synthetic.generate(out / name, patients, seed=seed, prefix=f"SYNTHETIC_{name.upper()}")
-    train, test = (
-        ["--images", out / n / "images", "--table", out / n / "table.csv"] for n in ("train", "test")
-    )
+    app = make_app(prepare, train, baselines, predict, export, evaluate)
+    for arguments in _steps(out):
+        say(f"\n$ ciffnet {shlex.join(arguments)}")
+        with brief():
+            app(arguments, standalone_mode=False)
+    say(f"\n{_SYNTHETIC}\nOpen {out / 'report.html'} in a browser.")
+
+
+def _steps(out: Path) -> list[list[str]]:
+    """The arguments of each command that the demo runs."""
+    train_inputs = ["--images", out / "train/images", "--table", out / "train/table.csv"]
+    test_inputs = ["--images", out / "test/images", "--table", out / "test/table.csv"]
     run = ["--run", out / "run"]
     recipe = ["--backbone", "tiny", "--epochs", "6,14,1", "--set", "width=64"]
     steps = [
-        ["prepare", *train, "--out", out / "records", "--size", 32, "--folds", 2],
+        ["prepare", *train_inputs, "--out", out / "records", "--size", 32, "--folds", 2],
         ["train", "--records", out / "records", *run, *recipe, "--controls"],
         ["baselines", *run],
-        ["predict", *run, *test, "--out", out / "submission.csv", "--report", out / "patient.html"],
+        ["predict", *run, *test_inputs, "--out", out / "submission.csv", "--report", out / "patient.html"],
         ["export", *run, "--fold", "all", "--out", out / "saved_model"],
         ["evaluate", *run, "--report", out / "report.html"],
     ]
-    for step in steps:
-        arguments = list(map(str, step))
-        say(f"\n$ ciffnet {shlex.join(arguments)}")
-        with brief():
-            make_app(prepare, train_command, baselines, predict, export, evaluate)(
-                arguments, standalone_mode=False
-            )
-    say(f"\n{_SYNTHETIC}\nOpen {out / 'report.html'} in a browser.")
+    return [list(map(str, step)) for step in steps]

@@ -33,8 +33,13 @@ def reading(
     diagnosis: list[str] | None,
     allow_missing: bool,
 ) -> dict[str, Any]:
-    """These flags as the functions' keywords."""
+    """The flags on how to read files of scores, as the keywords of `evaluate`, `compare` and `blend`."""
     from tfrecords_tools.table import parse_columns, parse_diagnoses
 
-    mappings = {"columns": parse_columns(column or []), "diagnoses": parse_diagnoses(diagnosis or [])}
-    return {"table": table or [], "positive": positive, "allow_missing": allow_missing, **mappings}
+    return {
+        "table": table or [],
+        "positive": positive,
+        "allow_missing": allow_missing,
+        "columns": parse_columns(column or []),
+        "diagnoses": parse_diagnoses(diagnosis or []),
+    }

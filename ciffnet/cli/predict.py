@@ -66,6 +66,6 @@ def predict(
         precision=precision,
     )
     page = f", and one patient's page to {report}" if report else ""
-    # Where a file went to standard output, nothing else may.
+    # If a file went to standard output, this message must not be mixed into it.
     tell = note if any(is_stream(path) for path in (out, report, features_out) if path) else say
     tell(f"Wrote {counted(len(scores), 'score')} to {out}{page}.")

@@ -61,13 +61,23 @@ def train(
     from ciffnet.reporting.tables import show_run
     from ciffnet.training import job
 
-    flags = {"backbone": backbone, "weights": weights, "size": size, "batch_size": batch_size, "seed": seed}
-    flags["architecture"] = architecture
-    chosen = parse_settings([*(settings or []), *([f"epochs={epochs}"] if epochs is not None else [])])
-    chosen |= {
-        k: v for k, v in (flags | {"shared_extractor": shared_extractor or None}).items() if v is not None
+    pairs = list(settings or [])
+    if epochs is not None:
+        pairs.append(f"epochs={epochs}")
+    chosen = parse_settings(pairs)
+    flags = {
+        "backbone": backbone,
+        "weights": weights,
+        "size": size,
+        "batch_size": batch_size,
+        "seed": seed,
+        "architecture": architecture,
     }
-    Config().updated(chosen)  # a bad key is named here, before it can be taken for an argument
+    chosen |= {name: value for name, value in flags.items() if value is not None}
+    if shared_extractor:
+        chosen["shared_extractor"] = True
+    # Check the settings first, or an unknown one such as `run` would be passed below as an argument.
+    Config().updated(chosen)
     trained = job.train(
         records,
         run,
