@@ -10,6 +10,7 @@ PROGRAM = """
 import signal, sys, threading, weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from ciffnet_support import stopping
 from ciffnet_support.atomic import atomic_write
 from ciffnet_support.errors import InputError
 from ciffnet_support.program import run_command
@@ -35,10 +36,12 @@ def swallowed_near_the_end():
     del doomed
 
 def swallowed():
+    stopping.GRACE_SECONDS = 0.5  # This case and the next hang until the timer ends them.
     swallowed_near_the_end()
     threading.Event().wait()
 
 def lock_left_held():
+    stopping.GRACE_SECONDS = 0.5
     lock = threading.Lock()
     lock.acquire()
     with ThreadPoolExecutor(1) as pool:
