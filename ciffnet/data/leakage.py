@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ciffnet_support.errors import counted
+from tfrecords_tools.names import image_key
 from tfrecords_tools.near_duplicates import copies_between
 from tfrecords_tools.records import Records
-from tfrecords_tools.table import image_key
 
 # An image that has several things in common is counted under the first of these.
 CONTENT, NAME, PICTURE, LESION, PATIENT, SIBLING = REASONS = (
@@ -51,7 +51,8 @@ def tally(reasons: np.ndarray) -> str:
 @lru_cache(maxsize=8)  # Every fold asks, and the answer takes a pass over all the pictures.
 def between(known: Records, other: Records) -> Overlap:
     """Compare two record sets by content, name, picture, lesion and patient."""
-    return by_ids(known.rows, other.rows, None if known.manifest.features else copies_between(known, other))
+    has_pictures = known.manifest.size > 0
+    return by_ids(known.rows, other.rows, copies_between(known, other) if has_pictures else None)
 
 
 def with_itself(records: Records) -> Overlap:
@@ -100,7 +101,8 @@ def _namesakes(known: pd.DataFrame, other: pd.DataFrame, copies: np.ndarray) -> 
     telling = [stem.mask(stem.duplicated(keep=False) | stem.str.fullmatch(_SERIAL), "") for stem in stems]
     pairs = np.unique(np.concatenate([_equal(*keys), _equal(*telling)]), axis=0)
     serial = keys[1].str.fullmatch(_SERIAL).to_numpy(bool)[pairs[:, 1]]
-    confirmed = np.isin(pairs[serial] @ [len(other), 1], copies @ [len(other), 1])
+    as_one_number = [len(other), 1]  # `isin` compares numbers, and not pairs.
+    confirmed = np.isin(pairs[serial] @ as_one_number, copies @ as_one_number)
     if 2 * confirmed.sum() >= len(confirmed):
         return pairs, []
     example = other["image_name"].iloc[pairs[serial][~confirmed][0, 1]]

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader
 from ciffnet import __version__
 from ciffnet.evaluation.metrics import shown
 from ciffnet.evaluation.operating_point import calibration_at
+from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.writing import write_saved_model
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runtime import engines
@@ -48,22 +49,15 @@ def export(
             model.save(draft)
         return path
     guard_outputs(folders={"--out": path})
-    chosen, known = opened.trained(fold, phase), opened.description.records
+    chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)
-    summaries = {k: opened.summary(k, last) or {} for k, last in chosen.items()}
-    description = {
-        "format_version": FORMAT_VERSION,
-        **known.model_dump(include={"size", "geometry", "positive"}),
-        **({"features": known.features} if known.features else {}),
-        "context": opened.config.context if opened.uses_context(chosen) else 0,
-        "folds": opened.describe(chosen),
-        "calibration": calibration._asdict() if calibration else None,
-    }
+    description = _describe(opened, chosen, calibration)
     stored = _stored_description(path)
     if isinstance(stored, dict) and stored.get("format_version") == 1 and not (sensitivity or prevalence):
         stored |= {key: description[key] for key in ("format_version", "calibration")}
         note(f"{path} is an export that gives no risks. For one that does, choose another --out.")
-    if repair := stored == description:
+    repair = stored == description
+    if repair:
         lost = [part for part in _PARTS if not any(file.stat().st_size for file in path.glob(part))]
         if not lost:
             note(f"{path} already holds this model.")
@@ -77,7 +71,7 @@ def export(
         write_saved_model(opened, chosen, calibration, draft)
         write_json(draft / DESCRIPTION, description)
         if not ((path / CARD).is_file() and (path / CARD).stat().st_size):  # Its owner may have added to it.
-            write_text(draft / CARD, _card(opened, chosen, summaries, description))
+            write_text(draft / CARD, _card(opened, chosen, description))
     return path
 
 
@@ -100,6 +94,18 @@ def load(
     return compose(load_networks(opened, chosen), calibration)
 
 
+def _describe(run: Run, chosen: Mapping[int, int], calibration: Calibration | None) -> dict[str, Any]:
+    known = run.description.records
+    return {
+        "format_version": FORMAT_VERSION,
+        **known.model_dump(include={"size", "geometry", "positive"}),
+        **({"features": known.features} if known.features else {}),
+        "context": run.config.context if run.uses_context(chosen) else 0,
+        "folds": run.describe(chosen),
+        "calibration": calibration._asdict() if calibration else None,
+    }
+
+
 def _stored_description(path: Path) -> Any:
     file = path / DESCRIPTION
     try:
@@ -110,7 +116,8 @@ def _stored_description(path: Path) -> Any:
         ) from None
 
 
-def _card(run: Run, chosen: Mapping[int, int], summaries: Mapping[int, Any], facts: Mapping[str, Any]) -> str:
+def _card(run: Run, chosen: Mapping[int, int], facts: Mapping[str, Any]) -> str:
+    summaries = {fold: run.summary(fold, phase) or {} for fold, phase in chosen.items()}
     templates = Environment(loader=PackageLoader("ciffnet.inference", "."), keep_trailing_newline=True)
     return templates.get_template("model_card.md.j2").render(
         facts,

@@ -74,13 +74,13 @@ def _input_side(spec: BackboneSpec) -> int:
     return max(round(spec.size / stride), 1) * stride
 
 
-def _copy_resampled(source: keras.Model, target: keras.Model) -> None:
+def _copy_resampled(original: keras.Model, resized: keras.Model) -> None:
     """Copy a ViT's weights to one of another size, as in section 3.2 of its paper (arXiv:2010.11929).
 
     The patches' position embeddings are resized as an image is, and those of the class tokens are kept.
     """
-    old, new = (np.floor_divide(model.image_shape[:2], model.patch_size) for model in (source, target))
-    for stored, variable in zip(source.weights, target.weights, strict=True):
+    old, new = (np.floor_divide(model.image_shape[:2], model.patch_size) for model in (original, resized))
+    for stored, variable in zip(original.weights, resized.weights, strict=True):
         value = stored.numpy()
         if value.shape != tuple(variable.shape):
             leading, patches = np.split(value.reshape(-1, value.shape[-1]), [-old.prod()])

@@ -26,12 +26,13 @@ def starting_config(parent: Run) -> Config:
 def choose_starts(
     run: Run, parent: Run, records: Records, folds: Sequence[int]
 ) -> dict[int, tuple[int, int]]:
-    """For each fold, a fold and phase of `parent` whose model saw none of its held-out patients."""
+    """For each fold yet to begin, a fold and phase of `parent` that saw none of its held-out patients."""
     seen, trained, starts = Seen(parent, records), parent.trained(), {}
     for gap in seen.gaps:
         note(gap)
     for fold in folds:
         held_out = records.rows["fold"].to_numpy() == fold
+        # The folds that have trained furthest come first, and among them the one with this fold's number.
         order = sorted(trained, key=lambda k: (-trained[k], (k - fold) % len(parent.folds)))
         faults = {k: [how for rows, how in seen.by([k]) if rows[held_out].any()] for k in order}
         if all(faults.values()):
@@ -43,14 +44,15 @@ def choose_starts(
                 f"patients that it knows out of the table, or give them the folds in "
                 f"{parent.path / 'images.csv'}. They are: {patients}."
             )
-        starts[fold] = next((k, trained[k]) for k in order if not faults[k])
-        if run.start(fold).exists() and any(run.fold(fold).glob("phase*")):
-            stored, asked = weights.load(run.start(fold)), _weights_of(parent, *starts.pop(fold))
-            if weights.digest(stored) != weights.digest(asked):
-                raise InputError(
-                    f"{run.path} started from other weights than those of {parent.path}. Leave --fine-tune "
-                    "out to go on with it, or choose a new --run."
-                )
+        start = next((k, trained[k]) for k in order if not faults[k])
+        has_begun = run.start(fold).exists() and any(run.fold(fold).glob("phase*"))
+        if not has_begun:
+            starts[fold] = start
+        elif weights.digest(weights.load(run.start(fold))) != weights.digest(_weights_of(parent, *start)):
+            raise InputError(
+                f"{run.path} started from other weights than those of {parent.path}. Leave --fine-tune "
+                "out to go on with it, or choose a new --run."
+            )
     return starts
 
 
@@ -66,7 +68,6 @@ def _weights_of(run: Run, fold: int, phases: int) -> weights.Arrays:
     for phase in range(1, phases + 1):
         later = weights.load(run.phase(fold, phase) / folder.WEIGHTS)
         replaced = set(map(weights.group_of, later))
-        arrays = {
-            name: array for name, array in arrays.items() if weights.group_of(name) not in replaced
-        } | later
+        kept = {name: array for name, array in arrays.items() if weights.group_of(name) not in replaced}
+        arrays = kept | later
     return arrays

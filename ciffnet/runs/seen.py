@@ -30,10 +30,12 @@ class Seen:
                 "patient ids are checked against its training images. A renamed copy would not be noticed."
             )
         self._others: list[tuple[str, leakage.Overlap, np.ndarray]] = []
-        for kind, notes in ("--extra", known.extras), ("earlier run's", known.ancestors):
+        for kind, where, notes in (
+            ("--extra", "its --extra", known.extras),
+            ("earlier run's", "the run that it fine-tunes", known.ancestors),
+        ):
             for noted in notes:
                 if other := self._still_there(noted):
-                    where = "its --extra" if kind == "--extra" else "the run that it fine-tunes"
                     self._others.append((where, leakage.between(other, inputs), np.arange(len(other))))
                 else:
                     self.gaps.append(

@@ -96,7 +96,7 @@ class BackbonePass(ABC):
         def function(x: Tensor, *weights: Tensor) -> tuple[list[Tensor], Values]:
             values = mode.values | dict(zip(learnt, weights, strict=True))
             with GivenValues([self.variables[n] for n in own], [values[n] for n in own]) as scope:
-                results = run_nodes(block, {block.source: x, **summaries}, mode.training, masks)
+                results = run_nodes(block, {block.input: x, **summaries}, mode.training, masks)
             return results, {own[n]: value for n, value in scope.changes().items()}
 
         return function, [mode.values[n] for n in learnt]
@@ -137,7 +137,7 @@ def run_alone(node: Node, x: Tensor) -> Tensor:
     """An operation with one input, as in training but with no lasting effect, for an engine to trace."""
     block = Block(node.inputs[0], [node], node.outputs[0])
     with keras.StatelessScope():
-        return run_nodes(block, {block.source: x}, True, {})[0]
+        return run_nodes(block, {block.input: x}, True, {})[0]
 
 
 def _drops_whole_images(layer: Any) -> bool:

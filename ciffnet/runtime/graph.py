@@ -37,12 +37,12 @@ class Node(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Nodes that need only `source` from what came before them, and pass only `result` on.
+    """Nodes that need only `input` from what came before them, and pass only `result` on.
 
     The small `summaries` of a backbone's depths go round the later blocks, to the last one.
     """
 
-    source: Slot
+    input: Slot
     nodes: list[Node]
     result: Slot
 
@@ -58,10 +58,10 @@ class Block(NamedTuple):
 
 def flatten(model: keras.Model) -> Block:
     """The operations of a model from one tensor to one tensor, with those of its nested models."""
-    source = Slot(tuple(model.inputs[0].shape[1:]))
+    entry = Slot(tuple(model.inputs[0].shape[1:]))
     nodes: list[Node] = []
-    [result] = _expand(model, [source], nodes)
-    return Block(source, _summaries_first(nodes), result)
+    [result] = _expand(model, [entry], nodes)
+    return Block(entry, _summaries_first(nodes), result)
 
 
 def _summaries_first(nodes: list[Node]) -> list[Node]:
@@ -70,7 +70,7 @@ def _summaries_first(nodes: list[Node]) -> list[Node]:
     early = {id(node) for node in nodes if isinstance(node.operation, Summarise)}
     norms = [maker[node.inputs[0]] for node in nodes if id(node) in early]
     early |= {id(node) for node in norms if isinstance(node.operation, keras.layers.LayerNormalization)}
-    place: dict[int, float] = {}
+    place: dict[int, float] = {}  # A quarter of a place sorts a node between its input's maker and the next.
     for n, node in enumerate(nodes):
         place[id(node)] = place[id(maker[node.inputs[0]])] + 0.25 if id(node) in early else n
     return sorted(nodes, key=lambda node: place[id(node)])
@@ -97,12 +97,14 @@ def _expand(model: keras.Model, inputs: Sequence[Slot], nodes: list[Node]) -> li
 def cut(whole: Block) -> list[Block]:
     """Cut where a single tensor is alive, and is small beside what the block has made on the way to it."""
     last_use = {slot: n for n, node in enumerate(whole.nodes) for slot in node.inputs}
-    last_use |= dict.fromkeys(whole.summaries, 0)
-    blocks, source, alive, start, made = [], whole.source, {whole.source}, 0, 0
+    last_use |= dict.fromkeys(whole.summaries, 0)  # They go round the later blocks, so they prevent no cut.
+    blocks: list[Block] = []
+    entry, start, made = whole.input, 0, 0  # of the block in hand: its input, its first node, its values
+    alive = {whole.input}
     for n, node in enumerate(whole.nodes[:-1]):
         alive = {slot for slot in (*alive, *node.outputs) if last_use.get(slot, 0) > n}
         made += sum(slot.size for slot in node.outputs)
         if len(alive) == 1 and made >= _BLOCK_RATIO * (result := next(iter(alive))).size:
-            blocks.append(Block(source, whole.nodes[start : n + 1], result))
-            source, start, made = result, n + 1, 0
-    return [*blocks, Block(source, whole.nodes[start:], whole.result)]
+            blocks.append(Block(entry, whole.nodes[start : n + 1], result))
+            entry, start, made = result, n + 1, 0
+    return [*blocks, Block(entry, whole.nodes[start:], whole.result)]

@@ -36,16 +36,17 @@ class Footprint:
 
     def __init__(self, backbone: BackbonePass, value_bytes: int) -> None:
         self.backbone, blocks = backbone, backbone.blocks
-        self.image = 4 * blocks[0].source.size
-        self.sources = value_bytes * np.array([block.source.size for block in blocks])
+        self.image = 4 * blocks[0].input.size
+        self.inputs = value_bytes * np.array([block.input.size for block in blocks])
         self.kept = value_bytes * np.array([sum(map(backbone.kept_values, block.nodes)) for block in blocks])
         # The gradients that go into and come out of the block's largest operation.
         self.passing = 2 * value_bytes * np.array([block.largest for block in blocks])
 
     def per_image(self, recomputed: int) -> float:
         """The most that is held at once, which is while the gradient passes through some block."""
-        held = np.where(np.arange(len(self.kept)) < recomputed, self.sources, self.kept)
-        return float((held.cumsum() - held + self.sources + self.kept + self.passing).max())
+        held = np.where(np.arange(len(self.kept)) < recomputed, self.inputs, self.kept)
+        by_earlier_blocks = held.cumsum() - held
+        return float((by_earlier_blocks + self.inputs + self.kept + self.passing).max())
 
     def peak_gb(self, load: Load, plan: Plan) -> float:
         at_once = sum(math.ceil(images / plan.chunks) for images in load.passes)
@@ -74,9 +75,12 @@ def made_values(model: keras.Model) -> int:
 def _by_speed(blocks: int, images: int, learns_statistics: bool) -> Iterator[Plan]:
     # While BatchNorm learns, chunks change its batch, so blocks are recomputed first and within chunks too.
     # Where it does not, chunks are as exact and cost as much, and their peak is more predictable.
-    yield from (Plan(recomputed) for recomputed in range(blocks + 1 if learns_statistics else 1))
-    for recomputed in (blocks,) if learns_statistics else (0, blocks):
-        yield from (Plan(recomputed, chunks) for chunks in range(2, images + 1))
+    if learns_statistics:
+        yield from (Plan(recomputed) for recomputed in range(blocks + 1))
+    else:
+        yield Plan()
+        yield from (Plan(0, chunks) for chunks in range(2, images + 1))
+    yield from (Plan(blocks, chunks) for chunks in range(2, images + 1))
 
 
 def _describe(plan: Plan, backbone: BackbonePass, images: int) -> str:

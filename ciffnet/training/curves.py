@@ -18,15 +18,14 @@ def plot_history(
     elif history and "val_auc" not in history[0]:
         panels = {"Loss": {"loss": "training", "val_loss": f"1 − Dice, {validation}"}}
     panels["Learning rate"] = {"learning_rate": ""}
+    epochs = [logs["epoch"] for logs in history]
     figure = Figure(figsize=(3.6 * len(panels), 3.2))
     figure.subplots_adjust(left=0.1, right=0.98, top=0.82, bottom=0.16, wspace=0.35)
     figure.suptitle(f"{title}: epoch {chosen} is kept")
     for axes, (name, series) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for key, label in series.items():
             colour = "C1" if key.startswith("val") else "C0"
-            axes.plot(
-                [h["epoch"] for h in history], [h[key] for h in history], ".-", color=colour, label=label
-            )
+            axes.plot(epochs, [logs[key] for logs in history], ".-", color=colour, label=label)
         axes.axvline(chosen, color="grey", linestyle=":")
         axes.set(title=name, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -1,4 +1,4 @@
-"""The epochs of one stage: schedule, choice of epoch, and a checkpoint from which they resume exactly."""
+"""The epochs of one stage: the choice of epoch, and a checkpoint from which they resume exactly."""
 
 import json
 import math
@@ -13,12 +13,12 @@ import numpy as np
 
 from ciffnet.models.network import is_backbone
 from ciffnet.runs import weights
+from ciffnet.training.schedule import Schedule
 from ciffnet.training.tasks import Task
 from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.terminal import clock, note
 
 History = list[dict[str, Any]]
-_PLATEAU_STATE = ("best", "wait", "cooldown_counter")
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
@@ -45,9 +45,7 @@ class Loop:
         self.trained = weights.named(task.network.trained_parts)
         self.history: History = []
         self.best: weights.Arrays = {}
-        self.plateau = keras.callbacks.ReduceLROnPlateau(
-            "val_loss" if validate else "loss", config.plateau_factor, config.plateau_patience, mode="min"
-        )
+        self.schedule = Schedule(config, self.phase, "val_loss" if validate else "loss")
 
     @property
     def chosen_epoch(self) -> int:
@@ -58,7 +56,6 @@ class Loop:
     def run(self, model: keras.Model, callbacks: Sequence[keras.callbacks.Callback] = ()) -> History:
         """Callbacks find the weights, the optimiser and `stop_training` on `model`, as they do in `fit`."""
         self.model, model.stop_training = model, False
-        self.plateau.set_model(model)
         if self.checkpoint.exists():
             self._resume()
         else:
@@ -79,8 +76,7 @@ class Loop:
             if (self.validate or self.step.averages) and self.chosen_epoch == epoch + 1:
                 self.best = weights.snapshot(self.trained | self.step.averages)
             logs = {name: value for name, value in logs.items() if name != "epoch"}  # Keras passes it apart.
-            if self.task.config.schedule == "plateau":
-                self.plateau.on_epoch_end(epoch, dict(logs))
+            self.schedule.end_epoch(epoch, logs)
             self._save()
             hooks.on_epoch_end(epoch, logs)
         hooks.on_train_end()
@@ -94,11 +90,11 @@ class Loop:
         self.model.optimizer = self.step.optimizer
         # Under JAX, Keras calls this whenever a callback reaches for its model.
         self.model.jax_state_sync = self.step.settle
-        self.plateau.on_train_begin()
+        self.schedule.begin(self.model)
 
     def _epoch(self, epoch: int, batches: list[Any], hooks: Any) -> dict[str, Any]:
         started, label = time.monotonic(), f"{self.label} epoch {epoch + 1}/{self.epochs}"
-        rates = self._cosine(epoch, len(batches)) if self.task.config.schedule == "cosine" else None
+        rates = self.schedule.rates(epoch, len(batches))
         measured = {"loss": self.task.run_epoch(self.step, batches, label, hooks, rates)}
         finite = math.isfinite(measured["loss"]) and all(
             np.isfinite(variable.numpy()).all() for variable in self.trained.values()
@@ -125,13 +121,6 @@ class Loop:
             )
         return cures
 
-    def _cosine(self, epoch: int, steps: int) -> np.ndarray:
-        """The rate of each of an epoch's steps. It rests on the epoch alone, so a resume finds it again."""
-        config, done = self.task.config, (epoch + (np.arange(steps) + 0.5) / steps) / self.epochs
-        falling = (1 + np.cos(np.pi * (done - config.ramp) / (1 - config.ramp))) / 2
-        factor = np.where(done < config.ramp, done / (config.ramp or 1), falling)
-        return np.asarray(config.learning_rates[self.phase - 1] * factor)
-
     @contextmanager
     def _averaged(self) -> Iterator[None]:
         """Put the moving averages in the place of the weights."""
@@ -150,8 +139,7 @@ class Loop:
 
     def _save(self) -> None:
         if self.task.engine.chief:
-            plateau = {name: getattr(self.plateau, name) for name in _PLATEAU_STATE}
-            state = {"history": self.history, "plateau": plateau}
+            state = {"history": self.history, "plateau": self.schedule.state()}
             best = {f"best/{name}": array for name, array in self.best.items()}
             arrays = weights.snapshot(self._variables()) | best | {"state": np.array(json.dumps(state))}
             weights.save(self.checkpoint, arrays)
@@ -169,8 +157,8 @@ class Loop:
         groups = {"optimizer", *self.task.network.trained_parts, *map(weights.group_of, arrays)}
         stored = {name: v for name, v in self._variables().items() if weights.group_of(name) in groups}
         weights.restore(stored, arrays, self.checkpoint)
-        if best := {name.removeprefix("best/"): a for name, a in arrays.items() if name.startswith("best/")}:
+        best = {name.removeprefix("best/"): one for name, one in arrays.items() if name.startswith("best/")}
+        if best:
             self.best = weights.matched(self.trained, best, self.checkpoint)
-        for name, value in state["plateau"].items():
-            setattr(self.plateau, name, value)
+        self.schedule.restore(state["plateau"])
         note(f"{self.label}: resuming after epoch {len(self.history)}.")

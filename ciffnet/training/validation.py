@@ -70,7 +70,7 @@ class Validator:
         vectors, index = self._vectors(rows), self._index(rows)
         scorer = Scorer(self.passes, self.network)
         scores = scorer(vectors, index)
-        columns, attention = {"target": expit(scores.logit)}, {}
+        columns, attention = {"target": expit(scores.logit)}, {}  # In a submission, `target` is the score.
         if self.network.uses_context:
             others = other_contexts(index, self.table["patient"].to_numpy()[rows], self.config.context, seed)
             columns |= {name: expit(scorer(vectors, other).logit) for name, other in others.items()}

@@ -62,9 +62,8 @@ class MbDcnn(Rival):
 
     def enhanced(self, images: Tensor, through: Through, training: bool = False) -> Tensor:
         logits = rival.activation_map(self.parts["classifier"], self.guided(images, through))
-        towards = ops.relu(
-            logits * ops.sign(ops.mean(logits, axis=(1, 2), keepdims=True))
-        )  # the predicted class
+        predicted_class = ops.sign(ops.mean(logits, axis=(1, 2), keepdims=True))
+        towards = ops.relu(logits * predicted_class)
         activation = towards / (ops.max(towards, axis=(1, 2), keepdims=True) + 1e-6)
         backbone, pyramid, decoder = (self.parts[_ENHANCED + part] for part in _SEGMENTER)
         x = self.parts["merge"](
@@ -134,7 +133,9 @@ def _add_classifier(network: MbDcnn) -> None:
     images, mask = keras.Input(network.spec.input_shape), keras.Input(network.spec.input_shape[:2])
     taps = layers.Conv2D(3, 3, padding="same", use_bias=False, dtype="float32", name="taps")
     scaling = network.spec.scaling
-    in_pixels = (1 / np.array(scaling["scale"]))[:: -1 if scaling.get("bgr") else 1].tolist()
+    in_pixels = [1 / factor for factor in scaling["scale"]]
+    if scaling.get("bgr"):
+        in_pixels.reverse()
     added = InputScaling(in_pixels, [0] * 3, dtype="float32")(taps(ops.expand_dims(mask, -1)))
     network.add("guide", [images, mask], layers.Add(dtype="float32")([images, added]))
     taps.kernel.assign(np.pad(np.full((1, 1, 1, 3), 1 / 3), [(1, 1), (1, 1), (0, 0), (0, 0)]))

@@ -29,7 +29,10 @@ _NEVER = -1e4  # the log of a probability of 0
 
 def _path(node: str) -> list[str]:
     """From the root, which it includes."""
-    return [*next((_path(parent) for parent, children in CHILDREN.items() if node in children), []), node]
+    for parent, children in CHILDREN.items():
+        if node in children:
+            return [*_path(parent), node]
+    return [node]
 
 
 def _table(rows: list[list[bool]]) -> np.ndarray:
@@ -79,7 +82,8 @@ def path_loss(config: Config, batch: Tensors, outputs: Tensors, weights: ClassWe
     entropy = -ops.logsumexp(leaf_logs(outputs["nodes"]) + _NEVER * (1 - allowed), axis=1) / _LEVELS
     offered = ops.exp(outputs["nodes"]) * ops.matmul(allowed, _OFFERED)
     cosine = ops.sum(ops.normalize(offered) * ops.normalize(ops.matmul(allowed, _ON_PATH)), axis=1)
-    return (entropy + known[:, 0] * (1 - cosine)) * (weights[0] + (weights[1] - weights[0]) * batch["label"])
+    class_weight = weights[0] + (weights[1] - weights[0]) * batch["label"]
+    return (entropy + known[:, 0] * (1 - cosine)) * class_weight
 
 
 class Decoder:
@@ -126,10 +130,8 @@ def _add_decoder(network: Taxonomies) -> None:
         found.append(logs)
     network.add("neck", maps, ops.concatenate(found, axis=-1))
     # Its fixed bias, which `_mark_positives` sets, takes the other side's leaves out of each sum.
-    nodes, sides = (
-        keras.Input((len(NODES),)),
-        layers.Dense(2 * len(LEAVES), dtype="float32", trainable=False, name="sides"),
-    )
+    sides = layers.Dense(2 * len(LEAVES), dtype="float32", trainable=False, name="sides")
+    nodes = keras.Input((len(NODES),))
     both = sides(leaf_logs(nodes))
     positive, negative = (ops.logsumexp(side, axis=-1) for side in ops.split(both, 2, axis=-1))
     network.add("classifier", nodes, positive - negative)

@@ -7,6 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 from ciffnet import api
+from ciffnet.data import samplers
+from ciffnet.data.samplers.shuffled import single_images
 from ciffnet.models import architectures
 from ciffnet.models.network import Network
 from ciffnet.models.stage import Stage
@@ -50,3 +52,37 @@ def test_a_registered_toy_trains_resumes_predicts_evaluates_and_exports(cohort, 
     np.testing.assert_allclose(served, scores[records.rows["image_name"][0]], atol=1e-5)
     with pytest.raises(api.InputError, match="--phase must be 1, 2 or all"):
         api.train(run=run.path, phase=3)
+
+
+class OnePerPatient(samplers.Sampler):
+    """Each epoch takes one random image of each patient."""
+
+    drawn = []
+
+    @property
+    def roles(self):
+        return {"primary": self.config.batch_size}
+
+    def draw(self, rng):
+        rows = self.table.iloc[rng.permutation(self.rows)].drop_duplicates("patient").index.to_numpy()
+        self.drawn.append(rows)
+        return single_images(rows, self.labels, self.config, rng)
+
+
+class ProbeOnPatients(Network):
+    @staticmethod
+    def stages_for(config):
+        return [
+            Stage("one per patient", ("neck", "classifier"), epochs=2, learning_rate=1e-2, build=add_probe)
+        ]
+
+
+def test_a_registered_kind_of_batch_is_what_its_stage_trains_on(cohort, tmp_path, monkeypatch):
+    monkeypatch.setitem(samplers.REGISTRY, "one per patient", OnePerPatient)
+    monkeypatch.setitem(architectures.REGISTRY, "toy", ProbeOnPatients)
+    recipe = {"architecture": "toy", "backbone": "tiny", "fold": 0, "batch_size": 5}
+    run = api.train(cohort / "records", tmp_path / "run", **recipe)
+    patients = run.images.query("fold != 0")["patient_id"].unique()
+    assert [sorted(run.images["patient_id"][rows]) for rows in OnePerPatient.drawn] == [sorted(patients)] * 2
+    assert np.load(run.checkpoint(0, 1))["optimizer/iterations"] == 2 * -(-len(patients) // 5)
+    assert len(run.predictions(1)) == (run.images["fold"] == 0).sum()

@@ -41,34 +41,46 @@ class Unit:
     def __call__(
         self, x: tf.Tensor, gate: tf.Tensor | None = None, *, training: bool
     ) -> tf.Tensor | kernels.Pair:
-        norm, learning = self.norm, training and self.norm.trainable
-        x, applied = tf.cast(x, norm.compute_dtype), (tf.constant(1.0), tf.constant(0.0))
-        if self.convolution:
-            kernel = read(self.convolution.kernel)
-            bias = read(self.convolution.bias) if self.convolution.use_bias else None
+        x = tf.cast(x, self.norm.compute_dtype)
+        # The normalised map z is `kept` · scale + offset, so that swish's gradient need not keep z as well.
+        scale_and_offset = tf.constant(1.0), tf.constant(0.0)
         if self.folds(training):
-            if learning:
-                x, (mean, variance) = kernels.centred_moments(x if gate is None else x * gate, kernel)
-                kernels.move_statistics(norm, mean if bias is None else mean + bias, variance)
-                gate, (scale, offset) = None, kernels.affine(norm, tf.zeros_like(mean), variance)
-            else:
-                mean = read(norm.moving_mean) if bias is None else read(norm.moving_mean) - bias
-                scale, offset = kernels.affine(norm, mean, read(norm.moving_variance))
-            per_output = tf.reshape(scale, (-1, kernel.shape[-1]))  # a depthwise kernel has a row per channel
-            x = z = self._convolve(x, kernel * per_output, offset, gate, training)
+            kept = z = self._folded(x, gate, training)
         else:
-            x = self._convolve(x, kernel, bias, gate, training) if self.convolution else x
-            z, applied = kernels.batch_norm(norm, x) if learning else (norm(x, training=False), applied)
-            x = x if learning else z
+            if self.convolution:
+                x = self._convolve(x, *self._kernel_and_bias(), gate, training)
+            if training and self.norm.trainable:
+                kept = x
+                z, scale_and_offset = kernels.batch_norm(self.norm, x)
+            else:
+                kept = z = self.norm(x, training=False)
         if not self.swish:
             return z
         if training:
-            y, mean = kernels.swish(z, x, *applied)
+            y, mean = kernels.swish(z, kept, *scale_and_offset)
         else:  # in this form TensorFlow merges it into the convolution
             mean = kernels.mean_over_map(y := z * tf.sigmoid(z))
         if self.pooling is None:
             return y
         return y, mean if self.pooling.keepdims else tf.reshape(mean, (-1, y.shape[-1]))
+
+    def _kernel_and_bias(self) -> tuple[tf.Tensor, tf.Tensor | None]:
+        layer = self.convolution
+        return read(layer.kernel), read(layer.bias) if layer.use_bias else None
+
+    def _folded(self, x: tf.Tensor, gate: tf.Tensor | None, training: bool) -> tf.Tensor:
+        """The convolution, with BatchNorm's scale in its kernel and BatchNorm's offset as its bias."""
+        norm, (kernel, bias) = self.norm, self._kernel_and_bias()
+        if training and norm.trainable:
+            x, (mean, variance) = kernels.centred_moments(x if gate is None else x * gate, kernel)
+            kernels.move_statistics(norm, mean if bias is None else mean + bias, variance)
+            scale, offset = kernels.affine(norm, tf.zeros_like(mean), variance)
+            gate = None  # `x` has been gated already.
+        else:
+            mean = read(norm.moving_mean) if bias is None else read(norm.moving_mean) - bias
+            scale, offset = kernels.affine(norm, mean, read(norm.moving_variance))
+        per_output = tf.reshape(scale, (-1, kernel.shape[-1]))  # A depthwise kernel has a row per channel.
+        return self._convolve(x, kernel * per_output, offset, gate, training)
 
     def _convolve(
         self, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, gate: tf.Tensor | None, training: bool
