@@ -14,7 +14,15 @@ if TYPE_CHECKING:
     from ciffnet.baselines.milrl import MILRL, MISVM, CollapseWarning
 
 __all__ = ["DCSMIL", "MILRL", "MISVM", "BagSVM", "BagScaler", "CollapseWarning", "colour_features"]
-_HOMES = dict(zip(__all__, ["dcsmil", "milrl", "milrl", "bag_svm", "bags", "milrl", "features"], strict=True))
+_HOMES = {
+    "DCSMIL": "dcsmil",
+    "MILRL": "milrl",
+    "MISVM": "milrl",
+    "BagSVM": "bag_svm",
+    "BagScaler": "bags",
+    "CollapseWarning": "milrl",
+    "colour_features": "features",
+}
 
 
 def __getattr__(name: str) -> Any:

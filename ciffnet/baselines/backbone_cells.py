@@ -1,6 +1,7 @@
 """A frozen backbone's maps, averaged over the cells of a grid."""
 
 from collections.abc import Mapping
+from math import ceil
 
 import keras
 import numpy as np
@@ -18,7 +19,9 @@ class BackboneCells:
     """Images from 0 to 1, to bags of shape (images, cells, features), with the features of every depth."""
 
     def __init__(self, engine: Engine, config: Config, grid: int) -> None:
-        self.engine, self.grid, self._batch_size = engine, grid, 0
+        self.engine = engine
+        self.grid = grid
+        self._batch_size = 0
         with engine.building():
             keras.utils.set_random_seed(config.seed)
             backbone, _ = fetch_backbone(
@@ -31,24 +34,27 @@ class BackboneCells:
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         # A last, smaller batch is filled up to the size of the others, so that nothing is compiled again.
-        self._batch_size = max(self._batch_size, len(images) + -len(images) % self.engine.replicas)
+        replicas = self.engine.replicas
+        self._batch_size = max(self._batch_size, ceil(len(images) / replicas) * replicas)
         filled = np.resize(images.astype(np.float32), (self._batch_size, *images.shape[1:]))
-        return np.asarray(
-            self.engine.fetch(self._pass(self.engine.put({"images": filled}, {})))[: len(images)]
-        )
+        bags = self.engine.fetch(self._pass(self.engine.put({"images": filled}, {})))
+        return np.asarray(bags[: len(images)])
 
     def _cells(self, batch: Mapping[str, Tensor]) -> Tensor:
-        outputs, cells = keras.tree.flatten(self._maps(255 * batch["images"], training=False)), []
+        outputs = keras.tree.flatten(self._maps(255 * batch["images"], training=False))
+        cells = []
         for pool, output in zip(self._pools, outputs, strict=True):
             maps = pool.as_map(output)
             shares = overlaps(maps.shape[1], self.grid)
-            cells.append(ops.einsum("xw,bywc->byxc", shares, ops.einsum("yh,bhwc->bywc", shares, maps)))
+            strips = ops.einsum("yh,bhwc->bywc", shares, maps)
+            cells.append(ops.einsum("xw,bywc->byxc", shares, strips))
         joined = ops.concatenate(cells, axis=-1)
         return ops.reshape(joined, (-1, self.grid**2, joined.shape[-1]))
 
 
 def overlaps(side: int, grid: int) -> np.ndarray:
     """Along one axis, the share of each cell that each of a map's `side` places covers."""
-    edges, places = np.linspace(0, side, grid + 1)[:, None], np.arange(side)
+    edges = np.linspace(0, side, grid + 1)[:, None]
+    places = np.arange(side)
     covered = np.minimum(edges[1:], places + 1) - np.maximum(edges[:-1], places)
     return np.asarray(np.maximum(covered, 0) * grid / side, np.float32)

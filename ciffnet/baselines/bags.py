@@ -16,20 +16,25 @@ BagList = Sequence[ArrayLike] | np.ndarray
 ClassWeight = str | Mapping[Any, float] | None
 
 
+def _as_array(bag: ArrayLike, number: int) -> np.ndarray:
+    try:
+        array = np.asarray(bag, dtype=float)
+    except (TypeError, ValueError):
+        raise ValueError(f"Bag {number} is ragged or not numeric: it must be a 2-D array.") from None
+    if not array.size:
+        raise ValueError(f"Bag {number} is empty.")
+    if array.ndim != 2:
+        raise ValueError(f"Bag {number} has shape {array.shape}, not (instances, features).")
+    return array
+
+
 class Bags:
     """Checked bags, stacked: `x` has every instance, and bag i the `sizes[i]` rows from `starts[i]`."""
 
     def __init__(self, bags: BagList, features: int | None = None) -> None:
         arrays = []
         for number, bag in enumerate(bags):
-            try:
-                array = np.asarray(bag, dtype=float)
-            except (TypeError, ValueError):
-                raise ValueError(f"Bag {number} is ragged or not numeric: it must be a 2-D array.") from None
-            if not array.size:
-                raise ValueError(f"Bag {number} is empty.")
-            if array.ndim != 2:
-                raise ValueError(f"Bag {number} has shape {array.shape}, not (instances, features).")
+            array = _as_array(bag, number)
             features = features or array.shape[1]
             if array.shape[1] != features:
                 raise ValueError(
@@ -41,8 +46,9 @@ class Bags:
         self.x = np.concatenate(arrays)
         self.sizes = np.array([len(array) for array in arrays])
         self.starts = np.cumsum(self.sizes) - self.sizes
-        self.owner = np.repeat(np.arange(len(arrays)), self.sizes)
-        if not (finite := np.isfinite(self.x).all(axis=1)).all():
+        self.owner = np.repeat(np.arange(len(arrays)), self.sizes)  # each instance's bag
+        finite = np.isfinite(self.x).all(axis=1)
+        if not finite.all():
             raise ValueError(f"Bag {self.owner[~finite][0]} contains NaN or infinity.")
 
     def highest(self, values: np.ndarray) -> np.ndarray:
@@ -72,7 +78,9 @@ class BagScaler(TransformerMixin, BaseEstimator):
 
     def fit(self, bags: BagList, y: ArrayLike | None = None) -> Self:
         x = Bags(bags).x
-        self.n_features_in_, self.scaler_, self.components_ = x.shape[1], StandardScaler().fit(x), None
+        self.n_features_in_ = x.shape[1]
+        self.scaler_ = StandardScaler().fit(x)
+        self.components_ = None
         if self.n_components is not None:
             pca = PCA(min(self.n_components, *x.shape), random_state=0).fit(self.scaler_.transform(x))
             self.components_ = pca.components_ / (np.sqrt(pca.explained_variance_.mean()) or 1)
@@ -95,10 +103,11 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, bags: BagList, y: ArrayLike) -> Self:
         """Learn from a list of 2-D arrays and one label for each, of any two values."""
-        stacked, labels = Bags(bags), np.asarray(y)
+        stacked = Bags(bags)
+        labels = np.asarray(y)
         if labels.shape != stacked.sizes.shape:
             raise ValueError(f"{len(stacked.sizes)} bags need as many labels, not shape {labels.shape}.")
-        if (labels != labels).any():
+        if (labels != labels).any():  # Unlike `np.isnan`, this also takes labels that are text.
             raise ValueError("The labels contain NaN.")
         classes = np.unique(labels)
         if len(classes) != 2:
@@ -110,7 +119,8 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         if not (np.isfinite(cost) & (cost > 0)).all():
             raise ValueError(f"class_weight must be finite and above 0, not {self.class_weight!r}.")
         self._fit(stacked, labels == classes[1], cost)
-        self.classes_, self.n_features_in_ = classes, stacked.x.shape[1]
+        self.classes_ = classes
+        self.n_features_in_ = stacked.x.shape[1]
         return self
 
     def instance_scores(self, bags: BagList) -> list[np.ndarray]:

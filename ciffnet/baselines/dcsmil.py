@@ -1,5 +1,6 @@
 """DC-SMIL: a sphere that touches every positive bag and no negative one."""
 
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -7,8 +8,10 @@ from sklearn.metrics import euclidean_distances, roc_curve
 
 from ciffnet.baselines.bags import BagClassifier, Bags, ClassWeight
 from ciffnet.baselines.hinge import minimise
+from ciffnet.baselines.programme import Programme
 
 _MOST_CANDIDATES = 2000
+_CANDIDATES_AT_ONCE = 64
 
 
 class _Descent(NamedTuple):
@@ -67,14 +70,13 @@ class DCSMIL(BagClassifier):
         visited: set[bytes] = set()
         descents = [self._descend(bags, positive, cost, w, visited) for w in self._starts(bags, positive)]
         best = min((one for one in descents if one.objectives), key=lambda one: one.objectives[-1])
-        self.center_, self.radius_ = best.centre + origin, float(np.sqrt(best.radius_squared))
-        self.objective_, self.objective_history_ = best.objectives[-1], np.array(best.objectives)
+        self.center_ = best.centre + origin
+        self.radius_ = float(np.sqrt(best.radius_squared))
+        self.objective_ = best.objectives[-1]
+        self.objective_history_ = np.array(best.objectives)
         self.threshold_ = 0.0
         if self.tune_threshold:
-            scores = bags.highest(self._score(bags.x + origin))
-            false, true, cuts = roc_curve(positive, scores, drop_intermediate=False)
-            place = 1 + int(np.argmax((true - false)[1:]))
-            self.threshold_ = float(cuts[place : place + 2].mean())
+            self.threshold_ = _best_threshold(positive, bags.highest(self._score(bags.x + origin)))
 
     def _score(self, x: np.ndarray) -> np.ndarray:
         return self.radius_**2 - ((x - self.center_) ** 2).sum(axis=1) - self.threshold_
@@ -82,9 +84,9 @@ class DCSMIL(BagClassifier):
     def _starts(self, bags: Bags, positive: np.ndarray) -> list[np.ndarray]:
         """The mean, and the instances that are nearest to the positive bags relative to the negative ones."""
         inside = bags.x[positive[bags.owner]]
-        candidates = inside[:: -(-len(inside) // _MOST_CANDIDATES)]
+        candidates = inside[:: ceil(len(inside) / _MOST_CANDIDATES)]
         ratios = []
-        for part in np.array_split(candidates, -(-len(candidates) // 64)):
+        for part in np.array_split(candidates, ceil(len(candidates) / _CANDIDATES_AT_ONCE)):
             nearest = np.minimum.reduceat(euclidean_distances(part, bags.x), bags.starts, axis=1)
             ratios.append(nearest[:, positive].mean(axis=1) / (nearest[:, ~positive].mean(axis=1) + 1e-12))
         return [inside.mean(axis=0), *candidates[np.argsort(np.concatenate(ratios))[: self.n_starts - 1]]]
@@ -97,24 +99,39 @@ class DCSMIL(BagClassifier):
         With t = r² − ‖w‖², the margin r² − ‖x − w‖² = t + 2x·w − ‖x‖² is affine in (w, t). The convex
         problem lies above equation 2 and touches it at the current point, so the objective cannot rise.
         """
-        x, norms, last = bags.x, (bags.x**2).sum(axis=1), np.append(np.zeros(len(w)), 1)
+        x = bags.x
+        norms = (x**2).sum(axis=1)
         signs = np.where(positive, -1.0, 1.0)
         objectives: list[float] = []
-        radius_squared, z = 0.0, None
+        radius_squared = 0.0
+        z = None  # w, followed by t
         for _ in range(self.max_iter):
             witnesses = bags.top(2 * x @ w - norms)[positive]
-            if witnesses.tobytes() in visited:  # by this descent, or by one that went on from there
-                break
+            if witnesses.tobytes() in visited:
+                break  # This descent or an earlier one has already gone on from these witnesses.
             visited.add(witnesses.tobytes())
             rows = np.union1d(witnesses, np.flatnonzero(~positive[bags.owner]))
             sign = signs[bags.owner[rows]]
-            a = np.column_stack([2 * x[rows], np.ones(len(rows))]) * sign[:, None]
-            z = minimise(
-                2 * (1 - last), last, a, -sign * norms[rows], cost, np.where(positive, 1, bags.sizes), z
+            programme = Programme(  # Its smooth part is r² = ‖w‖² + t.
+                curvature=np.append(np.full(len(w), 2.0), 0),
+                linear=np.append(np.zeros(len(w)), 1),
+                a=np.column_stack([2 * x[rows], np.ones(len(rows))]) * sign[:, None],
+                b=-sign * norms[rows],
+                cost=cost,
+                sizes=np.where(positive, 1, bags.sizes),
             )
-            w, radius_squared = z[:-1], max(z[-1] + z[:-1] @ z[:-1], 0)
+            z = minimise(programme, guess=z)
+            w, t = z[:-1], z[-1]
+            radius_squared = max(t + w @ w, 0)
             margins = bags.highest(radius_squared - ((x - w) ** 2).sum(axis=1))
             objectives.append(float(radius_squared + cost @ np.maximum(signs * margins, 0)))
             if len(objectives) > 1 and objectives[-2] - objectives[-1] < self.tol * objectives[-1]:
                 break
         return _Descent(w, radius_squared, objectives)
+
+
+def _best_threshold(positive: np.ndarray, scores: np.ndarray) -> float:
+    """The one with the best balanced accuracy, halfway between two neighbouring scores."""
+    false, true, cuts = roc_curve(positive, scores, drop_intermediate=False)
+    place = 1 + int(np.argmax((true - false)[1:]))  # The first cut is at infinity.
+    return float(cuts[place : place + 2].mean())

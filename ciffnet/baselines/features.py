@@ -1,6 +1,6 @@
 """Images as bags: of colour statistics, or of a frozen backbone's feature map."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ GRID = 4
 _COLOUR_SIZE = 128
 _BACKBONE_SIZE = 224
 _COMPONENTS = 32
+_IMAGES_AT_ONCE = 32
 
 
 def colour_features(image: Image.Image | ArrayLike, grid: int = GRID) -> np.ndarray:
@@ -28,18 +29,23 @@ def colour_features(image: Image.Image | ArrayLike, grid: int = GRID) -> np.ndar
     pixels = np.asarray(image.convert("RGB") if isinstance(image, Image.Image) else image)
     if pixels.ndim != 3 or pixels.shape[2] != 3 or not 3 <= grid <= _COLOUR_SIZE:
         raise ValueError(f"Needs an RGB image and a grid from 3 to 128, not shape {pixels.shape} and {grid}.")
-    pixels = pixels / 255 if np.issubdtype(pixels.dtype, np.integer) else pixels
+    if np.issubdtype(pixels.dtype, np.integer):
+        pixels = pixels / 255
     side = _COLOUR_SIZE // grid
-    if pixels.shape[:2] != (side * grid,) * 2:
-        planes = (Image.fromarray(pixels[..., n].astype(np.float32)) for n in range(3))
-        pixels = np.dstack(
-            [np.asarray(plane.resize((side * grid,) * 2, Image.Resampling.BICUBIC)) for plane in planes]
-        )
+    pixels = _resized(pixels, side * grid)
     blocks = pixels.reshape(grid, side, grid, side, 3).transpose(0, 2, 4, 1, 3).reshape(grid, grid, 3, -1)
     cells = np.dstack([blocks.mean(axis=-1, dtype=float), blocks.var(axis=-1, dtype=float)])
     own = cells[1:-1, 1:-1]
     neighbours = cells[:-2, 1:-1], cells[2:, 1:-1], cells[1:-1, :-2], cells[1:-1, 2:]
     return np.dstack([own, *(cell - own for cell in neighbours)]).reshape(-1, 30)
+
+
+def _resized(pixels: np.ndarray, size: int) -> np.ndarray:
+    """Pillow resizes floats only one channel at a time."""
+    if pixels.shape[:2] == (size, size):
+        return pixels
+    channels = [Image.fromarray(pixels[..., n].astype(np.float32)) for n in range(3)]
+    return np.dstack([np.asarray(one.resize((size, size), Image.Resampling.BICUBIC)) for one in channels])
 
 
 class Describer(NamedTuple):
@@ -52,24 +58,31 @@ class Describer(NamedTuple):
     describe: Callable[[np.ndarray], np.ndarray]  # images from 0 to 1, to bags
 
     def bags(self, image: Callable[[int], np.ndarray], count: int) -> np.ndarray:
+        """The bags of `image(0)` to `image(count - 1)`."""
         found = []
         with progress(f"Computing {self.name} features", count) as advance:
-            for start in range(0, count, 32):
-                found.append(
-                    self.describe(np.stack([image(n) for n in range(start, min(start + 32, count))]))
-                )
-                advance(len(found[-1]))
+            for start in range(0, count, _IMAGES_AT_ONCE):
+                rows = range(start, min(start + _IMAGES_AT_ONCE, count))
+                found.append(self.describe(np.stack([image(row) for row in rows])))
+                advance(len(rows))
         return np.concatenate(found)
 
 
+class Images(NamedTuple):
+    """The images that an experiment learns from, by row."""
+
+    names: Sequence[str]
+    labels: np.ndarray
+    read: Callable[[int], np.ndarray]  # from 0 to 1, at the describer's size
+
+
 def describer(backbone: str | None, seed: int, depths: int = 1) -> Describer:
+    """The features of this backbone, or of colours if there is none."""
     if not 1 <= depths <= (9 if backbone else 1):
         raise InputError("--depths must be from 1 to 9, and goes with --backbone.")
     if backbone is None:
         interior = list(product(range(1, GRID - 1), range(1, GRID - 1)))
-        return Describer(
-            "colour", _COLOUR_SIZE, interior, None, lambda x: np.stack(list(map(colour_features, x)))
-        )
+        return Describer("colour", _COLOUR_SIZE, interior, None, _colour_bags)
     config = Config().updated({"backbone": backbone})
     check_backbone(config)
     engine = engines.start()
@@ -79,5 +92,11 @@ def describer(backbone: str | None, seed: int, depths: int = 1) -> Describer:
         engine, config.updated({"size": _BACKBONE_SIZE, "depths": depths, "seed": seed}), GRID
     )
     every = list(product(range(GRID), range(GRID)))
-    name = backbone.rstrip("/").rpartition("/")[2] + f"-{depths}-depths" * (depths > 1)
+    name = backbone.rstrip("/").rpartition("/")[2]
+    if depths > 1:
+        name += f"-{depths}-depths"
     return Describer(name, _BACKBONE_SIZE, every, _COMPONENTS, cells)
+
+
+def _colour_bags(images: np.ndarray) -> np.ndarray:
+    return np.stack([colour_features(image) for image in images])

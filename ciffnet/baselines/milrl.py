@@ -8,11 +8,11 @@ import numpy as np
 from ciffnet.baselines.bags import BagClassifier, Bags, ClassWeight
 from ciffnet.baselines.hinge import linear_svm
 
-_FLAT = 1e-3  # scores that span less than this, where the margin is 1, come from w = 0
-_PATIENCE = 5
-_GUESSES = 12  # each SVM starts from the best of this many earlier ones
-_FITS_PER_ROUND = 4  # on average; it bounds the time of a fit
-_GAIN = 1e-3  # a loop ends when a round improves its objective by less than this share
+_FLAT = 1e-3  # The margin is 1, so scores that span less than this come from w = 0.
+_PATIENCE = 5  # The relaxation ends after so many rounds without a gain.
+_GUESSES = 12  # Each SVM starts from the best of this many earlier ones.
+_FITS_PER_ROUND = 4  # The relaxation may fit so many SVMs a round on average, which bounds its time.
+_GAIN = 1e-3  # A loop ends when a round improves its objective by less than this share.
 
 
 class CollapseWarning(UserWarning):
@@ -22,13 +22,17 @@ class CollapseWarning(UserWarning):
 class _Plane(NamedTuple):
     w: np.ndarray
     b: float
-    labels: np.ndarray  # feasible ones
+    labels: np.ndarray  # of the instances, with a +1 in each positive bag
     objective: float
-    flat: bool
+    flat: bool  # whether it scores all instances alike
 
 
 def _hinge(margins: np.ndarray) -> np.ndarray:
     return np.maximum(1 - margins, 0)
+
+
+def _signs(positive: np.ndarray) -> np.ndarray:
+    return np.where(positive, 1, -1).astype(np.int8)
 
 
 class _Search:
@@ -36,8 +40,9 @@ class _Search:
 
     def __init__(self, bags: Bags, positive: np.ndarray, cost: np.ndarray) -> None:
         self.bags, self.positive = bags, positive
-        self.free, self.cost = positive[bags.owner], cost[bags.owner]
-        self.bag_labels = np.where(self.free, 1, -1).astype(np.int8)
+        self.free = positive[bags.owner]  # Only in a positive bag may an instance have either label.
+        self.cost = cost[bags.owner]
+        self.bag_labels = _signs(self.free)
         self.planes: dict[bytes, _Plane] = {}
 
     def fit(self, labels: np.ndarray) -> _Plane:
@@ -48,7 +53,7 @@ class _Search:
             guess = min(recent, key=lambda wb: self.objective(wb[0], wb[1], labels), default=None)
             w, b = linear_svm(self.bags.x, labels, self.cost, guess)
             scores = self.bags.x @ w + b
-            repaired = np.where(self.free & (scores > 0), 1, -1).astype(np.int8)
+            repaired = _signs(self.free & (scores > 0))
             repaired[self.bags.top(scores)[self.positive]] = 1
             self.planes[key] = _Plane(w, b, repaired, self.objective(w, b, repaired), np.ptp(scores) < _FLAT)
         return self.planes[key]
@@ -57,6 +62,7 @@ class _Search:
         return float(w @ w / 2 + self.cost @ _hinge(labels * (self.bags.x @ w + b)))
 
     def best(self, flat_too: bool = False) -> _Plane:
+        """The plane of least objective. Unless `flat_too`, any plane is preferred to a flat one."""
         return min(self.planes.values(), key=lambda plane: (plane.flat and not flat_too, plane.objective))
 
     def alternate(self, labels: np.ndarray, most: int) -> None:
@@ -66,7 +72,8 @@ class _Search:
             plane = self.fit(labels)
             if plane.flat or plane.objective > before * (1 - _GAIN):
                 break
-            labels, before = plane.labels, plane.objective
+            labels = plane.labels
+            before = plane.objective
 
     def relax(self, labels: np.ndarray, prices: np.ndarray, most: int) -> tuple[np.ndarray, float]:
         """Descend on the objective + Σ price·(1 − positive labels in the bag). Return labels and value."""
@@ -74,15 +81,18 @@ class _Search:
         for _ in range(most):
             plane = self.fit(labels)
             scores = self.bags.x @ plane.w + plane.b
+            # An instance is labelled +1 if that adds less to its loss than its bag's price.
             worth = self.cost * (_hinge(scores) - _hinge(-scores)) < prices[self.bags.owner]
-            labels = np.where(self.free & worth, 1, -1).astype(np.int8)
-            before, value = value, self.objective(plane.w, plane.b, labels) + prices @ self.shortfall(labels)
+            labels = _signs(self.free & worth)
+            before = value
+            value = self.objective(plane.w, plane.b, labels) + prices @ self.shortfall(labels)
             if before - value < _GAIN * abs(value):
                 break
         return labels, value
 
     def shortfall(self, labels: np.ndarray) -> np.ndarray:
-        return (1 - np.bincount(self.bags.owner, labels > 0)) * self.positive
+        """For each positive bag, 1 less its number of +1 labels. For each negative bag, 0."""
+        return np.where(self.positive, 1 - np.bincount(self.bags.owner, labels > 0), 0)
 
 
 class MISVM(BagClassifier):
@@ -115,8 +125,10 @@ class MISVM(BagClassifier):
         search = _Search(bags, positive, cost)
         self._explore(search)
         best = search.best()
-        self.coef_, self.intercept_ = best.w * (not best.flat), best.b
-        self.instance_labels_, self.objective_ = bags.split(best.labels), best.objective
+        self.coef_ = np.zeros_like(best.w) if best.flat else best.w
+        self.intercept_ = best.b
+        self.instance_labels_ = bags.split(best.labels)
+        self.objective_ = best.objective
         self.collapsed_ = bool(search.best(flat_too=True).flat)
         if self.collapsed_:
             kept = "all bags score alike" if best.flat else "it keeps the best hyperplane that it met instead"
@@ -139,16 +151,19 @@ class MILRL(MISVM):
     """
 
     def _explore(self, search: _Search) -> None:
-        labels, prices = search.bag_labels, np.zeros(len(search.positive))
-        lowest, idle = np.inf, 0
+        labels = search.bag_labels
+        prices = np.zeros(len(search.positive))
+        lowest = np.inf
+        idle = 0  # rounds since the last gain
         for _ in range(self.max_iter):
             labels, relaxed = search.relax(labels, prices, self.max_iter)
             best = search.best(flat_too=True).objective
-            lowest, idle = min(lowest, best), 0 if best < lowest * (1 - _GAIN) else idle + 1
+            idle = 0 if best < lowest * (1 - _GAIN) else idle + 1
+            lowest = min(lowest, best)
             if len(search.planes) >= _FITS_PER_ROUND * self.max_iter:
                 break
             direction = search.shortfall(labels)
-            direction[(prices == 0) & (direction < 0)] = 0
+            direction[(prices == 0) & (direction < 0)] = 0  # No price can fall below 0.
             if not direction.any() or best - relaxed < 1e-4 * best or idle == _PATIENCE:
                 break
             prices = np.maximum(prices + (best - relaxed) * direction / (direction @ direction), 0)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ciffnet.baselines.features import describer
+from ciffnet.baselines.features import Images, describer
 from ciffnet.baselines.regions import draw_regions
-from ciffnet.baselines.selection import METHODS, Trial, run_trials
+from ciffnet.baselines.selection import METHODS, Fitting, Result, Trial, of_method, run_trials
 from ciffnet.config import Config
 from ciffnet.data.splits import all_rows, make_split
 from ciffnet.runs.folder import Run, out_of_fold
@@ -38,9 +38,13 @@ def baselines(
     extras = as_paths(extra or ())
     if run and not out:
         opened = Run(run)
-        (main, more), config, folder = own_records(opened, records, extras), opened.config, opened.baselines
+        main, more = own_records(opened, records, extras)
+        config = opened.config
+        folder = opened.baselines
     elif records and out and not run:
-        (main, more), config, folder = labelled_records(Records(records), extras), Config(), Path(out)
+        main, more = labelled_records(Records(records), extras)
+        config = Config()
+        folder = Path(out)
     else:
         raise InputError(
             "Give --run, which then holds the results, or --records with --out, or --ph2 with --out."
@@ -49,43 +53,68 @@ def baselines(
         raise InputError("--seed must be 0 or more, and --out a folder.")
     features = describer(backbone, seed, depths)
     suffix = f"+{features.name}" if backbone else ""
+    choices_file = folder / f"choices{suffix}.json"
+    regions_file = folder / f"regions{suffix}.png"
+    score_files = {method: folder / f"{method}{suffix}.csv" for method in METHODS}
     if out:
-        names = [f"choices{suffix}.json", f"regions{suffix}.png", *(f"{one}{suffix}.csv" for one in METHODS)]
-        guard_outputs(files={f"--out's {name}": folder / name for name in names}, inputs=[records, *extras])
+        files = [choices_file, regions_file, *score_files.values()]
+        guard_outputs(files={f"--out's {file.name}": file for file in files}, inputs=[records, *extras])
+
     rows = all_rows(main, more)
-    labels, group, trials = rows["target"].to_numpy(), split_groups(rows), []
-    for fold in range(main.manifest.folds):
-        split = make_split(main, more, fold, config)
-        for remark in split.remarks[len(split.remarks) - len(more) :]:
-            note(f"Fold {fold}: {remark}")
-        train = np.setdiff1d(
-            np.concatenate([split.single_images, split.train, split.validation]), split.held_out
-        )
-        trials += [Trial(method, train, split.held_out, group) for method in METHODS]
-
-    places = rows.groupby("source").cumcount()
-
-    def image(row: int) -> np.ndarray:
-        jpeg = [main, *more][rows["record_set"][row]].jpeg(places[row])
-        return np.asarray(pixels.square(jpeg, features.size, "squash"), np.float32) / 255
-
-    outcomes = run_trials(trials, features.bags(image, len(rows)), labels, features.components, True, seed)
+    images = _images([main, *more], rows, features.size)
+    trials = _trials(main, more, config, split_groups(rows))
+    bags = features.bags(images.read, len(rows))
+    outcomes = run_trials(trials, bags, images.labels, Fitting(features.components, by_auc=True, seed=seed))
     results = list(zip(trials, outcomes, strict=True))
+
     predictions, choices = {}, {}
     for method in METHODS:
-        own = [(trial, outcome) for trial, outcome in results if trial.method == method]
-        # Scores go into 0-1, with the boundary at 0.5. Unlike a sigmoid, this keeps far ones apart.
-        frames = [out_of_fold(rows.iloc[t.test], target=0.5 + np.arctan(o.scores) / np.pi) for t, o in own]
-        predictions[method + suffix] = pd.concat(frames, ignore_index=True)
-        write_text(folder / f"{method}{suffix}.csv", to_csv(predictions[method + suffix]))
+        by_fold = of_method(results, method)
+        predictions[method + suffix] = _predictions(rows, by_fold)
+        write_text(score_files[method], to_csv(predictions[method + suffix]))
         choices[method] = [
-            {"C": o.C, "collapsed": o.collapsed, "training_images": len(t.train)} for t, o in own
+            {"C": outcome.C, "collapsed": outcome.collapsed, "training_images": len(trial.train)}
+            for trial, outcome in by_fold
         ]
-        if collapsed := [fold for fold, (_, outcome) in enumerate(own) if outcome.collapsed]:
+        if collapsed := [fold for fold, (_, outcome) in enumerate(by_fold) if outcome.collapsed]:
             note(f"{method} collapsed to w = 0 in fold {listing(collapsed)}: it uses the best plane it met.")
-    write_json(folder / f"choices{suffix}.json", {"seed": seed, "features": features.name, "folds": choices})
-    draw_regions(
-        results, image, rows["image_name"].tolist(), labels, features, folder / f"regions{suffix}.png"
-    )
+    write_json(choices_file, {"seed": seed, "features": features.name, "folds": choices})
+    draw_regions(results, images, features, regions_file)
     note(f"Predictions, the chosen C and regions{suffix}.png are in {folder}.")
     return predictions
+
+
+def _images(record_sets: Sequence[Records], rows: pd.DataFrame, size: int) -> Images:
+    """The images of `rows`, which are those of all the record sets, one set after another."""
+    record_set = rows["record_set"]
+    row_in_set = record_set.groupby(record_set).cumcount()
+
+    def read(row: int) -> np.ndarray:
+        jpeg = record_sets[record_set[row]].jpeg(row_in_set[row])
+        return np.asarray(pixels.square(jpeg, size, "squash"), np.float32) / 255
+
+    return Images(rows["image_name"].tolist(), rows["target"].to_numpy(), read)
+
+
+def _trials(main: Records, more: list[Records], config: Config, group: np.ndarray) -> list[Trial]:
+    """Each method on each fold. It learns from every image that a network of that fold would see."""
+    trials = []
+    for fold in range(main.manifest.folds):
+        split = make_split(main, more, fold, config)
+        # The last remarks are about the extra record sets, one for each. The others concern only networks.
+        for remark in split.remarks[len(split.remarks) - len(more) :]:
+            note(f"Fold {fold}: {remark}")
+        seen = np.concatenate([split.single_images, split.train, split.validation])
+        train = np.setdiff1d(seen, split.held_out)
+        trials += [Trial(method, train, split.held_out, group) for method in METHODS]
+    return trials
+
+
+def _predictions(rows: pd.DataFrame, by_fold: Sequence[Result]) -> pd.DataFrame:
+    """One method's scores in a run's format."""
+    frames = []
+    for trial, outcome in by_fold:
+        # Scores go into 0-1, with the boundary at 0.5. Unlike a sigmoid, this keeps far ones apart.
+        scores = 0.5 + np.arctan(outcome.scores) / np.pi
+        frames.append(out_of_fold(rows.iloc[trial.test], target=scores))
+    return pd.concat(frames, ignore_index=True)

@@ -27,23 +27,27 @@ class PH2(NamedTuple):
 
 
 def read_ph2(folder: Path) -> PH2:
-    tables = [
-        path for depth in ("*", "*/*") for path in sorted(folder.glob(depth)) if path.name.lower() == _TABLE
-    ]
-    if not tables:
-        raise InputError(f"--ph2: found no PH2_dataset.txt in {folder}. Give the unpacked PH2Dataset folder.")
-    cells = read_delimited(tables[0], ["name"])
+    table = _find_table(folder)
+    cells = read_delimited(table, ["name"])
     if "clinical_diagnosis" not in cells:
-        raise InputError(f"{tables[0]} has no column Clinical Diagnosis.")
-    cells = cells[cells["name"].str.fullmatch(r"(?i)IMD\d+")]  # a legend follows the rows
+        raise InputError(f"{table} has no column Clinical Diagnosis.")
+    cells = cells[cells["name"].str.fullmatch(r"(?i)IMD\d+")]  # A legend follows the rows.
     cells = cells.sort_values("name", key=lambda names: names.str.upper())
     diagnosis = numbers(cells["clinical_diagnosis"])
     bad = cells["name"][~diagnosis.isin([COMMON, DYSPLASTIC, MELANOMA]) | cells["name"].duplicated()]
     if len(bad):
-        raise InputError(f"{tables[0]} needs one diagnosis of 0, 1 or 2 for {listing(bad)}.")
+        raise InputError(f"{table} needs one diagnosis of 0, 1 or 2 for {listing(bad)}.")
     names = cells["name"].tolist()
     with sources.open_source(folder) as files:
         found = sources.match(names, files)
         if missing := [name for name, file in zip(names, found, strict=True) if not file]:
             raise InputError(f"{folder} lacks the images {listing(missing)}.")
         return PH2(names, diagnosis.to_numpy(int), [file.read() for file in found if file])
+
+
+def _find_table(folder: Path) -> Path:
+    """It may be one folder further down, as it is where the archive was unpacked."""
+    for path in [*sorted(folder.glob("*")), *sorted(folder.glob("*/*"))]:
+        if path.name.lower() == _TABLE:
+            return path
+    raise InputError(f"--ph2: found no PH2_dataset.txt in {folder}. Give the unpacked PH2Dataset folder.")

@@ -8,10 +8,10 @@ import pandas as pd
 from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.model_selection import StratifiedKFold
 
-from ciffnet.baselines.features import describer
-from ciffnet.baselines.ph2 import COMMON, DYSPLASTIC, MELANOMA, read_ph2
+from ciffnet.baselines.features import Images, describer
+from ciffnet.baselines.ph2 import COMMON, DYSPLASTIC, MELANOMA, PH2, read_ph2
 from ciffnet.baselines.regions import draw_regions
-from ciffnet.baselines.selection import PAPER_METHODS, Outcome, Trial, run_trials
+from ciffnet.baselines.selection import PAPER_METHODS, Fitting, Result, Trial, of_method, run_trials
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError, counted
 from ciffnet_support.outputs import guard_outputs
@@ -21,8 +21,17 @@ from tfrecords_tools.delimited import to_csv, to_markdown
 REPEATS = 3
 _FOLDS = 10
 _NOISE = 0.01  # the standard deviation of a twin's pixels from its original's
+# Each task's positive diagnosis, and its negative one.
 _TASKS = {"melanoma vs dysplastic": (MELANOMA, DYSPLASTIC), "dysplastic vs common": (DYSPLASTIC, COMMON)}
-_MEASURES = ("correctness", "sensitivity", "specificity", "f_score", "cpu_seconds", "auc")
+_HEADINGS = {
+    "correctness": "correctness %",
+    "sensitivity": "sensitivity %",
+    "specificity": "specificity %",
+    "f_score": "F-score %",
+    "cpu_seconds": "CPU s",
+    "auc": "AUC",
+}
+# The paper's figures are in the order of those headings. It gives no AUC.
 _PUBLISHED = {
     "melanoma vs dysplastic": {
         "DC-SMIL": (70.00, 69.30, 71.81, 69.09, 0.66),
@@ -61,49 +70,71 @@ def ph2_baselines(
     data = read_ph2(Path(ph2))
     if np.bincount(data.diagnosis, minlength=3).min() < _FOLDS:
         raise InputError(f"{_FOLDS} folds need {_FOLDS} images of each of PH2's three diagnoses.")
-    features, originals = describer(backbone, seed, depths), len(data.names)
+    features = describer(backbone, seed, depths)
     suffix = f"+{features.name}" if backbone else ""
-    names = f"tables{suffix}.csv", f"tables{suffix}.md", f"regions{suffix}.png"
-    table, summary, picture = places = [Path(out, name) for name in names]
+    table_file = Path(out, f"tables{suffix}.csv")
+    page_file = Path(out, f"tables{suffix}.md")
+    regions_file = Path(out, f"regions{suffix}.png")
     # `out` may lie inside the PH2 folder, where an earlier run's results are no inputs.
     inputs = [file for file in Path(ph2).rglob("*.*") if file.name.upper().startswith(("IMD", "PH2"))]
-    guard_outputs(files={f"--out's {place.name}": place for place in places}, inputs=inputs)
-    origin = np.append(np.arange(originals), np.flatnonzero(data.diagnosis == MELANOMA))
+    outputs = {f"--out's {file.name}": file for file in (table_file, page_file, regions_file)}
+    guard_outputs(files=outputs, inputs=inputs)
 
-    def image(row: int) -> np.ndarray:
-        plain = data.image(origin[row], features.size)
-        return plain + (row >= originals) * np.random.default_rng([seed, row]).normal(0, _NOISE, plain.shape)
-
-    bags, diagnosis = features.bags(image, len(origin)), data.diagnosis[origin]
-    rows: list[dict[str, object]] = []
-    for task, classes in _TASKS.items():
-        labels, used = (diagnosis == classes[0]).astype(int), np.flatnonzero(np.isin(diagnosis, classes))
-        for method, figures in _PUBLISHED[task].items():
-            rows.append({"task": task, "method": method, "protocol": "published"})
-            rows[-1] |= dict(zip(_MEASURES, figures, strict=False))
-        for protocol in ("paper", "clean") if MELANOMA in classes else ("paper and clean",):
-            group = np.arange(len(origin)) if protocol == "paper" else origin
-            trials = [trial for n in range(repeats) for trial in _trials(used, labels, group, seed + n)]
-            results = list(
-                zip(trials, run_trials(trials, bags, labels, features.components, False, seed), strict=True)
-            )
+    doubled = _WithTwins(data, features.size, seed)
+    bags = features.bags(doubled.image, len(doubled.original))
+    fitting = Fitting(features.components, by_auc=False, seed=seed)
+    rows = []
+    for task, diagnoses in _TASKS.items():
+        labels = (doubled.diagnosis == diagnoses[0]).astype(int)
+        used = np.flatnonzero(np.isin(doubled.diagnosis, diagnoses))
+        rows += _published_rows(task)
+        for protocol, group in doubled.groups_by_protocol(diagnoses).items():
+            trials: list[Trial] = []
+            for repeat in range(repeats):
+                trials += _trials(used, labels, group, seed + repeat)
+            results = list(zip(trials, run_trials(trials, bags, labels, fitting), strict=True))
             for method in PAPER_METHODS:
-                own = [result for result in results if result[0].method == method]
-                each = pd.DataFrame(_measure(own[n : n + _FOLDS], labels) for n in range(0, len(own), _FOLDS))
-                rows.append({"task": task, "method": method, "protocol": protocol, **each.mean()})
-                rows[-1] |= {
-                    **each.std().add_suffix("_sd"),
-                    "collapsed_fits": sum(o.collapsed for _, o in own),
-                }
+                figures = _over_repeats(of_method(results, method), labels)
+                rows.append({"task": task, "method": method, "protocol": protocol, **figures})
             if protocol == "clean":
-                first = results[: len(results) // repeats]
-                draw_regions(first, image, data.names, labels, features, picture)
+                first_repeat = results[: len(results) // repeats]
+                draw_regions(first_repeat, Images(data.names, labels, doubled.image), features, regions_file)
     frame = pd.DataFrame(rows)
-    write_text(table, to_csv(frame))
-    sections = [f"## {title}\n\n{to_markdown(header, lines)}" for header, lines, title in as_tables(frame)]
-    page = [f"# PH2, {features.name} features, {counted(repeats, 'repeat')}\n", _PROTOCOLS + "\n", *sections]
-    write_text(summary, "\n".join(page))
+    write_text(table_file, to_csv(frame))
+    write_text(page_file, _as_page(frame, f"PH2, {features.name} features, {counted(repeats, 'repeat')}"))
     return frame
+
+
+class _WithTwins:
+    """PH2's images, followed by a noisy twin of each melanoma, with which the paper balances its classes."""
+
+    def __init__(self, data: PH2, size: int, seed: int) -> None:
+        self._data = data
+        self._size = size
+        self._seed = seed
+        # The image that each row is, or is the twin of.
+        self.original = np.append(np.arange(len(data.names)), np.flatnonzero(data.diagnosis == MELANOMA))
+        self.diagnosis = data.diagnosis[self.original]
+
+    def image(self, row: int) -> np.ndarray:
+        plain = self._data.image(self.original[row], self._size).astype(float)
+        if row == self.original[row]:
+            return plain
+        return plain + np.random.default_rng([self._seed, row]).normal(0, _NOISE, plain.shape)
+
+    def groups_by_protocol(self, diagnoses: tuple[int, int]) -> dict[str, np.ndarray]:
+        """The rows that a split keeps together. The paper's protocol lets a twin part from its original."""
+        if MELANOMA not in diagnoses:
+            return {"paper and clean": self.original}
+        return {"paper": np.arange(len(self.original)), "clean": self.original}
+
+
+def _published_rows(task: str) -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = []
+    for method, values in _PUBLISHED[task].items():
+        figures = dict(zip(_HEADINGS, values, strict=False))
+        rows.append({"task": task, "method": method, "protocol": "published", **figures})
+    return rows
 
 
 def _trials(used: np.ndarray, labels: np.ndarray, group: np.ndarray, seed: int) -> Iterator[Trial]:
@@ -114,46 +145,53 @@ def _trials(used: np.ndarray, labels: np.ndarray, group: np.ndarray, seed: int) 
             yield Trial(method, used[np.isin(group[used], heads[train])], heads[test], group)
 
 
-def _measure(results: Sequence[tuple[Trial, Outcome]], labels: np.ndarray) -> dict[str, float]:
-    truth = np.concatenate([labels[trial.test] for trial, _ in results]) == 1
+def _over_repeats(results: Sequence[Result], labels: np.ndarray) -> dict[str, object]:
+    """The mean and standard deviation of one method's figures. The results are in order of repeat."""
+    starts = range(0, len(results), _FOLDS)
+    by_repeat = pd.DataFrame(_measure(results[start : start + _FOLDS], labels) for start in starts)
+    collapsed = sum(outcome.collapsed for _, outcome in results)
+    return {**by_repeat.mean(), **by_repeat.std().add_suffix("_sd"), "collapsed_fits": collapsed}
+
+
+def _measure(results: Sequence[Result], labels: np.ndarray) -> dict[str, float]:
+    """The figures of one repeat's folds."""
+    positive = np.concatenate([labels[trial.test] for trial, _ in results]) == 1
     called = np.concatenate([outcome.scores for _, outcome in results]) >= 0
-    sensitivity, specificity = 100 * called[truth].mean(), 100 * (~called[~truth]).mean()
-    figures = (
-        (sensitivity + specificity) / 2,  # plain accuracy, where the classes are equal as in the paper
-        sensitivity,
-        specificity,
-        100 * f1_score(truth, called),
-        np.mean([outcome.cpu_seconds for _, outcome in results]),
-        np.mean([roc_auc_score(labels[trial.test], outcome.scores) for trial, outcome in results]),
-    )
-    return dict(zip(_MEASURES, np.array(figures).tolist(), strict=True))
+    sensitivity = 100 * called[positive].mean()
+    specificity = 100 * (~called[~positive]).mean()
+    aucs = [roc_auc_score(labels[trial.test], outcome.scores) for trial, outcome in results]
+    return {
+        # This is plain accuracy where the classes are of equal size, as they are in the paper.
+        "correctness": (sensitivity + specificity) / 2,
+        "sensitivity": sensitivity,
+        "specificity": specificity,
+        "f_score": 100 * f1_score(positive, called),
+        "cpu_seconds": float(np.mean([outcome.cpu_seconds for _, outcome in results])),
+        "auc": float(np.mean(aucs)),
+    }
+
+
+def _as_page(frame: pd.DataFrame, heading: str) -> str:
+    sections = [f"## {title}\n\n{to_markdown(header, lines)}" for header, lines, title in as_tables(frame)]
+    return "\n".join([f"# {heading}\n", f"{_PROTOCOLS}\n", *sections])
 
 
 def as_tables(frame: pd.DataFrame) -> Iterator[tuple[list[str], list[list[str]], str]]:
     """The header, rows and title of each table."""
-
-    def cell(row: pd.Series, name: str) -> str:
-        digits = 3 if name in ("auc", "cpu_seconds") else 2
-        spread = (
-            ""
-            if pd.isna(row[f"{name}_sd"]) or name == "cpu_seconds"
-            else f" ± {row[f'{name}_sd']:.{digits}f}"
-        )
-        return "-" if pd.isna(row[name]) else f"{row[name]:.{digits}f}{spread}"
-
-    header = [
-        "method",
-        "protocol",
-        "correctness %",
-        "sensitivity %",
-        "specificity %",
-        "F-score %",
-        "CPU s",
-        "AUC",
-    ]
+    header = ["method", "protocol", *_HEADINGS.values()]
     for number, task in enumerate(_TASKS, start=1):
-        part = frame[frame["task"] == task].sort_values("method", kind="stable")
-        lines = [
-            [r["method"], r["protocol"], *(cell(r, name) for name in _MEASURES)] for _, r in part.iterrows()
-        ]
+        rows = frame[frame["task"] == task].sort_values("method", kind="stable")
+        lines = []
+        for _, row in rows.iterrows():
+            lines.append([row["method"], row["protocol"], *(_cell(row, name) for name in _HEADINGS)])
         yield header, lines, f"Table {number}: {task}"
+
+
+def _cell(row: pd.Series, name: str) -> str:
+    mean, deviation = row[name], row[f"{name}_sd"]
+    digits = 3 if name in ("auc", "cpu_seconds") else 2
+    if pd.isna(mean):
+        return "-"
+    if pd.isna(deviation) or name == "cpu_seconds":
+        return f"{mean:.{digits}f}"
+    return f"{mean:.{digits}f} ± {deviation:.{digits}f}"

@@ -2,8 +2,9 @@
 
 import time
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 from joblib import Parallel, delayed
@@ -19,7 +20,7 @@ from tfrecords_tools.folds import balanced_split
 PAPER_METHODS = ("DC-SMIL", "MIL-RL", "SVM", "SVM-RBF")
 METHODS = (*PAPER_METHODS, "mi-SVM")
 _PARTS = 3
-_PLENTY = 150  # with this many of each class, one validation third is enough
+_PLENTY = 150  # With this many bags of each class, validating on one part is enough.
 
 
 class Trial(NamedTuple):
@@ -39,11 +40,26 @@ class Outcome(NamedTuple):
     cpu_seconds: float  # of the final fit
 
 
+class Fitting(NamedTuple):
+    """What all the trials of an experiment share."""
+
+    components: int | None  # for the BagScaler
+    by_auc: bool  # C is chosen by AUC, with class weights, or else by balanced accuracy, without them.
+    seed: int
+
+
+Result = tuple[Trial, Outcome]
+
+
+def of_method(results: Sequence[Result], method: str) -> list[Result]:
+    return [(trial, outcome) for trial, outcome in results if trial.method == method]
+
+
 def run_trials(
-    trials: Sequence[Trial], bags: Any, labels: np.ndarray, components: int | None, by_auc: bool, seed: int
+    trials: Sequence[Trial], bags: np.ndarray, labels: np.ndarray, fitting: Fitting
 ) -> list[Outcome]:
-    """Run them on all cores. C is chosen by AUC, with class weights, or else by balanced accuracy."""
-    jobs = (delayed(_run)(trial, bags, labels, components, by_auc, seed) for trial in trials)
+    """Run them on all cores."""
+    jobs = (delayed(_run)(trial, bags, labels, fitting) for trial in trials)
     outcomes = []
     with progress("Fitting baselines", len(trials)) as advance:
         for outcome in Parallel(n_jobs=-1, return_as="generator")(jobs):
@@ -58,48 +74,59 @@ def _model(method: str, C: float, weighted: bool) -> BagClassifier:
     return model.set_params(kernel="rbf") if method == "SVM-RBF" else model
 
 
-def _grid(method: str, positive_weight: float) -> Iterable[float]:
+def _positive_weight(labels: np.ndarray, weighted: bool) -> float:
+    """The positive bags' total weight. DC-SMIL is unbounded unless C exceeds its inverse."""
+    return len(labels) / 2 if weighted else labels.sum()
+
+
+def _grid(method: str, positive_weight: float) -> list[float]:
     if method == "DC-SMIL":
-        return [
-            2 / positive_weight,
-            4 / positive_weight,
-            *(C for C in (0.1, 1, 10) if C * positive_weight > 4),
-        ]
-    return (0.1, 1, 10, 100) if method == "SVM-RBF" else (0.01, 0.1, 1, 10)
+        near_the_bound = [2 / positive_weight, 4 / positive_weight]
+        return near_the_bound + [C for C in (0.1, 1, 10) if C * positive_weight > 4]
+    return [0.1, 1, 10, 100] if method == "SVM-RBF" else [0.01, 0.1, 1, 10]
 
 
-def _run(
-    trial: Trial, bags: Any, labels: np.ndarray, components: int | None, by_auc: bool, seed: int
-) -> Outcome:
-    scaler = BagScaler(components).fit([bags[n] for n in trial.train])
-    train, test = (scaler.transform([bags[n] for n in rows]) for rows in (trial.train, trial.test))
-    y = labels[trial.train]
-    part = balanced_split(trial.group[trial.train], y, _PARTS, seed)
-    usable = [k for k in range(_PARTS) if len(set(y[part == k])) == len(set(y[part != k])) == 2]
-    usable = usable[:1] if np.bincount(y).min() >= _PLENTY else usable
-
-    def merit(C: float, k: int) -> float:
-        fit, held = ([train[n] for n in np.flatnonzero(side)] for side in (part != k, part == k))
-        if trial.method == "DC-SMIL" and C * (len(fit) / 2 if by_auc else y[part != k].sum()) <= 1.001:
-            return 0.0
-        scores = _model(trial.method, C, by_auc).fit(fit, y[part != k]).decision_function(held)
-        return (
-            roc_auc_score(y[part == k], scores)
-            if by_auc
-            else balanced_accuracy_score(y[part == k], scores >= 0)
-        )
-
+def _run(trial: Trial, bags: np.ndarray, labels: np.ndarray, fitting: Fitting) -> Outcome:
+    scaler = BagScaler(fitting.components).fit(bags[trial.train])
+    train = scaler.transform(bags[trial.train])
+    test = scaler.transform(bags[trial.test])
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CollapseWarning)  # the outcome reports it
-        grid = _grid(trial.method, len(y) / 2 if by_auc else y.sum())
-        C = max(grid, key=lambda C: sum(merit(C, k) for k in usable))
+        warnings.simplefilter("ignore", CollapseWarning)  # The outcome reports it.
+        C = _choose_C(trial, train, labels[trial.train], fitting)
         started = time.process_time()
-        model = _model(trial.method, C, by_auc).fit(train, y)
+        model = _model(trial.method, C, weighted=fitting.by_auc).fit(train, labels[trial.train])
         seconds = time.process_time() - started
     return Outcome(
-        model.decision_function(test) / (model.decision_function(train).std() + 1e-9),
-        np.array([scores.argmax() for scores in model.instance_scores(test)]),
-        float(C),
-        getattr(model, "collapsed_", False),
-        seconds,
+        scores=model.decision_function(test) / (model.decision_function(train).std() + 1e-9),
+        witnesses=np.array([scores.argmax() for scores in model.instance_scores(test)]),
+        C=float(C),
+        collapsed=getattr(model, "collapsed_", False),
+        cpu_seconds=seconds,
     )
+
+
+def _choose_C(trial: Trial, bags: list[np.ndarray], labels: np.ndarray, fitting: Fitting) -> float:
+    """The C that does best on parts of the training bags, each held out in turn."""
+    weighted = fitting.by_auc
+
+    def merit(C: float, held_out: np.ndarray) -> float:
+        training = ~held_out
+        if trial.method == "DC-SMIL" and C * _positive_weight(labels[training], weighted) <= 1.001:
+            return 0.0
+        model = _model(trial.method, C, weighted).fit(list(compress(bags, training)), labels[training])
+        scores = model.decision_function(list(compress(bags, held_out)))
+        if fitting.by_auc:
+            return roc_auc_score(labels[held_out], scores)
+        return balanced_accuracy_score(labels[held_out], scores >= 0)
+
+    parts = _validation_parts(trial.group[trial.train], labels, fitting.seed)
+    grid = _grid(trial.method, _positive_weight(labels, weighted))
+    return max(grid, key=lambda C: sum(merit(C, held_out) for held_out in parts))
+
+
+def _validation_parts(group: np.ndarray, labels: np.ndarray, seed: int) -> list[np.ndarray]:
+    """A mask for each part that can be held out, because it and the rest both have both classes."""
+    part = balanced_split(group, labels, _PARTS, seed)
+    masks = [part == one for one in range(_PARTS)]
+    usable = [mask for mask in masks if len(set(labels[mask])) == len(set(labels[~mask])) == 2]
+    return usable[:1] if np.bincount(labels).min() >= _PLENTY else usable

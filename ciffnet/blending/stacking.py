@@ -7,11 +7,11 @@ import pandas as pd
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from ciffnet.evaluation.controls import filled_ages, normal_scores
+from ciffnet.evaluation.controls import FEWEST_OF_A_KIND, filled_ages, normal_scores
+from ciffnet.evaluation.cross_fitting import cross_predict
 from ciffnet.evaluation.metrics import auc
 
 _C = 0.01  # Members are strongly correlated, and weaker regularisation fits their noise.
-_FEWEST_OF_A_KIND = 10
 
 
 def ranked(scores: pd.DataFrame, folds: pd.DataFrame) -> np.ndarray:
@@ -26,21 +26,18 @@ def clinical_features(rows: pd.DataFrame, training: pd.DataFrame) -> np.ndarray:
     columns = [filled_ages(rows, training)]
     for name in "sex", "site":
         counts = training[name].value_counts().sort_index()
-        columns += [rows[name] == value for value in counts.index[counts >= _FEWEST_OF_A_KIND]]
+        columns += [rows[name] == value for value in counts.index[counts >= FEWEST_OF_A_KIND]]
     return np.column_stack(columns).astype(float)
 
 
 def visit_features(rows: pd.DataFrame) -> np.ndarray:
-    """The patient's images and visits, this image's visit, and its images. A visit is a distinct age."""
+    """How the patient's images were collected. A visit is a distinct age, since tables give no dates."""
     age = rows["age"].fillna(-1)
-    ages, visit = age.groupby(rows["patient_id"]), age.groupby([rows["patient_id"], age])
-    counts = (
-        np.log(rows["count"]),
-        ages.transform("nunique"),
-        ages.rank("dense"),
-        np.log(visit.transform("size")),
-    )
-    return np.column_stack(counts)
+    by_patient = age.groupby(rows["patient_id"])
+    visits = by_patient.transform("nunique")
+    visit_number = by_patient.rank("dense")
+    images_in_visit = age.groupby([rows["patient_id"], age]).transform("size")
+    return np.column_stack([np.log(rows["count"]), visits, visit_number, np.log(images_in_visit)])
 
 
 class Stack(NamedTuple):
@@ -64,15 +61,18 @@ class Stack(NamedTuple):
 
 def cross_fitted(features: np.ndarray, labels: np.ndarray, part: np.ndarray) -> np.ndarray:
     """Each part's probabilities, from a stack that was fitted on the others."""
-    found = np.zeros(len(labels))
-    for own in (part == name for name in np.unique(part)):
-        found[own] = Stack.fit(features[~own], labels[~own]).probabilities(features[own])
-    return found
+
+    def stack(training: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        return Stack.fit(features[training], labels[training]).probabilities(features[held_out])
+
+    return cross_predict(stack, part)
 
 
 def best_member(ranks: np.ndarray, labels: np.ndarray, part: np.ndarray) -> np.ndarray:
     """Each part's scores from the member that is best on the others."""
-    found = np.zeros(len(labels))
-    for own in (part == name for name in np.unique(part)):
-        found[own] = ranks[own, np.argmax([auc(labels[~own], one[~own]) or 0 for one in ranks.T])]
-    return found
+
+    def choose(training: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        aucs = [auc(labels[training], member[training]) or 0 for member in ranks.T]
+        return ranks[held_out, np.argmax(aucs)]
+
+    return cross_predict(choose, part)

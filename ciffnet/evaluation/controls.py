@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
-from ciffnet.evaluation.folds import parts
+from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
 from ciffnet.evaluation.intervals import Interval
 
 NAMES = {
@@ -23,7 +23,14 @@ NAMES = {
     "masked": "the model, context masked",
     "swapped": "the model, another patient's context",
 }
+FEWEST_OF_A_KIND = 10  # A sex or a site with fewer images is too rare to get a weight of its own.
 _WITH_METADATA = ("model_plus_metadata", "no_context_plus_metadata")
+_CLAIMS = {
+    "helps": "Patient context helps",
+    "count": "Patient context shows no gain beyond what lesion count and metadata give",
+    "hurts": "Patient context does not help here, and the model is worse for it",
+    "no evidence": "These data do not show that patient context helps",
+}
 
 
 def normal_scores(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray:
@@ -34,34 +41,39 @@ def normal_scores(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray:
 
 def filled_ages(rows: pd.DataFrame, training: pd.DataFrame) -> pd.Series:
     """An unknown age is the median of the `training` rows, or 0 if they have none."""
-    return rows["age"].fillna(training["age"].median() if training["age"].notna().any() else 0)
+    known = training["age"].notna().any()
+    return rows["age"].fillna(training["age"].median() if known else 0)
 
 
 def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
     """A logistic regression on the rank, lesion count, age, sex and site, fitted on the other folds."""
-    common = {
-        name: rows[name].where(rows[name].map(rows[name].value_counts()) >= 10) for name in ("sex", "site")
-    }
+    labels = rows["label"].to_numpy()
+    part = parts(rows)
+    if not can_cross_fit(labels, part):
+        return None
+    categories = pd.DataFrame({name: _without_rare_values(rows[name]) for name in ("sex", "site")})
     features = np.column_stack(
         [
             normal_scores(rows, scores),
             np.log(rows["count"]),
             filled_ages(rows, rows),
-            pd.get_dummies(pd.DataFrame(common), dummy_na=True),
+            pd.get_dummies(categories, dummy_na=True),
         ]
     )
-    part, labels, combined = parts(rows), rows["label"].to_numpy(), np.zeros(len(rows))
-    for name in np.unique(part):
-        others = part != name
-        if len(np.unique(labels[others])) < 2:
-            return None
+
+    def regress(training: np.ndarray, held_out: np.ndarray) -> np.ndarray:
         model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-        combined[~others] = model.fit(features[others], labels[others]).decision_function(features[~others])
-    return combined
+        return model.fit(features[training], labels[training]).decision_function(features[held_out])
+
+    return cross_predict(regress, part)
+
+
+def _without_rare_values(column: pd.Series) -> pd.Series:
+    return column.where(column.map(column.value_counts()) >= FEWEST_OF_A_KIND)
 
 
 def plus_metadata(rows: pd.DataFrame, model: np.ndarray, no_context: np.ndarray) -> dict[str, np.ndarray]:
-    """Both sides of the second comparison, or neither if the regression lacks a class to fit."""
+    """Both models with count and metadata added, or neither if the regression lacks a class to fit."""
     sides = {"model_plus_metadata": model, "no_context_plus_metadata": no_context}
     fitted = {name: with_metadata(rows, scores) for name, scores in sides.items()}
     return {name: scores for name, scores in fitted.items() if scores is not None}
@@ -69,7 +81,8 @@ def plus_metadata(rows: pd.DataFrame, model: np.ndarray, no_context: np.ndarray)
 
 def compare(rows: pd.DataFrame, scores: dict[str, np.ndarray], resamples: int, seed: int) -> dict[str, Any]:
     """Each one's AUC and the model's gain over it. Where it has count and metadata, so has the model."""
-    compared, found = Comparison(rows, scores, resamples, seed), {}
+    compared = Comparison(rows, scores, resamples, seed)
+    found = {}
     for name in scores:
         ours = "model_plus_metadata" if name in _WITH_METADATA else "model"
         found[name] = compared.figures(name) | compared.gain(ours, name) | {"gain_of": ours}
@@ -85,39 +98,27 @@ def by_context_size(rows: pd.DataFrame, context: int, resamples: int, seed: int)
 
 
 def signed(gain: float | None, bounds: Interval, digits: int = 3) -> str:
+    """A gain and its interval as text, such as "+0.012 (-0.003 to +0.027)"."""
     if gain is None:
         return "undefined"
-    return f"{gain:+.{digits}f}" + (
-        f" ({bounds[0]:+.{digits}f} to {bounds[1]:+.{digits}f})" if bounds else ""
-    )
+    if not bounds:
+        return f"{gain:+.{digits}f}"
+    return f"{gain:+.{digits}f} ({bounds[0]:+.{digits}f} to {bounds[1]:+.{digits}f})"
 
 
 def verdict(controls: dict[str, Any], uses_context: bool) -> dict[str, Any]:
     """Context helps only if the gain's interval lies above 0 both without and with count and metadata."""
-    plain, informed = controls.get("no_context"), controls.get("no_context_plus_metadata")
-    if not uses_context:
-        return _untested("this model does not use any")
-    if plain is None:
-        return _untested("add the no-context control for these folds with `train --controls`")
-    if not plain["gain_ci"]:
-        return _untested(f"too few patients, since {WHY_NO_INTERVAL}")
-    if informed is None:
-        return _untested(
-            "one fold holds all of a class, so count and metadata cannot be fitted on the others"
-        )
-    if plain["gain_ci"][0] > 0 and informed["gain_ci"][0] > 0:
-        answer, claim = "helps", "Patient context helps"
-    elif plain["gain_ci"][0] > 0:
-        answer, claim = "count", "Patient context shows no gain beyond what lesion count and metadata give"
-    elif plain["gain_ci"][1] < 0:
-        answer, claim = "hurts", "Patient context does not help here, and the model is worse for it"
-    else:
-        answer, claim = "no evidence", "These data do not show that patient context helps"
-    first, second = (signed(one["gain"], one["gain_ci"]) for one in (plain, informed))
+    if reason := _why_untested(controls, uses_context):
+        return {"answer": "untested", "sentence": f"No verdict on context: {reason}.", "smallest_gain": None}
+    plain = controls["no_context"]
+    informed = controls["no_context_plus_metadata"]
+    answer = _answer(plain["gain_ci"], informed["gain_ci"])
     sentence = (
-        f"{claim}: AUC within folds changes by {first} against the same recipe with no context, and by "
-        f"{second} when both also have count and metadata (paired 95% intervals)."
+        f"{_CLAIMS[answer]}: AUC within folds changes by {signed(plain['gain'], plain['gain_ci'])} against "
+        f"the same recipe with no context, and by {signed(informed['gain'], informed['gain_ci'])} when both "
+        "also have count and metadata (paired 95% intervals)."
     )
+    # A gain shows once it exceeds the lower half of its interval, and both gains must show.
     smallest = max(one["gain"] - one["gain_ci"][0] for one in (plain, informed))
     if answer == "no evidence" and smallest:
         sentence += (
@@ -128,5 +129,24 @@ def verdict(controls: dict[str, Any], uses_context: bool) -> dict[str, Any]:
     return {"answer": answer, "sentence": sentence, "smallest_gain": smallest}
 
 
-def _untested(reason: str) -> dict[str, Any]:
-    return {"answer": "untested", "sentence": f"No verdict on context: {reason}.", "smallest_gain": None}
+def _why_untested(controls: dict[str, Any], uses_context: bool) -> str | None:
+    if not uses_context:
+        return "this model does not use any"
+    if "no_context" not in controls:
+        return "add the no-context control for these folds with `train --controls`"
+    if not controls["no_context"]["gain_ci"]:
+        return f"too few patients, since {WHY_NO_INTERVAL}"
+    if "no_context_plus_metadata" not in controls:
+        return "one fold holds all of a class, so count and metadata cannot be fitted on the others"
+    return None
+
+
+def _answer(plain: list[float], informed: list[float]) -> str:
+    """What the gain's intervals say: the `plain` one, and the one `informed` by count and metadata."""
+    if plain[0] > 0 and informed[0] > 0:
+        return "helps"
+    if plain[0] > 0:
+        return "count"
+    if plain[1] < 0:
+        return "hurts"
+    return "no evidence"

@@ -7,15 +7,14 @@ import pandas as pd
 
 from ciffnet.evaluation import risk
 from ciffnet.evaluation.comparison import with_intervals
-from ciffnet.evaluation.folds import parts
+from ciffnet.evaluation.cross_fitting import cross_predict, parts
 from ciffnet.evaluation.metrics import confusion, threshold_for
 
 _BINS = 10
 _MOST_GROUPS = 12
-_BANDS = {
-    "age": ([-np.inf, 40, 55, 70, np.inf], ["under 40", "40-54", "55-69", "70 and over"]),
-    "count": ([1, 2, 6, 11, 31, np.inf], ["1", "2-5", "6-10", "11-30", "over 30"]),
-}
+# Each band's name and its lowest value.
+_AGE_BANDS: dict[str, float] = {"under 40": -np.inf, "40-54": 40, "55-69": 55, "70 and over": 70}
+_COUNT_BANDS: dict[str, float] = {"1": 1, "2-5": 2, "6-10": 6, "11-30": 11, "over 30": 31}
 
 
 def are_probabilities(rows: pd.DataFrame) -> bool:
@@ -23,34 +22,53 @@ def are_probabilities(rows: pd.DataFrame) -> bool:
 
 
 def at_half(rows: pd.DataFrame) -> dict[str, float | None] | None:
-    return confusion(rows["label"], rows["score"] >= 0.5) if are_probabilities(rows) else None
+    """The figures of flagging scores from 0.5 up, which only makes sense of probabilities."""
+    if not are_probabilities(rows):
+        return None
+    return confusion(rows["label"], rows["score"] >= 0.5)
 
 
 def at_sensitivity(
     rows: pd.DataFrame, wanted: float, resamples: int = 1000, seed: int = 0, threshold: float | None = None
 ) -> dict[str, Any] | None:
-    """Call each part of the patients at the threshold that reaches `wanted` on the others, or at this one."""
-    labels, scores = rows["label"].to_numpy(), rows["score"].to_numpy()
-    thresholds, place = [threshold], np.zeros(len(rows), int)
+    """The figures of flagging scores from `threshold` up.
+
+    Without one, each part of the patients gets the threshold that reaches the `wanted` sensitivity on the
+    other parts. The result is None if those have no positive.
+    """
+    labels = rows["label"].to_numpy()
+    scores = rows["score"].to_numpy()
+
+    def choose_threshold(training: np.ndarray, held_out: np.ndarray) -> float:
+        chosen = threshold_for(labels[training], scores[training], wanted)
+        return np.nan if chosen is None else chosen
+
     if threshold is None:
-        names, place = np.unique(parts(rows), return_inverse=True)
-        thresholds = [
-            threshold_for(labels[place != n], scores[place != n], wanted) for n in range(len(names))
-        ]
-    if None in thresholds:
-        return None
-    flagged = scores >= np.array(thresholds)[place]
+        part = parts(rows)
+        by_row = cross_predict(choose_threshold, part)
+        if np.isnan(by_row).any():
+            return None
+        first_of_each_part = np.unique(part, return_index=True)[1]
+        thresholds = by_row[first_of_each_part].tolist()
+    else:
+        by_row = np.full(len(rows), threshold)
+        thresholds = [threshold]
+    flagged = scores >= by_row
     found = confusion(labels, flagged) | risk.calls(rows, flagged, resamples, seed)
     return {"wanted": wanted, "thresholds": thresholds, **found}
 
 
 def of_risks(rows: pd.DataFrame, risks: np.ndarray | None) -> dict[str, Any] | None:
     """How well calibrated `risks` are, beside always saying these rows' share of positives."""
-    if risks is None or not (found := calibration(rows.assign(score=risks))):
+    if risks is None:
         return None
-    found["mean_risk"], share = found.pop("mean_score"), found["prevalence"]
-    curve = risk.decision_curve(rows["label"].to_numpy(), risks)
-    return found | {"brier_of_prevalence": share * (1 - share), "decision_curve": curve}
+    found = calibration(rows.assign(score=risks))
+    if found is None:
+        return None
+    found["mean_risk"] = found.pop("mean_score")
+    found["brier_of_prevalence"] = found["prevalence"] * (1 - found["prevalence"])
+    found["decision_curve"] = risk.decision_curve(rows["label"].to_numpy(), risks)
+    return found
 
 
 def calibration(rows: pd.DataFrame) -> dict[str, Any] | None:
@@ -108,16 +126,26 @@ def cohort(rows: pd.DataFrame) -> dict[str, Any]:
 
 
 def breakdown(rows: pd.DataFrame, resamples: int, seed: int) -> dict[str, Any]:
+    """The ranking measures of each subgroup, by sex, age, site and the patient's number of lesions."""
+    subgroups = {
+        "sex": _commonest(rows["sex"]),
+        "age": _banded(rows["age"], _AGE_BANDS),
+        "site": _commonest(rows["site"]),
+        "lesion_count": _banded(rows["count"], _COUNT_BANDS),
+    }
     found = {}
-    for name in ("sex", "age", "site", "count"):
-        if name in _BANDS:
-            edges, labels = _BANDS[name]
-            group = pd.cut(rows[name], edges, right=False, labels=labels).cat.add_categories("unknown")
-        else:
-            group = rows[name].mask(~rows[name].isin(rows[name].value_counts().index[:_MOST_GROUPS]), "other")
-            group = group.mask(rows[name] == "")
-        groups = rows.groupby(group.fillna("unknown"), observed=True)
-        found["lesion_count" if name == "count" else name] = {
-            str(value): with_intervals(part, resamples, seed) for value, part in groups
-        }
+    for name, subgroup in subgroups.items():
+        grouped = rows.groupby(subgroup, observed=True)
+        found[name] = {str(value): with_intervals(own, resamples, seed) for value, own in grouped}
     return found
+
+
+def _banded(column: pd.Series, bands: dict[str, float]) -> pd.Series:
+    banded = pd.cut(column, [*bands.values(), np.inf], right=False, labels=list(bands))
+    return banded.cat.add_categories("unknown").fillna("unknown")
+
+
+def _commonest(column: pd.Series) -> pd.Series:
+    """Keep the commonest values, so that a column of free text does not make an endless table."""
+    common = column.value_counts().index[:_MOST_GROUPS]
+    return column.where(column.isin(common), "other").mask(column == "").fillna("unknown")

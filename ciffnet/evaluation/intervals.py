@@ -13,22 +13,30 @@ Interval = list[float] | None
 # No interval is given with fewer patients of either class. With one or two, coverage falls far under 90%.
 FEWEST_PATIENTS = 5
 _SMALLEST_STRATUM = 10
-# Partial AUC rests on the lowest fifth of the positives, so an image tells less about it.
+# How many of `share_interval`'s trials one image can be worth. In a plain share it is one trial. Partial AUC
+# rests on the lowest fifth of the positives, so an image tells less about it than about AUC.
 _MOST_TRIALS_PER_IMAGE = {"pauc": 1, "share": 1}
 _USUAL_TRIALS_PER_IMAGE = 4
 
 
 def strata(patient: np.ndarray, fold: np.ndarray) -> np.ndarray:
     """Each patient's fold, or 0 for all where the folds split a patient or are too small to resample."""
-    own = np.zeros(patient.max() + 1, dtype=int)
-    own[patient] = fold
-    return own * ((own[patient] == fold).all() and np.bincount(own).min() >= _SMALLEST_STRATUM)
+    fold_of_patient = np.zeros(patient.max() + 1, dtype=int)
+    fold_of_patient[patient] = fold
+    patients_are_whole = (fold_of_patient[patient] == fold).all()
+    if patients_are_whole and np.bincount(fold_of_patient).min() >= _SMALLEST_STRATUM:
+        return fold_of_patient
+    return np.zeros_like(fold_of_patient)
 
 
 def patient_weights(stratum: np.ndarray, resamples: int, seed: int, block: int) -> Iterator[np.ndarray]:
     """How often each patient (a row) is drawn into each resample (a column), `block` resamples at a time."""
-    rng, sizes, order = np.random.default_rng(seed), np.bincount(stratum), np.argsort(stratum, kind="stable")
-    size, first = np.repeat(sizes, sizes), np.repeat(sizes.cumsum() - sizes, sizes)
+    rng = np.random.default_rng(seed)
+    # With the patients in order of stratum, each place is filled by a draw from its own stratum's stretch.
+    order = np.argsort(stratum, kind="stable")
+    sizes = np.bincount(stratum)
+    first = np.repeat(sizes.cumsum() - sizes, sizes)
+    size = np.repeat(sizes, sizes)
     for start in range(0, resamples, block):
         width = min(block, resamples - start)
         drawn = order[first + (rng.random((width, len(order))) * size).astype(int)]

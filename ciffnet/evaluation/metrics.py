@@ -19,13 +19,14 @@ class Ranking:
         steps = np.unique(-scores[self.positive])
         self.level = np.searchsorted(steps, -scores, "left") + np.searchsorted(steps, -scores, "right")
         self.levels = 2 * len(steps) + 1
-        cell = self.level + self.levels * self.positive
+        cell = np.where(self.positive, self.levels + self.level, self.level)
         self.counts = np.bincount(cell, minlength=2 * self.levels).reshape(2, -1)
 
     def curve(self) -> tuple[np.ndarray, np.ndarray] | None:
         """False and true positives at each falling threshold, from (0, 0)."""
         false, true = np.concatenate([np.zeros((2, 1)), self.counts.cumsum(axis=1)], axis=1)
-        return (false, true) if false[-1] and true[-1] else None
+        has_both_classes = false[-1] and true[-1]
+        return (false, true) if has_both_classes else None
 
     def measure(self) -> dict[str, float | None]:
         return {name: defined(values[0]) for name, values in measures(self.counts[..., None]).items()}
@@ -33,18 +34,27 @@ class Ranking:
 
 def measures(counts: np.ndarray) -> dict[str, np.ndarray]:
     """Each resample's MEASURES, or NaN. `counts` has images by class, `Ranking`'s level and resample."""
-    # Each odd level holds positives, and is followed by an even one that holds none.
-    tied, after, found = counts[0, 1::2], counts[0, 2::2], counts[1, 1::2]
-    false, true = counts[0, 0] + (tied + after).cumsum(axis=0) - after, found.cumsum(axis=0)
     negatives, positives = counts.sum(axis=1)
-    high = np.maximum(true - LEAST_SENSITIVITY * positives, 0)
+    # The ROC curve is a staircase. Each step has an odd level, with the positives `found` there and the
+    # negatives `tied` with them, and then an even level, with the negatives `after` them.
+    found = counts[1, 1::2]
+    tied = counts[0, 1::2]
+    after = counts[0, 2::2]
+    true_positives = found.cumsum(axis=0)
+    false_positives = counts[0, 0] + (tied + after).cumsum(axis=0) - after
+    area = (tied * (true_positives - found / 2) + after * true_positives).sum(axis=0)
+
+    # Ties make a step a slope, which rises from `low` to `high` above the least sensitivity.
+    high = np.maximum(true_positives - LEAST_SENSITIVITY * positives, 0)
     low = np.maximum(high - found, 0)
     share_above = np.where(found > 0, (high - low) / np.maximum(found, 1), 1)
     area_above = (tied * share_above * (high + low) / 2 + after * high).sum(axis=0)
-    precision = true / np.maximum(true + false, 1)
+
+    precision = true_positives / np.maximum(true_positives + false_positives, 1)
+    average_precision = ratio((found * precision).sum(axis=0), positives)
     return {
-        "auc": ratio((tied * (true - found / 2) + after * true).sum(axis=0), positives * negatives),
-        "average_precision": ratio((found * precision).sum(axis=0), positives * (negatives > 0)),
+        "auc": ratio(area, positives * negatives),
+        "average_precision": np.where(negatives > 0, average_precision, np.nan),
         "pauc": ratio(area_above, positives * negatives),
     }
 
@@ -56,6 +66,7 @@ def ordered_pairs(counts: np.ndarray) -> np.ndarray:
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """NaN where the whole is 0."""
     return part / np.where(whole > 0, whole, np.nan)
 
 
@@ -71,8 +82,8 @@ def confusion(labels: ArrayLike, called: ArrayLike) -> dict[str, float | None]:
     """Accuracy, sensitivity and specificity of yes-or-no calls."""
     positive = np.asarray(labels) == 1
     right = positive == np.asarray(called, dtype=bool)
-    parts = {"accuracy": right, "sensitivity": right[positive], "specificity": right[~positive]}
-    return {name: float(part.mean()) if len(part) else None for name, part in parts.items()}
+    among = {"accuracy": right, "sensitivity": right[positive], "specificity": right[~positive]}
+    return {name: float(own.mean()) if len(own) else None for name, own in among.items()}
 
 
 def threshold_for(labels: ArrayLike, scores: ArrayLike, sensitivity: float) -> float | None:
@@ -80,7 +91,9 @@ def threshold_for(labels: ArrayLike, scores: ArrayLike, sensitivity: float) -> f
     positives = np.sort(np.asarray(scores, dtype=float)[np.asarray(labels) == 1])[::-1]
     if not len(positives):
         return None
-    return float(positives[max(int(np.ceil(sensitivity * len(positives) - 1e-9)), 1) - 1])
+    # Rounding can put a whole product just above itself, as in 0.55 × 100, which must not ask for one more.
+    needed = max(int(np.ceil(sensitivity * len(positives) - 1e-9)), 1)
+    return float(positives[needed - 1])
 
 
 def shown(value: float | None, digits: int = 3) -> str:

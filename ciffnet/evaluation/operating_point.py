@@ -15,15 +15,29 @@ def calibration_at(
     """The stored one if it is of these very models and this sensitivity, and else one that is fitted now."""
     check_shares(sensitivity, prevalence)
     wanted = sensitivity or run.config.sensitivity
+    calibration = _stored(run, chosen, wanted, prevalence)
+    if calibration is not None:
+        return calibration
+    calibration = _fit(run, chosen, wanted)
+    if calibration is not None:
+        return calibration.at(prevalence)
+    if sensitivity or prevalence:
+        raise InputError(f"{run.path} gives no risks, since its held-out images are all of one class.")
+    return None
+
+
+def _stored(
+    run: Run, chosen: Mapping[int, int], sensitivity: float, prevalence: float | None
+) -> Calibration | None:
+    if not run.calibration.exists():
+        return None
     try:
-        stored = json.loads(run.calibration.read_bytes()) if run.calibration.exists() else {}
-        if stored and stored.pop("folds") == run.describe(chosen) and stored["sensitivity"] == wanted:
+        stored = json.loads(run.calibration.read_bytes())
+        if stored and stored.pop("folds") == run.describe(chosen) and stored["sensitivity"] == sensitivity:
             return Calibration(**stored).at(prevalence)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{run.calibration} is damaged. Remove it, and it is fitted again.") from None
-    if not (fitted := _fit(run, chosen, wanted)) and (sensitivity or prevalence):
-        raise InputError(f"{run.path} gives no risks, since its held-out images are all of one class.")
-    return fitted.at(prevalence) if fitted else None
+    return None
 
 
 def _fit(run: Run, chosen: Mapping[int, int], sensitivity: float) -> Calibration | None:
@@ -31,7 +45,7 @@ def _fit(run: Run, chosen: Mapping[int, int], sensitivity: float) -> Calibration
 
 
 def store_calibration(run: Run) -> None:
-    """For the models that `predict` and `export` use by default."""
+    """Fit and store the calibration of the models that `predict` and `export` use by default."""
     if not any(run.scores(fold, run.last_phase(fold)) for fold in run.folds):
         return
     chosen = run.trained()

@@ -9,13 +9,13 @@ from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from ciffnet.evaluation import intervals
-from ciffnet.evaluation.folds import parts
+from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
 from ciffnet.evaluation.metrics import defined, ratio, threshold_for
 from ciffnet_support.errors import InputError
 
 LARGEST_LOGIT = 16.0  # Beyond it, a probability in float32 is 1.
 _LEAST_SLOPE = 1e-3
-_BLOCK = 100
+_RESAMPLES_AT_ONCE = 100
 
 
 def log_odds(scores: ArrayLike) -> np.ndarray:
@@ -41,21 +41,14 @@ class Calibration(NamedTuple):
 
     @classmethod
     def fit(cls, rows: pd.DataFrame, sensitivity: float) -> Self | None:
-        """Platt's scaling, whose softened labels keep it finite on few positives. None for one class."""
-        positive, x = rows["label"].to_numpy() == 1, log_odds(rows["score"])
-        threshold, count = threshold_for(positive, rows["score"], sensitivity), int(positive.sum())
+        """Fit the risks, and the threshold that reaches `sensitivity`. None if the rows are of one class."""
+        positive = rows["label"].to_numpy() == 1
+        threshold = threshold_for(positive, rows["score"], sensitivity)
         if threshold is None or positive.all():
             return None
-        soft = np.where(positive, (count + 1) / (count + 2), 1 / (len(x) - count + 2))
-        inputs = np.column_stack([x - x.mean(), np.ones(len(x))])
-
-        def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
-            z = inputs @ line
-            return float(np.sum(np.logaddexp(0, z) - soft * z)), (expit(z) - soft) @ inputs
-
-        bounds = [(_LEAST_SLOPE, None), (None, None)]  # A higher score never means a lower risk.
-        slope, height = minimize(loss, [1, logit(soft.mean())], jac=True, bounds=bounds).x.tolist()
-        return cls(slope, height - slope * float(x.mean()), count / len(x), sensitivity, threshold, count)
+        slope, intercept = _platt_scaling(log_odds(rows["score"]), positive)
+        positives = int(positive.sum())
+        return cls(slope, intercept, positives / len(rows), sensitivity, threshold, positives)
 
     def at(self, prevalence: float | None) -> Self:
         """For a site whose lesions look the same, but have another share of positives (Bayes's rule)."""
@@ -68,49 +61,83 @@ class Calibration(NamedTuple):
         return np.asarray(expit(self.slope * log_odds(scores) + self.intercept))
 
 
+def _platt_scaling(logits: np.ndarray, positive: np.ndarray) -> tuple[float, float]:
+    """The slope and intercept of a logistic fit. Platt's softened labels keep it finite on few positives."""
+    positives = int(positive.sum())
+    negatives = len(positive) - positives
+    soft_labels = np.where(positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    centre = float(logits.mean())
+    inputs = np.column_stack([logits - centre, np.ones(len(logits))])
+
+    def loss_and_gradient(line: np.ndarray) -> tuple[float, np.ndarray]:
+        z = inputs @ line
+        return float(np.sum(np.logaddexp(0, z) - soft_labels * z)), (expit(z) - soft_labels) @ inputs
+
+    bounds = [(_LEAST_SLOPE, None), (None, None)]  # A higher score never means a lower risk.
+    start = [1, logit(soft_labels.mean())]
+    slope, height_at_centre = minimize(loss_and_gradient, start, jac=True, bounds=bounds).x.tolist()
+    return slope, height_at_centre - slope * centre
+
+
 def cross_fitted(rows: pd.DataFrame) -> np.ndarray | None:
-    """Each part of the patients' risks, by a calibration on all the others."""
-    part, risks = parts(rows), np.zeros(len(rows))
-    for name in np.unique(part):
-        if not (fitted := Calibration.fit(rows[part != name], 1)):
-            return None
-        risks[part == name] = fitted.risk(rows["score"][part == name])
-    return risks
+    """Each row's risk, by a calibration on the other parts of the patients. None if those lack a class."""
+    positive = rows["label"].to_numpy() == 1
+    part = parts(rows)
+    if not can_cross_fit(positive, part):
+        return None
+    logits = log_odds(rows["score"])
+
+    def calibrate(training: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        slope, intercept = _platt_scaling(logits[training], positive[training])
+        return expit(slope * logits[held_out] + intercept)
+
+    return cross_predict(calibrate, part)
 
 
 def calls(rows: pd.DataFrame, flagged: np.ndarray, resamples: int, seed: int) -> dict[str, Any]:
     """Sensitivity, specificity, PPV, NPV and lesions flagged per positive found, each with its interval."""
-    positive, patient = rows["label"].to_numpy() == 1, pd.factorize(rows["patient_id"], sort=True)[0]
+    positive = rows["label"].to_numpy() == 1
+    patient = pd.factorize(rows["patient_id"], sort=True)[0]
+    rarer_patients = min(len(np.unique(patient[positive])), len(np.unique(patient[~positive])))
+    # Each figure is the share of right calls among some of the images.
     among = {"sensitivity": positive, "specificity": ~positive, "ppv": flagged, "npv": ~flagged}
+    is_right = positive == flagged
+    # The counts are by figure, then right calls or all calls, then patient.
     counts = np.array(
-        [[np.bincount(patient, one) for one in (own & (positive == flagged), own)] for own in among.values()]
+        [[np.bincount(patient, own & is_right), np.bincount(patient, own)] for own in among.values()]
     )
-    draws = intervals.patient_weights(np.zeros(patient.max() + 1, int), resamples, seed, _BLOCK)
-    resampled = np.concatenate([counts @ weights for weights in draws], axis=-1)
-    rarer = min(len(np.unique(patient[side])) for side in (positive, ~positive))
+    one_stratum = np.zeros(patient.max() + 1, int)
+    draws = intervals.patient_weights(one_stratum, resamples, seed, _RESAMPLES_AT_ONCE)
+    resampled_counts = np.concatenate([counts @ weights for weights in draws], axis=-1)
+
     found: dict[str, Any] = {}
-    for name, (right, every), again in zip(among, counts, resampled, strict=True):
-        share, patients = (
-            defined(float(ratio(right.sum(), every.sum()))),
-            min(rarer, int(np.count_nonzero(every))),
-        )
+    for name, (right, every), resampled in zip(among, counts, resampled_counts, strict=True):
+        share = defined(float(ratio(right.sum(), every.sum())))
+        patients = min(rarer_patients, int(np.count_nonzero(every)))
         found |= {name: share, f"{name}_ci": None}
         if share is not None and patients >= intervals.FEWEST_PATIENTS:
-            half_width = intervals.margin(ratio(*again), patients)
+            half_width = intervals.margin(ratio(*resampled), patients)
             found[f"{name}_ci"] = intervals.share_interval(share, half_width, int(every.sum()), "share")
-    ppv, bounds = found["ppv"], found["ppv_ci"]
-    found["flagged_per_positive"] = 1 / ppv if ppv else None
-    found["flagged_per_positive_ci"] = (
-        [1 / bounds[1], 1 / bounds[0]] if ppv and bounds and bounds[0] else None
-    )
-    return found
+    return found | _flagged_per_positive(found["ppv"], found["ppv_ci"])
+
+
+def _flagged_per_positive(ppv: float | None, bounds: intervals.Interval) -> dict[str, Any]:
+    """The inverse of the PPV and of its interval, where those are above 0."""
+    inverse, inverse_bounds = None, None
+    if ppv:
+        inverse = 1 / ppv
+        if bounds and bounds[0]:
+            inverse_bounds = [1 / bounds[1], 1 / bounds[0]]
+    return {"flagged_per_positive": inverse, "flagged_per_positive_ci": inverse_bounds}
 
 
 def decision_curve(labels: np.ndarray, risks: np.ndarray) -> list[dict[str, float]]:
     """Net benefit (Vickers and Elkin, 2006) of acting from each risk up, and of acting on all."""
     highest = min(max(10 * labels.mean(), 0.05), 0.9)
-    return [
-        {"risk": float(risk), "model": float(np.mean(gain * (risks >= risk))), "all": float(np.mean(gain))}
-        for risk in np.linspace(0, highest, 41)[1:]
-        for gain in [np.where(labels == 1, 1, -risk / (1 - risk))]
-    ]
+    curve = []
+    for risk in np.linspace(0, highest, 41)[1:]:
+        # Whoever acts from this risk up values a false alarm at its odds, against 1 for a positive found.
+        benefit = np.where(labels == 1, 1, -risk / (1 - risk))
+        by_model = np.where(risks >= risk, benefit, 0)
+        curve.append({"risk": float(risk), "model": float(by_model.mean()), "all": float(benefit.mean())})
+    return curve

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pandas as pd
 
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.metrics import defined
-from ciffnet.reporting import plots, tables
-from ciffnet.reporting.report import write_page
+from ciffnet.reporting.report import write_comparison
 from ciffnet.runs.members import read_members
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
@@ -28,35 +27,33 @@ def compare(
     allow_missing: bool = False,
 ) -> dict[str, Any]:
     """Return what `ciffnet compare --json` prints. The arguments are its flags."""
-    runs, files, labels = as_paths(run), as_paths(predictions), as_paths(table)
-    guard_outputs(files={"--report": report}, inputs=[*runs, *files, *labels])
-    members = read_members(runs, files, labels, positive, columns, diagnoses, allow_missing)
-    rows, names, notes = members.rows.assign(fold=members.shared_folds), list(members.scores), members.notes
+    runs, files, label_tables = as_paths(run), as_paths(predictions), as_paths(table)
+    guard_outputs(files={"--report": report}, inputs=[*runs, *files, *label_tables])
+    members = read_members(runs, files, label_tables, positive, columns, diagnoses, allow_missing)
+    rows = members.rows.assign(fold=members.shared_folds)
+    names = list(members.scores)
     compared = Comparison(rows, dict(members.scores.items()))
     models = [{"name": name, **compared.figures(name), **compared.gain(name, names[0])} for name in names]
+    notes = list(members.notes)
     if members.folds_differ:
         notes.append("The models' folds differ, so gains count only pairs that share a fold in all of them.")
     if not models[0]["gain_ci"]:
         notes.append(f"No intervals for the gains: {WHY_NO_INTERVAL}.")
-    ranks = members.scores.groupby(rows["fold"]).rank() - 0.5
-    correlation = ranks.div(rows.groupby("fold")["label"].transform("size"), axis=0).corr().to_numpy()
     result = {
         "images": len(rows),
         "patients": rows["patient_id"].nunique(),
         "positives": int(rows["label"].sum()),
         "models": models,
-        "rank_correlation": [list(map(defined, row)) for row in np.atleast_2d(correlation)],
+        "rank_correlation": _rank_correlation(members.scores, rows["fold"]),
         "notes": notes,
     }
     if report:
-        write_page(
-            "comparison.html.j2",
-            Path(report),
-            result=result,
-            thumbnails={},
-            heat={},
-            tables=tables.comparison_tables(result),
-            figures=[plots.forest(models)],
-            synthetic=rows["image_name"].str.startswith("SYNTHETIC").all(),
-        )
+        write_comparison(result, rows, Path(report))
     return result
+
+
+def _rank_correlation(scores: pd.DataFrame, fold: pd.Series) -> list[list[float | None]]:
+    """Between each pair of models. A rank is a share of its fold, so that all folds have one scale."""
+    ranks = scores.groupby(fold).rank() - 0.5
+    shares = ranks.div(fold.groupby(fold).transform("size"), axis=0)
+    return [list(map(defined, row)) for row in shares.corr().to_numpy()]

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ciffnet.reporting.attention import Attended, attended_by_row
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.results import has_control
+from ciffnet.runs.score_files import with_lesion_counts
 from ciffnet.runs.seen import Seen
 from ciffnet.runtime import engines
 from ciffnet_support.errors import InputError, counted
@@ -15,14 +17,14 @@ from ciffnet_support.terminal import note
 from tfrecords_tools.metadata import warn_of_unknown
 from tfrecords_tools.records import Records
 
-Attended = dict[int, tuple[np.ndarray, np.ndarray]]  # by row: its siblings' rows, and their attention
-
 
 class External(NamedTuple):
+    """A run's scores on a record set that it was not trained on."""
+
     records: Records
     rows: pd.DataFrame  # as `score_files.from_run` gives them, with `no_context` if the run has a control
     attended: Attended
-    left_out: int
+    left_out: int  # the images of patients that the run knows
     notes: list[str]
 
 
@@ -32,18 +34,8 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
             f"--test {records.path} has no labels. Prepare it from a table that has, or use predict."
         )
     run.description.records.check_compatible(records)
-    check = Seen(run, records)
-    found, group = check.by(chosen), records.rows["group"].to_numpy()
-    seen = np.isin(group, [one for rows, _ in found for one in group[rows]])
-    how = " ".join(sentence for _, sentence in found)
-    if seen.all():
-        raise InputError(
-            f"{run.path} trained on all the patients of --test {records.path}. {how} Leave --test out, "
-            "for the run's out-of-fold figures."
-        )
-    notes = [f"The scores are the mean of {describe_choice(chosen)}.", *check.gaps]
-    if seen.any():
-        notes.append(f"Left out {counted(int(seen.sum()), 'image')} of patients that the run knows. {how}")
+    seen, seen_notes = _seen_patients(run, chosen, records)
+    notes = [f"The scores are the mean of {describe_choice(chosen)}.", *seen_notes]
     if records.manifest.size != run.description.records.size:
         notes.append(
             f"These records are {records.manifest.size} px, and the run's {run.description.records.size}."
@@ -51,11 +43,40 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
     if run.config.metadata:
         warn_of_unknown(records.rows, f"the records {records.path}")
     note(f"Scoring {counted(len(records), 'image')} with {describe_choice(chosen)}.")
+    scores, attended = _score(run, chosen, records)
+    rows = records.rows[["image_name", "patient_id", "sex", "age", "site"]].join(scores)
+    rows = with_lesion_counts(rows.assign(label=records.rows["target"]))
+    return External(records, rows[~seen].reset_index(drop=True), attended, int(seen.sum()), notes)
+
+
+def _seen_patients(run: Run, chosen: Mapping[int, int], records: Records) -> tuple[np.ndarray, list[str]]:
+    """Which rows are of patients that the chosen models trained on, and the notes that say so."""
+    check = Seen(run, records)
+    matches = check.by(chosen)
+    group = records.rows["group"].to_numpy()
+    seen = np.zeros(len(group), bool)
+    for rows, _ in matches:
+        seen |= np.isin(group, group[rows])
+    how = " ".join(sentence for _, sentence in matches)
+    if seen.all():
+        raise InputError(
+            f"{run.path} trained on all the patients of --test {records.path}. {how} Leave --test out, "
+            "for the run's out-of-fold figures."
+        )
+    notes = list(check.gaps)
+    if seen.any():
+        notes.append(f"Left out {counted(int(seen.sum()), 'image')} of patients that the run knows. {how}")
+    return seen, notes
+
+
+def _score(run: Run, chosen: Mapping[int, int], records: Records) -> tuple[pd.DataFrame, Attended]:
+    """The chosen models' mean scores, with a column for each context and one for the run's control."""
     engines.start()
     from ciffnet.runtime.ensemble import load_ensemble
 
-    uses_context, own = run.uses_context(chosen), len(chosen)
+    uses_context = run.uses_context(chosen)
     ensemble = load_ensemble(run, chosen, records, "auto", control=uses_context and has_control(run, chosen))
+    own = len(chosen)  # In the ensemble, the control's networks follow the run's own.
     scores = []
     attended: Attended = {}
     for part in ensemble.in_parts(run.config.context, uses_context):
@@ -63,9 +84,5 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
         if len(ensemble.networks) > own:
             means["no_context"] = part.probabilities["score"][own:].mean(axis=0)
         scores.append(pd.DataFrame(means, part.rows))
-        attended |= dict(zip(part.rows, zip(part.siblings, part.attention, strict=True), strict=True))
-    rows = records.rows[["image_name", "patient_id", "sex", "age", "site"]].join(pd.concat(scores))
-    rows = rows.assign(
-        label=records.rows["target"], count=rows.groupby("patient_id")["score"].transform("size")
-    )
-    return External(records, rows[~seen].reset_index(drop=True), attended, int(seen.sum()), notes)
+        attended |= attended_by_row(part.rows, part.siblings, part.attention)
+    return pd.concat(scores), attended

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,9 +10,7 @@ import pandas as pd
 from matplotlib import colormaps
 from PIL import Image
 
-from ciffnet.reporting.external import Attended
-from ciffnet.runs import folder, weights
-from ciffnet.runs.folder import Run
+from ciffnet.reporting.attention import Attended, Attention
 from tfrecords_tools import pixels
 from tfrecords_tools.records import Records
 
@@ -37,7 +35,7 @@ class Case(NamedTuple):
     lesion: Lesion
     patient: str
     score: float
-    alone: float
+    alone: float  # the score without context
     siblings: list[Lesion]
 
 
@@ -46,23 +44,25 @@ class Mistake(NamedTuple):
     score: float
 
 
-def attended_in(run: Run, chosen: Mapping[int, int]) -> Attended:
-    found: Attended = {}
-    for fold, phase in chosen.items():
-        stored = weights.load(run.phase(fold, phase) / folder.ATTENTION)
-        found |= dict(
-            zip(stored["rows"], zip(stored["siblings"], stored["weights"], strict=True), strict=True)
-        )
-    return found
-
-
 def patient_name(patient_id: str) -> str:
     """The id, or "" for one that was made up because the table gave none."""
     return "" if patient_id == "patient" or patient_id.startswith("image:") else patient_id
 
 
+def _heat_picture(heat: np.ndarray) -> str:
+    """A PNG in base 64. It skips the colour map's dark end, and is the more opaque the hotter it is."""
+    colours = colormaps["viridis"](0.35 + 0.65 * heat, bytes=True)
+    colours[..., 3] = 200 * np.minimum(1.5 * heat, 1)
+    buffer = io.BytesIO()
+    Image.fromarray(colours).save(buffer, "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
 class Gallery:
-    """Makes cases, and keeps one thumbnail of each image that they show."""
+    """Makes cases, and keeps one thumbnail of each image that they show.
+
+    A `row` is a number in the records. The pictures are kept by it, in base 64.
+    """
 
     def __init__(self, records: Records) -> None:
         self.records = records
@@ -75,57 +75,54 @@ class Gallery:
 
         if len(rows) and all(network.shows_heat for network in networks):
             for row, heat in zip(rows, heat_maps(passes, networks, self.records, rows), strict=True):
-                colours, buffer = colormaps["viridis"](0.35 + 0.65 * heat, bytes=True), io.BytesIO()
-                colours[..., 3] = 200 * np.minimum(1.5 * heat, 1)
-                Image.fromarray(colours).save(buffer, "PNG")
-                self.heat[row] = base64.b64encode(buffer.getvalue()).decode()
+                self.heat[row] = _heat_picture(heat)
 
     def worst(self, rows: pd.DataFrame) -> dict[str, list[Mistake]]:
-        rows = rows.assign(place=self._places(rows))
+        """The lesions whose scores are furthest from their labels, by the title of each kind."""
+        rows = rows.assign(row=self._rows_in_records(rows))
         kinds = {
             "The positives with the lowest scores": rows[rows["label"] == 1].nsmallest(_MISTAKES, "score"),
             "The negatives with the highest scores": rows[rows["label"] == 0].nlargest(_MISTAKES, "score"),
         }
-        return {
-            title: [Mistake(self._lesion(one.place), one.score) for one in some.itertuples()]
-            for title, some in kinds.items()
+        mistakes = {}
+        for title, some in kinds.items():
+            mistakes[title] = [Mistake(self._lesion(one.row), one.score) for one in some.itertuples()]
+        return mistakes
+
+    def most_moved(self, attended: Attended, rows: pd.DataFrame, alone: np.ndarray) -> dict[str, list[Case]]:
+        """The lesions whose score context moved furthest, by their label and the direction."""
+        row = self._rows_in_records(rows)
+        scores = rows["score"].to_numpy()
+        positive = rows["label"].to_numpy() == 1
+        rise = np.where(rows["count"] > 1, scores - alone, 0)
+        kinds = {
+            "Context helped: positives whose score it raised": np.where(positive, rise, 0),
+            "Context helped: negatives whose score it lowered": np.where(positive, 0, -rise),
+            "Context misled: positives whose score it lowered": np.where(positive, -rise, 0),
+            "Context misled: negatives whose score it raised": np.where(positive, 0, rise),
         }
+        cases = {}
+        for title, moved in kinds.items():
+            furthest = [n for n in np.argsort(-moved, kind="stable")[:_CASES] if moved[n] > 0]
+            cases[title] = [self.case(row[n], scores[n], alone[n], attended[row[n]]) for n in furthest]
+        return cases
 
-    def _places(self, rows: pd.DataFrame) -> np.ndarray:
-        return np.asarray(pd.Index(self.records.rows["image_name"]).get_indexer(rows["image_name"]))
-
-    def case(self, row: int, score: float, alone: float, siblings: np.ndarray, attention: np.ndarray) -> Case:
-        order = np.argsort(-attention, kind="stable")
-        shown = [
-            self._lesion(siblings[n], attention[n]) for n in order[siblings[order] >= 0][:_MOST_SIBLINGS]
-        ]
+    def case(self, row: int, score: float, alone: float, attention: Attention) -> Case:
+        """A lesion beside the siblings that it attended to most."""
+        order = np.argsort(-attention.weights, kind="stable")
+        shown = order[attention.siblings[order] >= 0][:_MOST_SIBLINGS]
+        siblings = [self._lesion(attention.siblings[n], attention.weights[n]) for n in shown]
         patient = patient_name(self.records.rows["patient_id"][row])
-        return Case(self._lesion(row), patient, score, alone, shown)
+        return Case(self._lesion(row), patient, score, alone, siblings)
+
+    def _rows_in_records(self, rows: pd.DataFrame) -> np.ndarray:
+        return np.asarray(pd.Index(self.records.rows["image_name"]).get_indexer(rows["image_name"]))
 
     def _lesion(self, row: int, attention: float = 0.0) -> Lesion:
         if row not in self.thumbnails and not self.records.manifest.features:
-            buffer, side = io.BytesIO(), min(_THUMBNAIL, self.records.manifest.size)
+            side = min(_THUMBNAIL, self.records.manifest.size)
+            buffer = io.BytesIO()
             pixels.square(self.records.jpeg(row), side, "squash").save(buffer, "JPEG", quality=85)
             self.thumbnails[row] = base64.b64encode(buffer.getvalue()).decode()
         rows = self.records.rows
         return Lesion(row, rows["image_name"][row], int(rows["target"][row]), float(attention))
-
-    def most_moved(self, context: Attended, rows: pd.DataFrame, alone: np.ndarray) -> dict[str, list[Case]]:
-        """The lesions whose score context moved furthest, by their label and the direction."""
-        place = self._places(rows)
-        scores, positive = rows["score"].to_numpy(), rows["label"].to_numpy() == 1
-        rise = np.where(rows["count"] > 1, scores - alone, 0)
-        kinds = {
-            "Context helped: positives whose score it raised": rise * positive,
-            "Context helped: negatives whose score it lowered": -rise * ~positive,
-            "Context misled: positives whose score it lowered": -rise * positive,
-            "Context misled: negatives whose score it raised": rise * ~positive,
-        }
-        return {
-            title: [
-                self.case(place[n], scores[n], alone[n], *context[place[n]])
-                for n in np.argsort(-moved, kind="stable")[:_CASES]
-                if moved[n] > 0
-            ]
-            for title, moved in kinds.items()
-        }

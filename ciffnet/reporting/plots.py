@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ciffnet.evaluation.controls import NAMES
+from ciffnet.evaluation.intervals import Interval
 from ciffnet.evaluation.metrics import Ranking
 from ciffnet.runs.folder import Run
 
@@ -40,105 +41,118 @@ def _finish(axes: Axes, title: str) -> Plot:
 
 
 def ranking_curves(labels: np.ndarray, scores: Mapping[str, np.ndarray]) -> list[Plot]:
-    roc, precision = _axes("1 − specificity", "sensitivity"), _axes("sensitivity", "precision")
-    for name in (name for name in _CURVES if name in scores):
+    """The ROC and precision-recall curves, or neither if the labels are of one class."""
+    roc = _axes("1 − specificity", "sensitivity")
+    precision_recall = _axes("sensitivity", "precision")
+    for name, colour in _CURVES.items():
+        if name not in scores:
+            continue
         curve = Ranking(labels, scores[name]).curve()
         if curve is None:
             return []
         false, true = curve
-        style: dict[str, Any] = {
-            "color": _CURVES[name],
-            "label": NAMES[name],
-            "zorder": 2 + (name == "model"),
-        }
+        style: dict[str, Any] = {"color": colour, "label": NAMES[name], "zorder": 3 if name == "model" else 2}
         roc.plot(false / false[-1], true / true[-1], **style)
-        found = np.flatnonzero(np.diff(true)) + 1
-        share = true[found] / (true + false)[found]
-        precision.step([0, *true[found] / true[-1]], [share[0], *share], where="pre", **style)
+        steps = np.flatnonzero(np.diff(true)) + 1  # the thresholds at which more positives are found
+        recall = true[steps] / true[-1]
+        precision = true[steps] / (true + false)[steps]
+        precision_recall.step([0, *recall], [precision[0], *precision], where="pre", **style)
     roc.plot([0, 1], [0, 1], ":", color="lightgrey")
-    precision.set_ylim(0, 1.05)
-    return [_finish(roc, "ROC"), _finish(precision, "Precision and recall")]
+    precision_recall.set_ylim(0, 1.05)
+    return [_finish(roc, "ROC"), _finish(precision_recall, "Precision and recall")]
 
 
 def calibration(scores: Mapping[str, Any], risks: Mapping[str, Any] | None) -> Plot:
-    axes, largest = _axes("mean, by tenth of the images", "share positive"), 0.0
-    for name, figures in ("scores", scores), ("risks", risks):
+    axes = _axes("mean, by tenth of the images", "share positive")
+    largest = 0.0
+    for name, figures in {"scores": scores, "risks": risks}.items():
         if figures:
-            predicted, observed = ([one[key] for one in figures["bins"]] for key in ("predicted", "observed"))
+            predicted = [one["predicted"] for one in figures["bins"]]
+            observed = [one["observed"] for one in figures["bins"]]
             axes.plot(predicted, observed, "o-", label=name)
             largest = max(largest, *predicted, *observed)
-    axes.plot(*[[0, largest]] * 2, ":", color="grey", label="calibrated")
+    axes.plot([0, largest], [0, largest], ":", color="grey", label="calibrated")
     return _finish(axes, "Calibration")
 
 
 def decision_curve(risks: Mapping[str, Any]) -> Plot:
-    axes, curve = _axes("risk from which one acts", "net benefit"), risks["decision_curve"]
-    for key, label, colour in ("model", "by the model's risk", "C0"), ("all", "on all lesions", "C1"):
-        axes.plot([one["risk"] for one in curve], [one[key] for one in curve], color=colour, label=label)
+    axes = _axes("risk from which one acts", "net benefit")
+    curve = risks["decision_curve"]
+    thresholds = [one["risk"] for one in curve]
+    axes.plot(thresholds, [one["model"] for one in curve], color="C0", label="by the model's risk")
+    axes.plot(thresholds, [one["all"] for one in curve], color="C1", label="on all lesions")
     axes.axhline(0, color="grey", linestyle=":", label="on none")
     axes.set_ylim(-0.25 * risks["prevalence"], 1.1 * risks["prevalence"])
     return _finish(axes, "Decision curve: positives found per lesion, less false alarms at their cost")
 
 
-def gains(controls: Mapping[str, Any]) -> Plot:
-    axes = _axes("the model's gain in AUC within folds", "")
-    shown = {
-        name: one
-        for name, one in controls.items()
-        if name != one["gain_of"] and name in NAMES and one["gain_ci"]
-    }
-    for place, (name, one) in enumerate(shown.items()):
-        colour = "C0" if name.startswith("no_context") else "grey"
-        axes.plot(one["gain_ci"], [place] * 2, color=colour)
-        axes.plot(one["gain"], place, "o", color=colour)
-        axes.text(0.02, place - 0.2, NAMES[name], transform=axes.get_yaxis_transform(), fontsize="small")
+class _Gain(NamedTuple):
+    name: str
+    value: float | None
+    bounds: Interval
+    colour: str
+
+
+def _forest(axes: Axes, gains: Sequence[_Gain], title: str) -> Plot:
+    """A forest plot: from the top down, each gain as a dot on its interval, under its name."""
+    for place, gain in enumerate(gains):
+        if gain.bounds:
+            axes.plot(gain.bounds, [place, place], color=gain.colour)
+        if gain.value is None:
+            axes.plot(0, place)  # This draws nothing, but keeps 0 inside the axis if no gain is defined.
+        else:
+            axes.plot(gain.value, place, "o", color=gain.colour)
+        # A name can be a user's file name, in which dollar signs are not mathematics.
+        transform = axes.get_yaxis_transform()
+        axes.text(0.02, place - 0.2, gain.name, transform=transform, fontsize="small", parse_math=False)
     axes.axvline(0, color="lightgrey", zorder=0)
-    axes.set(yticks=[], ylim=(len(shown) - 0.5, -0.7))
+    axes.set(yticks=[], ylim=(len(gains) - 0.5, -0.7))
     axes.spines["left"].set_visible(False)
-    return _finish(
-        axes, "Gain over each control." + " The verdict rests on the blue ones." * ("no_context" in shown)
-    )
+    return _finish(axes, title)
 
 
-def forest(models: Sequence[Mapping[str, Any]]) -> Plot:
+def gains_over_controls(controls: Mapping[str, Any]) -> Plot:
+    gains = {}
+    for name, one in controls.items():
+        is_control = name in NAMES and name != one["gain_of"]
+        if is_control and one["gain_ci"]:
+            colour = "C0" if name.startswith("no_context") else "grey"
+            gains[name] = _Gain(NAMES[name], one["gain"], one["gain_ci"], colour)
+    title = "Gain over each control."
+    if "no_context" in gains:
+        title += " The verdict rests on the blue ones."
+    return _forest(_axes("the model's gain in AUC within folds", ""), list(gains.values()), title)
+
+
+def gains_over_first(models: Sequence[Mapping[str, Any]]) -> Plot:
     axes = _axes("gain in AUC within folds", "", height=max(0.8 + 0.4 * len(models), 2))
-    for place, one in enumerate(models):
-        axes.plot(one["gain_ci"] or [], [place] * len(one["gain_ci"] or []), color="C0")
-        axes.plot(one["gain"] or 0, place, "o" if one["gain"] is not None else "", color="C0")
-        axes.text(
-            0.02,
-            place - 0.2,
-            one["name"],
-            transform=axes.get_yaxis_transform(),
-            fontsize="small",
-            parse_math=False,
-        )
-    axes.axvline(0, color="lightgrey", zorder=0)
-    axes.set(yticks=[], ylim=(len(models) - 0.5, -0.7))
-    axes.spines["left"].set_visible(False)
-    return _finish(axes, "Gain over the first model, with paired 95% intervals")
+    gains = [_Gain(one["name"], one["gain"], one["gain_ci"], "C0") for one in models]
+    return _forest(axes, gains, "Gain over the first model, with paired 95% intervals")
 
 
 def context_sizes(sizes: Sequence[Mapping[str, Any]]) -> Plot:
     axes = _axes("most context images", "AUC")
+    title = "AUC by the amount of context"
     counts = [one["images"] for one in sizes]
-    if bounded := bool(sizes[0]["auc_ci"]):
-        axes.fill_between(counts, *np.transpose([one["auc_ci"] for one in sizes]), alpha=0.15)
+    if sizes[0]["auc_ci"]:
+        low, high = np.transpose([one["auc_ci"] for one in sizes])
+        axes.fill_between(counts, low, high, alpha=0.15)
+        title += ", with its 95% interval"
     axes.plot(counts, [one["auc"] for one in sizes], "o-")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _finish(axes, "AUC by the amount of context" + ", with its 95% interval" * bounded)
+    return _finish(axes, title)
 
 
 def training(run: Run, phase: int) -> Plot:
-    axes, validated = _axes("epoch", "loss"), False
-    for fold in (fold for fold in run.folds if run.summary(fold, phase)):
-        history = run.history(fold, phase)
+    axes = _axes("epoch", "loss")
+    histories = {fold: run.history(fold, phase) for fold in run.folds if run.summary(fold, phase)}
+    for fold, history in histories.items():
         if "loss" in history:
             axes.plot(history["epoch"], history["loss"], ".-", color=f"C{fold}", label=f"fold {fold}")
         if "val_loss" in history:
-            validated = True
             axes.plot(history["epoch"], history["val_loss"], "x--", color=f"C{fold}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _finish(
-        axes, f"Phase {phase}: training loss" + " (solid) and validation loss (dashed)" * validated
-    )
+    title = f"Phase {phase}: training loss"
+    if any("val_loss" in history for history in histories.values()):
+        title += " (solid) and validation loss (dashed)"
+    return _finish(axes, title)

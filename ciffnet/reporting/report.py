@@ -1,6 +1,6 @@
 """The HTML pages. Each is one file, with no script and nothing to fetch."""
 
-from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,9 @@ from ciffnet import __version__
 from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.reporting import plots, tables
-from ciffnet.reporting.external import External
-from ciffnet.reporting.gallery import Gallery, attended_in, patient_name
+from ciffnet.reporting.attention import Attention, attended_in
+from ciffnet.reporting.gallery import Gallery, patient_name
+from ciffnet.reporting.measuring import Evaluation
 from ciffnet.runs.folder import Run
 from ciffnet.runtime import engines
 from ciffnet_support.atomic import write_text
@@ -28,108 +29,132 @@ _MOST_LESIONS = 250
 _MOST_HEAT_MAPS = 50
 
 
-def write_page(template: str, path: Path, **content: Any) -> None:
+def _write_page(template: str, path: Path, **content: Any) -> None:
     pages = Environment(loader=PackageLoader("ciffnet.reporting"), autoescape=True, undefined=StrictUndefined)
     write_text(path, pages.get_template(template).render(version=__version__, **content))
 
 
-def write_report(
-    result: dict[str, Any],
-    rows: pd.DataFrame,
-    scores: Mapping[str, np.ndarray],
-    run: Run | None,
-    records: External | PathLike | None,
-    path: Path,
-) -> None:
-    defined = result["auc"] is not None
-    figures = {
-        "ranking": plots.ranking_curves(rows["label"].to_numpy(), scores),
-        "acting": (
-            [plots.calibration(result["calibration"], result["risk"])] if result["calibration"] else []
-        )
-        + ([plots.decision_curve(result["risk"])] if defined and result["risk"] else []),
-        "controls": (
-            [plots.gains(result["controls"])] if run and result["controls"]["model"]["gain_ci"] else []
-        )
-        + ([plots.context_sizes(result["context_sizes"])] if defined and result.get("context_sizes") else []),
-        "training": [
-            plots.training(run, n) for n in run.phases[: result["phase"]] if run.config.epochs[n - 1]
-        ]
-        if run and "test" not in result
-        else [],
-    }
-    pictures: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
-    if run and run.description.records.size:
-        try:
-            _add_gallery(pictures, run, run.trained("all", result["phase"]), rows, scores, records)
-        except InputError as error:
-            pictures["absent"] = (
-                "The gallery is not whole: the run's images or its weights could not be read."
-            )
-            note(f"Warning: the report has no gallery, or only part of it. {error}")
+def _are_synthetic(rows: pd.DataFrame) -> bool:
+    return bool(rows["image_name"].str.startswith("SYNTHETIC").all())
+
+
+def write_comparison(result: dict[str, Any], rows: pd.DataFrame, path: Path) -> None:
+    """The page of `compare`."""
+    _write_page(
+        "comparison.html.j2",
+        path,
+        result=result,
+        thumbnails={},
+        heat={},
+        tables=tables.comparison_tables(result),
+        plots=[plots.gains_over_first(result["models"])],
+        synthetic=_are_synthetic(rows),
+    )
+
+
+def write_report(evaluation: Evaluation, records: PathLike | None, path: Path) -> None:
+    """The page of `evaluate`. `records` is the place of the run's records, if they have moved."""
+    result, run = evaluation.result, evaluation.run
     point = result.get("operating_point")
-    write_page(
+    if "no_context" in evaluation.scores:
+        alone = "the retrained no-context model"
+    else:
+        alone = "the model with its context masked"
+    _write_page(
         "report.html.j2",
         path,
         result=result,
         headline=tables.headline(result),
         tables=tables.tables_of(result),
-        figures=figures,
-        **pictures,
+        plots=_plots(evaluation),
+        **_pictures(evaluation, records),
         operating_point=in_words(Calibration(**point)) if point else "",
-        alone="the retrained no-context model"
-        if "no_context" in scores
-        else "the model with its context masked",
+        alone=alone,
         settings=run.config.model_dump(exclude={"cache_dir"}) if run else {},
-        synthetic=rows["image_name"].str.startswith("SYNTHETIC").all(),
+        synthetic=_are_synthetic(evaluation.rows),
     )
 
 
-def _add_gallery(
-    pictures: dict[str, Any],
-    run: Run,
-    chosen: Mapping[int, int],
-    rows: pd.DataFrame,
-    scores: Mapping[str, np.ndarray],
-    records: External | PathLike | None,
-) -> None:
-    external = isinstance(records, External)
-    gallery = Gallery(
-        records.records if isinstance(records, External) else run.find(run.description.records, records)
-    )
-    pictures |= {"thumbnails": gallery.thumbnails, "heat": gallery.heat, "worst": gallery.worst(rows)}
-    if "masked" in scores:
-        attended = records.attended if isinstance(records, External) else attended_in(run, chosen)
-        pictures["cases"] = gallery.most_moved(attended, rows, scores.get("no_context", scores["masked"]))
+def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
+    """Those that there are figures for, by the section of the page."""
+    result, run = evaluation.result, evaluation.run
+    has_both_classes = result["auc"] is not None
+    ranking = plots.ranking_curves(evaluation.rows["label"].to_numpy(), evaluation.scores)
+
+    acting = []
+    if result["calibration"]:
+        acting.append(plots.calibration(result["calibration"], result["risk"]))
+    if has_both_classes and result["risk"]:
+        acting.append(plots.decision_curve(result["risk"]))
+
+    controls = []
+    if run and result["controls"]["model"]["gain_ci"]:
+        controls.append(plots.gains_over_controls(result["controls"]))
+    if has_both_classes and result.get("context_sizes"):
+        controls.append(plots.context_sizes(result["context_sizes"]))
+
+    training = []
+    if run and not evaluation.external:
+        for phase in run.phases[: result["phase"]]:
+            if run.config.epochs[phase - 1]:
+                training.append(plots.training(run, phase))
+    return {"ranking": ranking, "acting": acting, "controls": controls, "training": training}
+
+
+def _pictures(evaluation: Evaluation, records: PathLike | None) -> dict[str, Any]:
+    """The gallery's share of the page. It keeps what it has if a file that it needs cannot be read."""
+    pictures: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
+    run, external = evaluation.run, evaluation.external
+    if not run or not run.description.records.size:  # Features have no pictures.
+        return pictures
+    try:
+        gallery = Gallery(external.records if external else run.find(run.description.records, records))
+        worst = gallery.worst(evaluation.rows)
+        pictures |= {"thumbnails": gallery.thumbnails, "heat": gallery.heat, "worst": worst}
+        if run.uses_context(evaluation.chosen):
+            attended = external.attended if external else attended_in(run, evaluation.chosen)
+            alone = evaluation.scores.get("no_context", evaluation.scores["masked"])
+            pictures["cases"] = gallery.most_moved(attended, evaluation.rows, alone)
+        mistakes = chain.from_iterable(worst.values())
+        _add_heat_maps(gallery, run, evaluation, np.array([one.lesion.row for one in mistakes]))
+    except InputError as error:
+        pictures["absent"] = "The gallery is not whole: the run's images or its weights could not be read."
+        note(f"Warning: the report has no gallery, or only part of it. {error}")
+    return pictures
+
+
+def _add_heat_maps(gallery: Gallery, run: Run, evaluation: Evaluation, rows: np.ndarray) -> None:
+    """Each row's map is by the models that scored it: all of them on test records, and else its fold's."""
     engine = engines.start()
     from ciffnet.runs.networks import load_networks
     from ciffnet.runtime.passes import Passes
 
-    places = np.array([one.lesion.row for some in pictures["worst"].values() for one in some])
-    folds = gallery.records.rows["fold"].to_numpy()[places]
     passes = Passes(engine, run.config.updated({"precision": "float32", "xla": False}))
     with engine.building():
-        networks = load_networks(run, chosen)
-    if external:
-        return gallery.add_heat(passes, networks, places)
-    # Each image's map is by the model that scored it.
-    for fold, network in zip(chosen, networks, strict=True):
-        gallery.add_heat(passes, [network], places[folds == fold])
+        networks = load_networks(run, evaluation.chosen)
+    if evaluation.external:
+        gallery.add_heat(passes, networks, rows)
+    else:
+        folds = gallery.records.rows["fold"].to_numpy()[rows]
+        for fold, network in zip(evaluation.chosen, networks, strict=True):
+            gallery.add_heat(passes, [network], rows[folds == fold])
 
 
 def write_patient_report(
     ensemble: "Ensemble", found: "Scored", calibration: Calibration | None, models: str, path: Path
 ) -> None:
     """A page of one patient, whom `found` has scored with its controls."""
-    gallery, patient = Gallery(ensemble.records), ensemble.records.rows["patient_id"][found.rows[0]]
-    scores, alone = found.mean(), found.mean("masked")
+    gallery = Gallery(ensemble.records)
+    patient = ensemble.records.rows["patient_id"][found.rows[0]]
+    scores = found.mean()
+    alone = found.mean("masked")
     shown = np.argsort(-scores, kind="stable")[:_MOST_LESIONS]
     gallery.add_heat(ensemble.passes, ensemble.networks, found.rows[shown[:_MOST_HEAT_MAPS]])
-    write_page(
+    _write_page(
         "patient.html.j2",
         path,
         cases=[
-            gallery.case(found.rows[n], scores[n], alone[n], found.siblings[n], found.attention[n])
+            gallery.case(found.rows[n], scores[n], alone[n], Attention(found.siblings[n], found.attention[n]))
             for n in shown
         ],
         thumbnails=gallery.thumbnails,

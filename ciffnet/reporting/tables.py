@@ -8,6 +8,7 @@ from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import MEASURES, shown
 from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
+from ciffnet.reporting.notes import OPTIMISTIC
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import dice_of, models_of
 from ciffnet_support.errors import counted
@@ -23,76 +24,89 @@ class Table(NamedTuple):
 
 
 def bounded(figures: Result, name: str = "auc") -> str:
+    """A figure as text, with its interval if it has one."""
     bounds = figures[f"{name}_ci"]
-    return shown(figures[name]) + (f" ({bounds[0]:.3f} to {bounds[1]:.3f})" if bounds else "")
+    if not bounds:
+        return shown(figures[name])
+    return f"{shown(figures[name])} ({bounds[0]:.3f} to {bounds[1]:.3f})"
 
 
 def tables_of(result: Result) -> dict[str, Table]:
     """Those that the result has the figures for, by name."""
-    parts = {f"fold {fold}": part for fold, part in result["folds"].items()} | {"pooled": result}
     found = {
         "cohorts": _cohorts(result.get("cohorts", {})),
-        "measures": Table(
-            ["", "images", "positives", "AUC", "average precision", "partial AUC"],
-            [
-                [name, p["images"], p["positives"], *(bounded(p, m) for m in MEASURES)]
-                for name, p in parts.items()
-            ],
-            "Ranking, with 95% intervals. Partial AUC is the area above 80% sensitivity, at most 0.2.",
-        ),
+        "measures": _measures(result),
         "thresholds": _thresholds(result),
         "calls": _calls(result["at_sensitivity"]),
         "ranks": _ranks(result["within_patient"]),
-        "breakdown": Table(
-            ["group", "images", "positives", "AUC"],
-            [
-                [f"{name.replace('_', ' ')}: {value}", part["images"], part["positives"], bounded(part)]
-                for name, groups in result["breakdown"].items()
-                for value, part in groups.items()
-                if len(groups) > 1
-            ],
-            "Subgroups",
-        ),
+        "breakdown": _breakdown(result["breakdown"]),
+        "calibration": _calibration(result),
     }
-    found["calibration"] = _calibration(result)
     if "models" in result:
         found["models"] = Table(*auc_table(result["models"]), "Out-of-fold AUC")
-        fit = [shown(value) for value in result["phase_1_fit"].values()]
-        title = (
-            "Phase 1's AUC, mean over folds. The wider the gap, the fewer errors phase 2 sees to learn from."
-        )
-        found["fit"] = Table(
-            ["on its training images", "held out"], [fit] * any(result["phase_1_fit"].values()), title
-        )
+        found["fit"] = _phase_1_fit(result["phase_1_fit"])
         found["segmentation"] = _dice(result["segmentation"])
     found["controls"] = _controls(result)
-    sizes = [[one["images"], bounded(one)] for one in result.get("context_sizes", [])]
-    found["context_sizes"] = Table(["most context images", "AUC"], sizes, "AUC by the amount of context")
+    found["context_sizes"] = _context_sizes(result.get("context_sizes", []))
     return {name: table for name, table in found.items() if table.rows}
 
 
+def _measures(result: Result) -> Table:
+    by_name = {f"fold {fold}": figures for fold, figures in result["folds"].items()} | {"pooled": result}
+    rows = []
+    for name, figures in by_name.items():
+        measures = [bounded(figures, measure) for measure in MEASURES]
+        rows.append([name, figures["images"], figures["positives"], *measures])
+    header = ["", "images", "positives", "AUC", "average precision", "partial AUC"]
+    title = "Ranking, with 95% intervals. Partial AUC is the area above 80% sensitivity, at most 0.2."
+    return Table(header, rows, title)
+
+
+def _breakdown(breakdown: Result) -> Table:
+    rows = []
+    for key, subgroups in breakdown.items():
+        if len(subgroups) < 2:
+            continue  # A single subgroup would only repeat the pooled figures.
+        for value, figures in subgroups.items():
+            name = f"{key.replace('_', ' ')}: {value}"
+            rows.append([name, figures["images"], figures["positives"], bounded(figures)])
+    return Table(["group", "images", "positives", "AUC"], rows, "Subgroups")
+
+
+def _phase_1_fit(aucs: Result) -> Table:
+    rows = []
+    if any(aucs.values()):
+        rows.append([shown(aucs["training_auc"]), shown(aucs["held_out_auc"])])
+    title = "Phase 1's AUC, mean over folds. The wider the gap, the fewer errors phase 2 sees to learn from."
+    return Table(["on its training images", "held out"], rows, title)
+
+
+def _context_sizes(sizes: list[Result]) -> Table:
+    rows = [[one["images"], bounded(one)] for one in sizes]
+    return Table(["most context images", "AUC"], rows, "AUC by the amount of context")
+
+
 def _controls(result: Result) -> Table:
-    several = len(result["folds"]) > 1
-    aucs = {"auc": "pooled AUC", WITHIN: "within folds"} if several else {"auc": "AUC"}
-    rows = [
-        [
-            NAMES.get(name, name),
-            *(bounded(one, key) for key in aucs),
-            "" if name == one["gain_of"] else signed(one["gain"], one["gain_ci"]),
-        ]
-        for name, one in result["controls"].items()
-    ]
-    title = "Controls, with paired 95% intervals." + " Gains are within folds." * several
+    title = "Controls, with paired 95% intervals."
+    headings = {"auc": "AUC"}
+    if len(result["folds"]) > 1:
+        title += " Gains are within folds."
+        headings = {"auc": "pooled AUC", WITHIN: "within folds"}
     if "model_plus_metadata" in result["controls"]:
         title += " Against count and metadata, the model has them too."
-    return Table(["", *aucs.values(), "the model's gain over it"], rows, title)
+    rows = []
+    for name, one in result["controls"].items():
+        aucs = [bounded(one, key) for key in headings]
+        gain = "" if name == one["gain_of"] else signed(one["gain"], one["gain_ci"])
+        rows.append([NAMES.get(name, name), *aucs, gain])
+    return Table(["", *headings.values(), "the model's gain over it"], rows, title)
 
 
 def gains_table(models: list[Result], title: str) -> Table:
     rows = [
         [one["name"], bounded(one), shown(one[WITHIN]), signed(one["gain"], one["gain_ci"])] for one in models
     ]
-    rows[0][-1] = ""
+    rows[0][-1] = ""  # The first has no gain over itself.
     return Table(
         ["", "pooled AUC", "within folds", "gain over the first"], rows, f"{title}, with 95% intervals"
     )
@@ -100,8 +114,10 @@ def gains_table(models: list[Result], title: str) -> Table:
 
 def comparison_tables(result: Result) -> list[Table]:
     counts = [counted(result[f"{noun}s"], noun) for noun in ("image", "patient", "positive")]
-    pairs = enumerate(zip(result["models"], result["rank_correlation"], strict=True), 1)
-    rows = [[f"{n}. {one['name']}", *(shown(value, 2) for value in values)] for n, (one, values) in pairs]
+    rows = []
+    for place, model in enumerate(result["models"]):
+        correlations = [shown(value, 2) for value in result["rank_correlation"][place]]
+        rows.append([f"{place + 1}. {model['name']}", *correlations])
     header = ["", *map(str, range(1, len(rows) + 1))]
     return [
         gains_table(result["models"], ", ".join(counts)),
@@ -113,10 +129,13 @@ def _thresholds(result: Result) -> Table:
     points = {"0.5": result["at_half"]}
     if chosen := result["at_sensitivity"]:
         low, high = min(chosen["thresholds"]), max(chosen["thresholds"])
-        span = f"{low:.3g}" + f" to {high:.3g}" * (high > low)
+        span = f"{low:.3g} to {high:.3g}" if high > low else f"{low:.3g}"
         points[f"{span}, for {chosen['wanted']:.0%} sensitivity on other patients"] = chosen
     measures = ["accuracy", "sensitivity", "specificity"]
-    rows = [[name, *(shown(point[m]) for m in measures)] for name, point in points.items() if point]
+    rows = []
+    for name, point in points.items():
+        if point:
+            rows.append([name, *(shown(point[measure]) for measure in measures)])
     return Table(["threshold", *measures], rows, "Yes-or-no calls")
 
 
@@ -126,17 +145,23 @@ def _dice(found: list[Result]) -> Table:
 
 
 def _calls(calls: Result | None) -> Table:
-    names = {"sensitivity": "sensitivity", "specificity": "specificity", "ppv": "PPV", "npv": "NPV"}
-    names["flagged_per_positive"] = "lesions flagged per positive found"
+    names = {
+        "sensitivity": "sensitivity",
+        "specificity": "specificity",
+        "ppv": "PPV",
+        "npv": "NPV",
+        "flagged_per_positive": "lesions flagged per positive found",
+    }
     rows = [[words, bounded(calls, name)] for name, words in names.items()] if calls else []
     return Table(["", "with its 95% interval"], rows, "Acting at the chosen threshold")
 
 
 def _calibration(result: Result) -> Table:
-    rows, figures = [], result["calibration"]
+    figures, risks = result["calibration"], result["risk"]
+    rows = []
     if figures:
         rows.append(["the scores", *(shown(figures[name], 4) for name in ("mean_score", "brier", "ece"))])
-    if risks := result["risk"]:
+    if risks:
         words = "the run's risks" if "test" in result else "risks, calibrated on other patients"
         rows.append([words, *(shown(risks[name], 4) for name in ("mean_risk", "brier", "ece"))])
     if figures:
@@ -146,16 +171,22 @@ def _calibration(result: Result) -> Table:
 
 
 def _cohorts(cohorts: Result) -> Table:
-    def cell(value: Any) -> str:
-        if isinstance(value, list):
-            return f"{value[1]:.3g} ({value[0]:.3g} to {value[2]:.3g})"
-        return "unknown" if value is None else f"{value:.1%}" if isinstance(value, float) else f"{value:,}"
-
-    rows = [
-        [key.replace("_", " "), *(cell(one[key]) for one in cohorts.values())]
-        for key in cohorts.get("run", ())
-    ]
+    rows = []
+    for key in cohorts.get("run", ()):
+        rows.append(
+            [key.replace("_", " "), _cohort_cell(cohorts["run"][key]), _cohort_cell(cohorts["test"][key])]
+        )
     return Table(["", "the run's, out of fold", "the test's"], rows, "The two cohorts: medians and quartiles")
+
+
+def _cohort_cell(value: list[float] | float | int | None) -> str:
+    """Quartiles, a share or a count as text."""
+    if value is None:
+        return "unknown"
+    if isinstance(value, list):
+        lower, median, upper = value
+        return f"{median:.3g} ({lower:.3g} to {upper:.3g})"
+    return f"{value:.1%}" if isinstance(value, float) else f"{value:,}"
 
 
 def _ranks(ranks: Result) -> Table:
@@ -168,11 +199,14 @@ def _ranks(ranks: Result) -> Table:
 
 
 def headline(result: Result) -> str:
-    phase = f", phase {result['phase']}" if "phase" in result else ""
-    phase += f", on {result['test']}" if "test" in result else ""
+    subject = result["name"]
+    if "phase" in result:
+        subject += f", phase {result['phase']}"
+    if "test" in result:
+        subject += f", on {result['test']}"
     within = f" pooled, and {bounded(result, WITHIN)} within folds" if len(result["folds"]) > 1 else ""
     return (
-        f"{result['name']}{phase}: {counted(result['images'], 'image')} of "
+        f"{subject}: {counted(result['images'], 'image')} of "
         f"{counted(result['patients'], 'patient')}, {result['positives']:,} positive. "
         f"AUC {bounded(result)}{within}."
     )
@@ -194,25 +228,18 @@ def show(result: Result) -> None:
 def auc_table(aucs: dict[str, dict]) -> tuple[list[str], list[list[str]]]:
     """The header and rows for models' `fold_aucs`."""
     folds = sorted({fold for model in aucs.values() for fold in model["folds"]})
-    rows = [
-        [
-            name,
-            *(shown(model["folds"][fold]) if fold in model["folds"] else "-" for fold in folds),
-            shown(model["mean"]),
-            "-" if model["sd"] is None else shown(model["sd"]),
-            shown(model["pooled"]),
-        ]
-        for name, model in aucs.items()
-    ]
+    rows = []
+    for name, model in aucs.items():
+        by_fold = [shown(model["folds"][fold]) if fold in model["folds"] else "-" for fold in folds]
+        deviation = "-" if model["sd"] is None else shown(model["sd"])
+        rows.append([name, *by_fold, shown(model["mean"]), deviation, shown(model["pooled"])])
     return ["model", *(f"fold {fold}" for fold in folds), "mean", "sd", "pooled"], rows
-
-
-OPTIMISTIC = "These figures are optimistic: the epoch was chosen on the reported fold (monitor = fold)."
 
 
 def show_run(run: Run) -> None:
     aucs = {name: fold_aucs(frame) for name, frame in models_of(run).items()}
-    for table in Table(*auc_table(aucs), f"Out-of-fold AUC of {run.path}"), _dice(dice_of(run)):
+    tables = [Table(*auc_table(aucs), f"Out-of-fold AUC of {run.path}"), _dice(dice_of(run))]
+    for table in tables:
         if table.rows:
             show_table(*table)
     if run.config.monitor == "fold":

@@ -14,20 +14,32 @@ def control_predictions(run: Run, phase: int) -> pd.DataFrame:
     if not (run.control / folder.DESCRIPTION).exists():
         return pd.DataFrame()
     control = Run(run.control)
-
-    def recipe(one: Run, fold: int) -> list[object]:
-        summaries = [one.summary(fold, n) or {} for n in range(1, phase + 1)]
-        shared = control.description.init_from and summaries[0].get("weights_digest")
-        return [shared, *(summary.get("epochs") for summary in summaries)]
-
     predictions = control.predictions(phase)
-    alike = [fold for fold in run.folds if recipe(run, fold) == recipe(control, fold)]
+    alike = [fold for fold in run.folds if _trained_alike(run, control, fold, phase)]
     return predictions[predictions["fold"].isin(alike)] if len(predictions) else predictions
+
+
+def _trained_alike(run: Run, control: Run, fold: int, last_phase: int) -> bool:
+    """Whether both gave each phase as many epochs, and a control that copied phase 1 has the present one."""
+
+    def agree_on(key: str, phase: int) -> bool:
+        ours = run.summary(fold, phase) or {}
+        theirs = control.summary(fold, phase) or {}
+        return ours.get(key) == theirs.get(key)
+
+    same_epochs = [agree_on("epochs", phase) for phase in range(1, last_phase + 1)]
+    if control.description.init_from and not agree_on("weights_digest", 1):
+        return False
+    return all(same_epochs)
 
 
 def has_control(run: Run, chosen: Mapping[int, int]) -> bool:
     """Whether the control has trained each of the chosen models just as the run did."""
-    return all(fold in set(control_predictions(run, phase).get("fold", ())) for fold, phase in chosen.items())
+    for fold, phase in chosen.items():
+        controlled_folds = set(control_predictions(run, phase).get("fold", ()))
+        if fold not in controlled_folds:
+            return False
+    return True
 
 
 def baseline_predictions(run: Run) -> dict[str, pd.DataFrame]:
@@ -38,16 +50,20 @@ def baseline_predictions(run: Run) -> dict[str, pd.DataFrame]:
 
 def dice_of(run: Run) -> list[dict[str, Any]]:
     """The mean Dice on held-out masks of each phase and fold that segments."""
-    found = ((n, k, run.summary(k, n) or {}) for n in run.phases for k in run.folds)
-    return [
-        {"phase": n, "fold": k, "masks": one["masks"], "dice": one["dice"]}
-        for n, k, one in found
-        if "dice" in one
-    ]
+    found = []
+    for phase in run.phases:
+        for fold in run.folds:
+            summary = run.summary(fold, phase) or {}
+            if "dice" in summary:
+                found.append(
+                    {"phase": phase, "fold": fold, "masks": summary["masks"], "dice": summary["dice"]}
+                )
+    return found
 
 
 def models_of(run: Run) -> dict[str, pd.DataFrame]:
     """Out-of-fold predictions by the model's name."""
     models = {f"phase {phase}": run.predictions(phase) for phase in run.phases}
     models |= {f"no context, phase {phase}": control_predictions(run, phase) for phase in run.phases[1:]}
-    return {name: frame for name, frame in (models | baseline_predictions(run)).items() if len(frame)}
+    models |= baseline_predictions(run)
+    return {name: frame for name, frame in models.items() if len(frame)}

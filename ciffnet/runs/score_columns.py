@@ -13,6 +13,7 @@ from tfrecords_tools.labels import Positive
 
 _SCORE_NAMES = ("prediction", "probability", "score", "pred", "target")
 _SCORE_WORD = r"(p|y|class|oof|logits?|scores?|prob[a-z]*|pred[a-z]*)"
+# The words that may name the positive class. Where there are two patterns, a match of the first is preferred.
 _CLASS_WORDS = {
     "melanoma": ("mel|melanoma", "malignant|pos|positive"),
     "malignant": ("malignant|pos|positive",),
@@ -25,6 +26,7 @@ _CALL_NAME = re.compile(r"(^|_)pred[a-z]*(_|$)")
 _YES = ("true", "yes", "malignant", "melanoma", "mel")
 _NO = ("false", "no", "benign")
 _LEAST_AGREEMENT = 0.9
+_MOST_CLASSES = 20
 
 
 def choose(
@@ -51,22 +53,20 @@ def _recognise(
     copies: Collection[str],
     positive: Positive,
 ) -> str:
+    """The one column that holds the score. `copies` are the columns that repeat the table's labels."""
     others = [name for name in cells if name not in copies]
     numeric = [name for name in others if np.isfinite(values[name]).any()]
     graded = [name for name in numeric if not _holds_classes(name, values[name])]
-    of_class: list[str] = []
-    for words in _CLASS_WORDS[positive]:
-        pattern = rf"({_SCORE_WORD}_)*({words})(_{_SCORE_WORD})*"
-        of_class = of_class or [name for name in graded if re.fullmatch(pattern, "_".join(_words(name)))]
-    found = of_class + [name for name in graded if name in _SCORE_NAMES]
-    if len(found) > 1 and all(np.array_equal(values[name], values[found[0]]) for name in found):
-        found = found[:1]
-    # A column of whole numbers under an unknown name may as well be a row number or a code.
-    if not found and len(graded) == 1 and (len(others) == 1 or not _is_whole(values[graded[0]])):
-        found = graded
-    if not graded:  # Yes-or-no calls serve as scores where the file has nothing finer.
-        found = [name for name in others if name in _SCORE_NAMES and name != "target"]
-        found = found or [n for n in others if len(others) == 1 and (n == "target" or not _is_label_name(n))]
+    of_class = _named_after_class(graded, positive)
+    if not graded:
+        found = _columns_of_calls(others)
+    elif named := of_class + [name for name in graded if name in _SCORE_NAMES]:
+        all_equal = all(np.array_equal(values[name], values[named[0]]) for name in named)
+        found = named[:1] if all_equal else named
+    elif len(graded) == 1 and (len(others) == 1 or not _is_whole(values[graded[0]])):
+        found = graded  # Beside other columns, whole numbers may as well be row numbers or codes.
+    else:
+        found = []
     if len(found) == 1 and not _OTHER_CLASS.search(found[0]):
         if not of_class:
             _require_rising_with_calls(path, cells[others], found[0])
@@ -81,6 +81,25 @@ def _recognise(
         f"{listing(graded or others, 30) or 'none'}. Name it with --column score=NAME, or add up classes "
         "with --column score=NAME+NAME."
     )
+
+
+def _named_after_class(names: list[str], positive: Positive) -> list[str]:
+    """The names, such as `mel` or `P(malignant)`, that say that they score the positive class."""
+    for words in _CLASS_WORDS[positive]:
+        pattern = rf"({_SCORE_WORD}_)*({words})(_{_SCORE_WORD})*"
+        if found := [name for name in names if re.fullmatch(pattern, "_".join(_words(name)))]:
+            return found
+    return []
+
+
+def _columns_of_calls(names: list[str]) -> list[str]:
+    """Those that may hold yes-or-no calls, which serve as scores where the file has nothing finer."""
+    if named := [name for name in names if name in _SCORE_NAMES and name != "target"]:
+        return named
+    # Beside other columns `target` may be a label, but alone it is a submission's score.
+    if len(names) == 1 and (names[0] == "target" or not _is_label_name(names[0])):
+        return names
+    return []
 
 
 def require_same_labels(path: Path, cells: pd.DataFrame, labels: np.ndarray, scores: np.ndarray) -> None:
@@ -102,8 +121,10 @@ def _require_rising_with_calls(path: Path, cells: pd.DataFrame, chosen: str) -> 
     """Beside a predicted class, a probability may be that of whichever class was predicted."""
     scores = numbers(cells[chosen]).to_numpy()
     for name in cells:
-        calls = _yes_or_no(cells[name]) if name != chosen and _CALL_NAME.search(name) else None
-        if calls is None or not _holds_classes(name, calls.to_numpy()):
+        if name == chosen or not _CALL_NAME.search(name):
+            continue
+        calls = _yes_or_no(cells[name])
+        if not _holds_classes(name, calls.to_numpy()):
             continue
         if _agreement((calls == 1).to_numpy(), scores) < _LEAST_AGREEMENT:
             raise InputError(
@@ -114,8 +135,11 @@ def _require_rising_with_calls(path: Path, cells: pd.DataFrame, chosen: str) -> 
 
 def _agreement(called: np.ndarray, scores: np.ndarray) -> float:
     """The share of pairs in which the image that is called positive has the higher score, or NaN."""
-    yes, no = scores[called], np.sort(scores[~called])
-    return float(np.searchsorted(no, yes).mean() / len(no)) if len(yes) and len(no) else np.nan
+    yes = scores[called]
+    no = np.sort(scores[~called])
+    if not (len(yes) and len(no)):
+        return np.nan
+    return float(np.searchsorted(no, yes).mean() / len(no))
 
 
 def _yes_or_no(cells: pd.Series) -> pd.Series:
@@ -137,13 +161,15 @@ def _is_whole(values: np.ndarray) -> bool:
 
 def _holds_classes(name: str, values: np.ndarray) -> bool:
     """Whether these are codes of true or predicted classes, as opposed to a scale."""
-    most = 20 if _LABEL_NAME.search(name) or _CALL_NAME.search(name) else 2
+    most = _MOST_CLASSES if _LABEL_NAME.search(name) or _CALL_NAME.search(name) else 2
     return _is_whole(values) and len(np.unique(values[np.isfinite(values)])) <= most
 
 
 def _repeats_labels(name: str, values: np.ndarray, labels: np.ndarray) -> bool:
     """Whether one class code marks all the positives and no negative, wherever the column is filled."""
-    positives, negatives = (set(values[np.isfinite(values) & (labels == label)]) for label in (1, 0))
-    return (
-        _holds_classes(name, values) and len(positives) == 1 and bool(negatives) and not positives & negatives
-    )
+    filled = np.isfinite(values)
+    positive_codes = set(values[filled & (labels == 1)])
+    negative_codes = set(values[filled & (labels == 0)])
+    if len(positive_codes) != 1 or not negative_codes:
+        return False
+    return _holds_classes(name, values) and positive_codes.isdisjoint(negative_codes)

@@ -19,8 +19,10 @@ from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import limits
 from tfrecords_tools.delimited import column_key, numbers, spreadsheet_plain
 from tfrecords_tools.labels import Positive
-from tfrecords_tools.table import ALIASES, image_key, read_named, read_table
+from tfrecords_tools.names import image_key
+from tfrecords_tools.table import ALIASES, read_named, read_table
 
+# Columns under these names describe an image, so they cannot hold its score.
 _DESCRIBING = {alias for aliases in ALIASES.values() for alias in aliases}
 
 
@@ -41,7 +43,7 @@ class Labels(NamedTuple):
 def from_run(run: Run, phase: int) -> pd.DataFrame:
     scores = run.predictions(phase).rename(columns={"target": "score"})
     metadata = run.images[["image_name", "sex", "age", "site"]]
-    return _counted(scores.merge(metadata, on="image_name", validate="1:1"))
+    return with_lesion_counts(scores.merge(metadata, on="image_name", validate="1:1"))
 
 
 def read_labels(
@@ -51,12 +53,11 @@ def read_labels(
     diagnoses: Mapping[str, str] | None,
 ) -> Labels:
     named = {column_key(role): name for role, name in (columns or {}).items()}
-    table = read_table(
-        tables, positive, {k: v for k, v in named.items() if k != "score"}, diagnoses=diagnoses
-    )
+    of_table = {role: name for role, name in named.items() if role != "score"}
+    table = read_table(tables, positive, of_table, diagnoses=diagnoses)
     if not table.label_source:
         raise InputError(f"{tables[0]} has no labels. Name their column with --column target=NAME.")
-    rows = _counted(table.rows.rename(columns={"target": "label"}))
+    rows = with_lesion_counts(table.rows.rename(columns={"target": "label"}))
     return Labels(rows, pd.Index(rows["image_name"].map(image_key)), positive, named)
 
 
@@ -76,42 +77,28 @@ def read_submission(path: Path, positive: Positive) -> pd.Series:
     """A file of test scores, by image name."""
     cells = read_named(path)
     cells = cells.set_axis(cells["image_name"].to_numpy()).drop(columns=list(_DESCRIBING), errors="ignore")
-    [column] = score_columns.choose(path, cells, np.full(len(cells), -1), positive, None)
+    unknown_labels = np.full(len(cells), -1)
+    [column] = score_columns.choose(path, cells, unknown_labels, positive, None)
     return pd.Series(_finite(cells[column], path), cells.index)
 
 
 def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
-    whole, keys, positive, named = table.rows, table.keys, table.positive, dict(table.columns)
-    asked = named.pop("score", None)
-    cells = _without_header(path, set(keys))
-    if cells is None:
-        cells = _with_header(path, column_key(named.get("image_name", "")))
-    if len(extra := cells["image_name"][~cells.index.isin(keys)]):
-        raise InputError(
-            f"{path} has extra rows, which the table lacks: {listing(extra)}. Remove them, or give the "
-            "--table that has their labels."
-        )
-    scored = keys.isin(cells.index)
-    missing, rows = whole[~scored], whole[scored].copy()
+    """Read a file of scores, and join it to a table that has been read."""
+    cells = _read_cells(path, table)
+    scored = table.keys.isin(cells.index)
+    missing = table.rows[~scored]
     if len(missing) and not allow_missing:
         raise InputError(
-            f"{path} has no row for {len(missing):,} of the table's {len(whole):,} images: "
+            f"{path} has no row for {len(missing):,} of the table's {len(table.rows):,} images: "
             f"{listing(missing['image_name'])}. To leave them out, add --allow-missing."
         )
-    cells = cells.loc[keys[scored]].set_axis(rows["image_name"].to_numpy())
+    rows = table.rows[scored].copy()
+    cells = cells.loc[table.keys[scored]].set_axis(rows["image_name"].to_numpy())
     labels = rows["label"].to_numpy()
 
-    described = _DESCRIBING | {column_key(name) for role, name in named.items() if role != "target"}
-    # A file that describes its images is a table, and its `target` of 0 and 1 is then a label.
-    is_table = "target" in cells and bool({"sex", "diagnosis", *ALIASES["age"]}.intersection(cells))
-    if (
-        is_table
-        and numbers(cells["target"]).isin([0, 1]).all()
-        and (numbers(cells["target"]) != labels).any()
-    ):
-        described.add("target")
-    candidates = cells if asked else cells.drop(columns=list(described), errors="ignore")
-    used = score_columns.choose(path, candidates, labels, positive, asked)
+    asked = table.columns.get("score")
+    candidates = cells if asked else _without_descriptions(cells, labels, table.columns)
+    used = score_columns.choose(path, candidates, labels, table.positive, asked)
     rows["score"] = np.sum([_finite(cells[name], path) for name in used], axis=0)
     score_columns.require_same_labels(path, cells.drop(columns=used), labels, rows["score"].to_numpy())
     # The file's own folds come before the table's, since they tell which model gave each score.
@@ -119,6 +106,35 @@ def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
         rows["fold"] = _finite(cells["fold"], path).astype(int)
     rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
     return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()))
+
+
+def _read_cells(path: Path, table: Labels) -> pd.DataFrame:
+    """The file's cells as text, by `image_key`. Each of its images must be in the table."""
+    cells = _without_header(path, set(table.keys))
+    if cells is None:
+        cells = _with_header(path, column_key(table.columns.get("image_name", "")))
+    extra = cells["image_name"][~cells.index.isin(table.keys)]
+    if len(extra):
+        raise InputError(
+            f"{path} has extra rows, which the table lacks: {listing(extra)}. Remove them, or give the "
+            "--table that has their labels."
+        )
+    return cells
+
+
+def _without_descriptions(cells: pd.DataFrame, labels: np.ndarray, named: Mapping[str, str]) -> pd.DataFrame:
+    """The columns that may hold the score. `named` has the user's own names of columns, by role."""
+    describing = _DESCRIBING | {
+        column_key(name) for role, name in named.items() if role not in ("target", "score")
+    }
+    # A file that describes its images is a table, so a `target` of 0 and 1 holds labels and not a model's
+    # calls. One that equals our labels stays, since `score_columns.choose` knows it and can say so.
+    is_table = any(name in cells for name in ("sex", "diagnosis", *ALIASES["age"]))
+    if is_table and "target" in cells:
+        stated = numbers(cells["target"])
+        if stated.isin([0, 1]).all() and (stated != labels).any():
+            describing.add("target")
+    return cells.drop(columns=list(describing), errors="ignore")
 
 
 def _with_header(path: Path, name_column: str) -> pd.DataFrame:
@@ -140,9 +156,9 @@ def _without_header(path: Path, keys: Collection[str]) -> pd.DataFrame | None:
     except UnicodeDecodeError:
         return None
     for separator in ",;\t| ":
-        starts = [image_key(cell.strip(' \n"')) in keys for cell in first.split(separator)]
-        if any(starts):
-            return _numbered_columns(path, separator, starts.index(True))
+        names_an_image = [image_key(cell.strip(' \n"')) in keys for cell in first.split(separator)]
+        if any(names_an_image):
+            return _numbered_columns(path, separator, names_an_image.index(True))
     return None
 
 
@@ -164,7 +180,8 @@ def _numbered_columns(path: Path, separator: str, name_place: int) -> pd.DataFra
 
 def _finite(cells: pd.Series, path: Path) -> np.ndarray:
     values = numbers(cells).to_numpy()
-    if len(bad := cells[~np.isfinite(values)]):
+    bad = cells[~np.isfinite(values)]
+    if len(bad):
         found = listing(f"{name} has {cell!r}" for name, cell in bad.items())
         raise InputError(
             f"Column {cells.name} of {path} needs finite numbers, not blanks or NaN, but {found}."
@@ -172,5 +189,6 @@ def _finite(cells: pd.Series, path: Path) -> np.ndarray:
     return values
 
 
-def _counted(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.assign(count=rows.groupby("patient_id")["label"].transform("size"))
+def with_lesion_counts(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows with `count`, the number of them that the same patient has."""
+    return rows.assign(count=rows.groupby("patient_id")["image_name"].transform("size"))

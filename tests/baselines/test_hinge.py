@@ -5,6 +5,7 @@ from scipy import sparse
 
 from ciffnet.baselines import hinge
 from ciffnet.baselines.hinge import minimise
+from ciffnet.baselines.programme import Programme
 
 
 def problem(seed, groups):
@@ -12,7 +13,7 @@ def problem(seed, groups):
     sizes = rng.integers(1, 2 + seed % 2 * 4, groups)
     a, b = rng.normal(size=(sizes.sum(), 6)) * 10.0 ** (seed % 3 - 1), rng.normal(size=sizes.sum())
     cost, linear = rng.uniform(0.1, 1, groups) * 10.0 ** (seed % 4 - 1), np.append(rng.normal(size=5), 0)
-    return np.array([1, 1, 2, 2, 1, 0.0]), linear, a, b, cost, sizes
+    return Programme(np.array([1, 1, 2, 2, 1, 0.0]), linear, a, b, cost, sizes)
 
 
 def objective(z, curvature, linear, a, b, cost, sizes):
@@ -34,7 +35,7 @@ def clarabels_optimum(curvature, linear, a, b, cost, sizes):
 def test_the_solver_reaches_clarabels_optimum(seed):
     given = problem(seed, 60)
     expected = clarabels_optimum(*given).obj_val
-    assert objective(minimise(*given), *given) == pytest.approx(expected, rel=1e-6, abs=1e-6)
+    assert objective(minimise(given), *given) == pytest.approx(expected, rel=1e-6, abs=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -42,8 +43,8 @@ def test_no_guess_changes_the_optimum(seed):
     given, rng = problem(seed, 4500), np.random.default_rng(seed)
     reference = clarabels_optimum(*given)
     for error in 0, 0.01, 0.1, 0.3, 1, 100:
-        guess = reference.x[:6] + rng.normal(size=6) * error / given[2].std()
-        assert objective(minimise(*given, guess), *given) == pytest.approx(reference.obj_val, rel=1e-6)
+        guess = reference.x[:6] + rng.normal(size=6) * error / given.a.std()
+        assert objective(minimise(given, guess), *given) == pytest.approx(reference.obj_val, rel=1e-6)
 
 
 def test_a_guess_that_leaves_the_intercept_unbounded_never_reaches_the_solver(monkeypatch):
@@ -51,9 +52,9 @@ def test_a_guess_that_leaves_the_intercept_unbounded_never_reaches_the_solver(mo
     signs = np.where(rng.random(4500) < 0.15, 1.0, -1.0)
     x = rng.normal(size=(4500, 5)) + 0.3 * signs[:, None]
 
-    def checked(*given):
+    def checked(given):
         statuses.append(str(clarabels_optimum(*given).status))
-        return solve(*given)
+        return solve(given)
 
     monkeypatch.setattr(hinge, "solve", checked)
     w, b = hinge.linear_svm(x, signs, np.ones(4500), (np.ones(5), 4.0))

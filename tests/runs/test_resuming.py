@@ -58,14 +58,14 @@ def test_init_from_mixes_no_two_models(run, tmp_path):
     api.train(run=tmp_path / "new", init_from=run, phase=1, fold=0, seed=1)
     summary = other / "fold0/phase1/summary.json"
     summary.write_text(json.dumps(json.loads(summary.read_text()) | {"weights_digest": "another"}))
-    for target in run, tmp_path / "new":
+    for path in run, tmp_path / "new":
         with pytest.raises(api.InputError, match="would mix the two models"):
-            api.train(run=target, init_from=other, phase=1, fold=1)
+            api.train(run=path, init_from=other, phase=1, fold=1)
     assert api.train(run=tmp_path / "new", init_from=run, phase=1, fold=1).last_phase(1) == 1
 
 
 def test_stopped_before_its_first_checkpoint_a_run_resumes_what_it_was_told(cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr("ciffnet.training.job._train_folds", lambda *args: None)
+    monkeypatch.setattr("ciffnet.training.folds.FoldTraining.train", lambda *args: None)
     extra, path = make_records(tmp_path, 3, seed=5, prefix="EXTRA"), tmp_path / "run"
     api.train(cohort / "records", path, extra=extra.path, backbone="tiny", width=8)
     for again in {}, {"records": cohort / "records", "backbone": "tiny", "epochs": (1, 1, 1)}:

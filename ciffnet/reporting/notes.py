@@ -1,0 +1,81 @@
+"""What a reader must know to take an evaluation's figures for what they are."""
+
+from typing import Any
+
+import pandas as pd
+
+from ciffnet.evaluation.comparison import WHY_NO_INTERVAL
+from ciffnet.evaluation.diagnostics import are_probabilities
+from ciffnet.runs.folder import Run
+from ciffnet_support.errors import counted, listing
+
+OPTIMISTIC = "These figures are optimistic: the epoch was chosen on the reported fold (monitor = fold)."
+_FEW_POSITIVES = 100
+
+
+def about_file(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
+    notes = [f"The scores are from column {result['score_column']}."]
+    if result["left_out"]:
+        notes.append(
+            f"Left out for want of a score: {counted(result['left_out'], 'row')} of the table, "
+            f"{result['positives_left_out']:,} positive. Lesion counts are from the whole table."
+        )
+    if rows["score"].isin([0, 1]).all():
+        notes.append(
+            "The scores are only 0 and 1, so they are taken as the model's yes-or-no calls, and AUC is the "
+            "mean of sensitivity and specificity."
+        )
+    if result["auc"] is not None and result["auc"] < 0.5:
+        notes.append("AUC is under 0.5. Check that a higher score in that column means positive.")
+    return notes + _about_data(result, rows)
+
+
+def about_folds(run: Run, rows: pd.DataFrame) -> list[str]:
+    """The notes that only a run's out-of-fold figures need."""
+    notes = []
+    if rows["fold"].nunique() < len(run.folds):
+        notes.append(
+            f"Only fold {listing(rows['fold'].unique())} of {len(run.folds)} has reached this phase."
+        )
+    if run.config.monitor == "fold":
+        notes.append(OPTIMISTIC)
+    return notes
+
+
+def about_run(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
+    notes = _about_data(result, rows)
+    if result["auc_ci"]:
+        notes.append(
+            "Intervals cover the choice of patients. They do not cover training again with another seed."
+        )
+    return notes
+
+
+def _about_data(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
+    if rows["label"].nunique() < 2:
+        notes = ["The labels are all of one class, so AUC is undefined."]
+    else:
+        notes = _about_intervals(result)
+    if (rows["count"] == 1).all():
+        notes.append(
+            "No patient has two images. If the table lacks patient ids, the intervals are too narrow."
+        )
+    if not are_probabilities(rows):
+        notes.append("The scores are not between 0 and 1, so calibration and the 0.5 threshold are left out.")
+    return notes
+
+
+def _about_intervals(result: dict[str, Any]) -> list[str]:
+    if not result["auc_ci"]:
+        have = f"{result['positive_patients']:,} of {counted(result['patients'], 'patient')}"
+        return [f"No intervals: {WHY_NO_INTERVAL}. The positives here are from {have}."]
+    notes = []
+    positives = result["positives"]
+    if positives < _FEW_POSITIVES:
+        notes.append(f"With {positives} positives, only large differences can show: read the intervals.")
+    groups = list(result["folds"].values())
+    for subgroups in result["breakdown"].values():
+        groups += subgroups.values()
+    if any(group["auc"] is not None and not group["auc_ci"] for group in groups):
+        notes.append(f"Some folds or subgroups have no interval: {WHY_NO_INTERVAL}.")
+    return notes
