@@ -33,7 +33,7 @@ def test_row_order_names_and_other_patients_change_nothing(trained, cohort, expe
     for n, name in enumerate(table["image_name"]):
         shutil.copy(cohort / "images" / f"{name}.jpg", tmp_path / f"{n}.jpg")
     table.assign(image_name=range(len(table))).to_csv(tmp_path / "table.csv", index=False)
-    monkeypatch.setattr(ensemble, "_ROWS_AT_ONCE", 20)
+    monkeypatch.setattr(ensemble, "_VIEWS_AT_ONCE", 20)
     found = api.predict(trained.path, images=tmp_path, table=tmp_path / "table.csv", fold=0)
     np.testing.assert_allclose(found["target"], expected[table["image_name"]], atol=1e-5)
 
