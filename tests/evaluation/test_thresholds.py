@@ -1,0 +1,45 @@
+"""Calls on coarse scores, of which many lie just at the threshold."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import precision_score, recall_score, roc_curve
+
+from ciffnet.evaluation import diagnostics
+
+
+@pytest.fixture
+def rows():
+    rng, patient = np.random.default_rng(0), np.arange(300) // 3
+    label = (rng.random(300) < 0.3).astype(int)
+    score = (rng.integers(0, 7, 300) + 4 * label) / 10
+    return pd.DataFrame({"patient_id": patient, "fold": patient % 3, "label": label, "score": score})
+
+
+def shares_of(labels, flagged):
+    return {
+        "sensitivity": recall_score(labels, flagged),
+        "specificity": recall_score(labels, flagged, pos_label=0),
+        "ppv": precision_score(labels, flagged),
+        "npv": precision_score(labels, flagged, pos_label=0),
+    }
+
+
+@pytest.mark.parametrize("wanted", [0.5, 0.8, 1.0])
+def test_each_fold_is_flagged_from_the_point_of_the_others_roc_curve_that_is_sensitive_enough(rows, wanted):
+    thresholds = []
+    for fold in range(3):
+        others = rows[rows["fold"] != fold]
+        _, sensitivities, cuts = roc_curve(others["label"], others["score"], drop_intermediate=False)
+        thresholds.append(cuts[sensitivities >= wanted][0])
+    found = diagnostics.at_sensitivity(rows, wanted, resamples=100)
+    expected = shares_of(rows["label"], rows["score"] >= np.take(thresholds, rows["fold"]))
+    assert found["thresholds"] == thresholds
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_a_score_that_equals_a_given_threshold_is_flagged(rows):
+    expected = shares_of(rows["label"], rows["score"] > 0.45)
+    for found in diagnostics.at_half(rows), diagnostics.at_sensitivity(rows, 0.9, 100, threshold=0.5):
+        for name in ("sensitivity", "specificity"):
+            assert found[name] == pytest.approx(expected[name])
