@@ -49,7 +49,7 @@ def test_flipping_them_changes_no_weight_trained_on_features_with_an_inner_split
 @pytest.mark.parametrize("kind", samplers.REGISTRY)
 def test_flipping_them_changes_no_kind_of_batch_and_no_class_weight(kind, imbalance):
     row = np.arange(120)
-    table = pd.DataFrame({"patient": row // 6, "lesion": row, "fold": row // 6 % 2, "source": 0})
+    table = pd.DataFrame({"patient": row // 6, "lesion": row, "fold": row // 6 % 2, "record_set": 0})
     table["target"] = (row % 7 == 0).astype(int)
 
     def drawn(table):
