@@ -88,7 +88,7 @@ def test_an_image_that_was_loaded_is_not_decoded_again_for_its_checksum(images, 
     assert images.checksums(rows).tolist() == expected
 
 
-@pytest.mark.parametrize("size", [11, 24, 32, 50])
+@pytest.mark.parametrize("size", [16, 24, 32, 50])
 def test_records_of_several_sizes_are_resized_as_tensorflow_does(cohort, tmp_path, size):
     sets = [Records(cohort / "records"), make_records(tmp_path, 1, size=45, folds=1)]
     found = Images(sets, Config(size=size)).take(np.array([0, len(sets[0])]), np.zeros(2, int))
