@@ -30,11 +30,11 @@ class BackboneCalls:
     def train(self, backbone: keras.Model, images: Tensor, plan: Plan) -> Tensor:
         return self.pass_of(backbone).train(images, plan)
 
-    def fit_in_memory(self, network: Network, passes: Sequence[int]) -> Choice:
+    def fit_in_memory(self, network: Network, passes: Sequence[int], beside_other_steps: bool) -> Choice:
         """Choose the plan for a step in which each device makes `passes` of so many images."""
         heads = [part for name, part in network.trained_parts.items() if not is_backbone(name)]
         weights = sum(part.count_params() for part in network.parts.values())
-        load = Load(tuple(passes), weights, sum(map(made_values, heads)))
+        load = Load(tuple(passes), weights, sum(map(made_values, heads)), beside_other_steps)
         value_bytes = 4 if self.config.precision == "float32" else 2
         backbone = self.pass_of(network.parts["backbone"])
         choice = Footprint(backbone, value_bytes).choose_plan(load, float(self.config.memory_gb))

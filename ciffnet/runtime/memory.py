@@ -10,10 +10,11 @@ import numpy as np
 from ciffnet.runtime.backbone_pass import BackbonePass, Plan
 from ciffnet_support.errors import InputError
 
-# The first three are fitted to peaks measured on a CPU, and lie a little above them.
+# The first four are fitted to peaks measured on a CPU, and lie a little above them.
 _PROCESS_BYTES = 1.7e9  # the engine and its graphs; on a GPU, the CUDA context and cuDNN's workspace
 _SLACK = 1.25  # the allocator's gaps
 _WEIGHT_COPIES = 8  # the weight, its folded form, gradients, Adam's two moments and the checkpoint's copies
+_KEPT_STEPS_BYTES = 0.7e9  # the graphs of the other phases' steps, which have their own weight copies too
 _BATCH_COPIES = 6  # batches that are loaded ahead, or are being warped
 
 
@@ -23,6 +24,7 @@ class Load(NamedTuple):
     passes: tuple[int, ...]  # the images of each backbone pass that needs a gradient
     weights: int  # the number of weights in the whole network
     head_values: int = 0  # that the other learning parts make for each image, which no plan saves
+    beside_other_steps: bool = False  # whether the other phases' steps are kept, for the next fold
 
 
 class Choice(NamedTuple):
@@ -51,6 +53,8 @@ class Footprint:
     def peak_gb(self, load: Load, plan: Plan) -> float:
         at_once = sum(math.ceil(images / plan.chunks) for images in load.passes)
         fixed = _PROCESS_BYTES + 4 * _WEIGHT_COPIES * load.weights
+        if load.beside_other_steps:
+            fixed += _KEPT_STEPS_BYTES + 4 * _WEIGHT_COPIES * load.weights
         batches = (_BATCH_COPIES * self.image + 4 * _SLACK * load.head_values) * sum(load.passes)
         return (fixed + batches + _SLACK * at_once * self.per_image(plan.recomputed)) / 1e9
 

@@ -55,7 +55,7 @@ class Command:
                 self._write_starts(opening.open_run(self.request, self.folds))
             self.engine.exchange()
             run = Run(self.request.path)
-            FoldTraining(run, self.sets, self.last, self.engine, callbacks).train(self._splits(run))
+            FoldTraining(run, self.sets, self._splits(run), self.last, self.engine, callbacks).train()
             if self.engine.chief:
                 store_calibration(run)
         return run

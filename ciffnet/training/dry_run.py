@@ -73,7 +73,7 @@ def estimate(run: Run, sets: Sequence[Records], splits: Sequence[Split], last: i
     network = architectures.find(config.architecture)(
         config, spec, None if config.freeze_backbone else backbone
     )
-    setup, costs = Setup(sets, passes, EmptyCaches(spec, config)), []
+    setup, costs = Setup(sets, passes, EmptyCaches(spec, config), len(splits)), []
     if setup.caches_maps:
         costs.append(_cache_cost(setup, passes.maps(backbone)))
     for phase in range(1, last + 1):

@@ -1,6 +1,7 @@
 """Going through a run's folds and phases, and training those that are not done."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from ciffnet.data.splits import Split, describe
@@ -16,16 +17,19 @@ from tfrecords_tools.metadata import warn_of_unknown
 from tfrecords_tools.records import Records
 
 
+@dataclass
 class FoldTraining:
-    """Brings folds up to the phase `last`. The first of `sets` is the run's own records."""
+    """Brings the folds of `splits` up to the phase `last`. The first of `sets` is the run's own records."""
 
-    def __init__(
-        self, run: Run, sets: Sequence[Records], last: int, engine: Engine, callbacks: Callbacks
-    ) -> None:
-        self.run, self.sets, self.last, self.engine, self.callbacks = run, sets, last, engine, callbacks
+    run: Run
+    sets: Sequence[Records]
+    splits: Mapping[int, Split]
+    last: int
+    engine: Engine
+    callbacks: Callbacks
 
-    def train(self, splits: Mapping[int, Split]) -> None:
-        for fold, split in splits.items():
+    def train(self) -> None:
+        for fold, split in self.splits.items():
             begun = False
             for phase in range(1, self.last + 1):
                 if self._is_done(fold, phase):
@@ -35,7 +39,7 @@ class FoldTraining:
                     self._begin(fold, split)
                     begun = True
                 trainer.train(fold, phase, split)
-                if fold == max(splits):
+                if fold == max(self.splits):
                     trainer.forget_steps(phase)
 
     def _is_done(self, fold: int, phase: int) -> bool:
@@ -65,7 +69,7 @@ class FoldTraining:
         self.engine.announce(config)
         if architectures.uses_context(config, self.last) and records.manifest.patients == len(records):
             note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")
-        return Trainer(self.run, self.sets, self.engine, self.callbacks)
+        return Trainer(self.run, self.sets, self.engine, len(self.splits), self.callbacks)
 
     def _begin(self, fold: int, split: Split) -> None:
         for remark in split.remarks:

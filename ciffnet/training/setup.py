@@ -49,11 +49,11 @@ class Ready(NamedTuple):
 class Setup:
     """What all the folds and stages of one command share. The first of `sets` is the run's own records."""
 
-    def __init__(self, sets: Sequence[Records], passes: Passes, caches: CachedInputs) -> None:
+    def __init__(self, sets: Sequence[Records], passes: Passes, caches: CachedInputs, folds: int) -> None:
         self.sets, self.passes, self.caches, self.config = sets, passes, caches, passes.config
         self.table = all_rows(sets[0], sets[1:])
         self.stored = stored_inputs(sets, self.config)
-        self.shared_steps = SharedSteps(passes.engine)
+        self.shared_steps = SharedSteps(passes.engine, folds)
         self.caches_maps = self.config.freeze_backbone and not caches.spec.is_identity
 
     @cached_property

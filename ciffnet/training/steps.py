@@ -23,8 +23,10 @@ class Steps:
         memory: The plan, where the step passes a gradient through a backbone.
     """
 
-    def __init__(self, engine: Engine, network: Network, roles: Mapping[str, int]) -> None:
-        """`roles` has the images of each role in a batch."""
+    def __init__(
+        self, engine: Engine, network: Network, roles: Mapping[str, int], kept: bool = False
+    ) -> None:
+        """`roles` has the images of each role in a batch. If steps are `kept`, all phases' take memory."""
         self.engine, self.network, self.roles = engine, network, tuple(roles)
         self.config = engine.resolve(network.config)
         self._calls = BackboneCalls(engine, self.config)
@@ -32,7 +34,7 @@ class Steps:
         self.memory: Choice | None = None
         if network.trains_a_backbone:
             passes = [engine.images_per_memory(images) for images in roles.values()]
-            self.memory = self._calls.fit_in_memory(network, passes)
+            self.memory = self._calls.fit_in_memory(network, passes, kept)
 
     def is_warm_up(self, epoch: int) -> bool:
         return self.network.trains_a_backbone and epoch < self.network.stage.warmup_epochs
@@ -64,8 +66,8 @@ class Steps:
 class SharedSteps:
     """Keeps each stage's steps for the next fold, since a large model's take minutes to compile."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, folds: int) -> None:
+        self.engine, self.folds = engine, folds
         self._kept: dict[Hashable, Steps] = {}
 
     def starting_from(self, network: Network, roles: Mapping[str, int]) -> Steps:
@@ -77,7 +79,7 @@ class SharedSteps:
         )
         key = network.phase, tuple(roles.items()), learning
         if key not in self._kept:
-            self._kept[key] = Steps(self.engine, network, roles)
+            self._kept[key] = Steps(self.engine, network, roles, kept=self.folds > 1)
         else:
             with self.engine.scope():
                 kept = weights.named(self._kept[key].network.parts, seeds=True)

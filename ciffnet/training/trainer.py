@@ -31,7 +31,9 @@ Callbacks = Sequence[keras.callbacks.Callback]
 class Trainer:
     """Trains the stages of a run's folds. Each starts from files, so a restart changes nothing."""
 
-    def __init__(self, run: Run, sets: Sequence[Records], engine: Engine, callbacks: Callbacks = ()) -> None:
+    def __init__(
+        self, run: Run, sets: Sequence[Records], engine: Engine, folds: int, callbacks: Callbacks
+    ) -> None:
         self.run, self.engine, self.callbacks = run, engine, callbacks
         if engine.chief:
             with engine.building():
@@ -39,7 +41,7 @@ class Trainer:
         engine.exchange()
         passes = Passes(engine, run.config)
         self.config, self.caches = passes.config, Caches(run, sets, passes)
-        self.setup = Setup(sets, passes, self.caches)
+        self.setup = Setup(sets, passes, self.caches, folds)
 
     def train(self, fold: int, phase: int, split: Split) -> None:
         if architectures.stages_of(self.config)[phase - 1].trains:

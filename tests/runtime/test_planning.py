@@ -21,6 +21,8 @@ def test_less_memory_gives_the_plain_step_then_recomputed_blocks_then_chunks_the
     assert plain.plan == Plan() and recomputed.plan.recomputed > 0 and recomputed.plan.chunks == 1
     assert chunks.plan.chunks > 1 and "BatchNorm sees" in chunks.words
     assert all(one.gb <= gb for one, gb in zip((plain, recomputed, chunks), budgets, strict=True))
+    among_folds = load._replace(beside_other_steps=True)
+    assert footprint.choose_plan(among_folds, recomputed.gb).plan != recomputed.plan
     with pytest.raises(api.InputError, match="even with one image at a time.*smaller --backbone"):
         footprint.choose_plan(load, 1)
 
