@@ -15,7 +15,6 @@ from tfrecords_tools.delimited import MISSING, column_key, numbers, read_delimit
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.joining import Joined, by_image, join_tables, numbered_by_patient
 from tfrecords_tools.label_columns import is_label_column
-from tfrecords_tools.names import image_key
 
 _SITE_LEVELS = tuple(f"anatom_site_{level}" for level in range(1, 6))
 ALIASES = {
