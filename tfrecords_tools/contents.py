@@ -77,6 +77,6 @@ Content = ImageContent | FeatureContent
 def _with_places(rows: pd.DataFrame, staged: Sequence[staging.Staged], hash_column: str) -> pd.DataFrame:
     """Add the fields of `staged`, with its hash as `hash_column`. The other hash and the masks are blank."""
     rows = rows.join(pd.DataFrame(staged, index=rows.index, columns=staging.Staged._fields))
-    rows = rows.assign(jpeg_hash="", features_hash="", mask_piece="", **schema.NO_MASK)
+    rows = rows.assign(jpeg_hash="", features_hash="", copy_hash="", mask_piece="", **schema.NO_MASK)
     rows[hash_column] = rows.pop("stored_hash")
     return rows

@@ -29,7 +29,7 @@ def linked(rows: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
 
 def split_groups(rows: pd.DataFrame) -> np.ndarray:
     """Number the sets of rows that no split may part: patients, joined by any duplicates between them."""
-    return linked(rows, ["patient_id", *SAME_LESION])
+    return linked(rows, ["patient_id", *SAME_LESION, "copy_hash"])
 
 
 def balanced_split(group: np.ndarray, labels: np.ndarray, parts: int, seed: int) -> np.ndarray:

@@ -52,7 +52,7 @@ class Records:
         if not index.is_file() or schema.file_sha256(index) != self.manifest.index_sha256:
             raise self._damaged(schema.INDEX, "is missing or fails its checksum")
         rows = from_csv(index, schema.INDEX_TEXTS).rename_axis("row").reset_index()
-        absent = {name: blank for name, blank in schema.SINCE_VERSION_2.items() if name not in rows}
+        absent = {name: blank for name, blank in schema.LATER_COLUMNS.items() if name not in rows}
         return rows.assign(**absent).sort_values(["patient_id", "image_name"], ignore_index=True)
 
     def _check_shard_size(self, name: str) -> None:

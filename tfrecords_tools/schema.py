@@ -13,20 +13,21 @@ from tfrecords_tools import example, limits
 from tfrecords_tools.labels import Positive, WordCount
 from tfrecords_tools.pixels import Geometry
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 INDEX = "index.csv"
 FEATURE_TYPE = np.dtype("<f4")
 INDEX_COLUMNS = (
     "image_name", "patient_id", "fold", "target", "diagnosis", "lesion_id", "sex", "age", "site",
-    "source_hash", "jpeg_hash", "features_hash", "shard", "offset", "length",
+    "source_hash", "jpeg_hash", "features_hash", "copy_hash", "shard", "offset", "length",
     "mask_hash", "mask_offset", "mask_length",
 )  # fmt: skip
 INDEX_TEXTS = tuple(
     name for name in INDEX_COLUMNS if not name.endswith(("fold", "target", "age", "offset", "length"))
 )
 NO_MASK = {"mask_hash": "", "mask_offset": 0, "mask_length": 0}
-SINCE_VERSION_2 = {"diagnosis": "", "features_hash": "", **NO_MASK}  # what older indexes are read as
+# What an older index is read as, where it lacks these columns.
+LATER_COLUMNS = {"diagnosis": "", "features_hash": "", "copy_hash": "", **NO_MASK}
 MARKED_DUPLICATE = "a duplicate, by the table's tfrecord = -1"  # a reason in the manifest's `skipped`
 
 
@@ -39,6 +40,7 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     size: int  # 0 where the records hold features
     features: int = 0  # the length of each vector, or 0 where they hold images
+    feature_names: list[str] = []  # in the vectors' order, if their file named them
     geometry: Geometry
     positive: Positive
     label_source: str
@@ -56,6 +58,7 @@ class Manifest(BaseModel):
     name_column: str = "image_name"
     diagnoses: list[WordCount] = []
     unnamed_files: int = 0
+    remarks: list[str] = []  # what the summary says of the table
 
 
 class Patient(NamedTuple):

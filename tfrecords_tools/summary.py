@@ -39,6 +39,8 @@ def _show_folds(records: Records, out: Path) -> None:
     else:
         title = f"{out}: {manifest.size} px, {manifest.geometry}"
     show_table(header, lines, title)
+    if manifest.feature_names:
+        say(f"The features are {listing(manifest.feature_names, 50)}.")
 
 
 def _show_labels(records: Records) -> None:
