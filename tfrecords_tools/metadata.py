@@ -32,6 +32,12 @@ def words_of(field: str) -> dict[str, int]:
     return {word: n for n, words in enumerate(CATEGORIES[field]) for word in words.split(", ")}
 
 
+def category_of(words: pd.Series, field: str) -> pd.Series:
+    """Each word's category, under its first name, or NaN where the word is not known."""
+    names = [category.partition(", ")[0] for category in CATEGORIES[field]]
+    return words.map({word: names[number] for word, number in words_of(field).items()})
+
+
 def encode(rows: pd.DataFrame) -> np.ndarray:
     """The inputs of each row, in an array of shape (rows, WIDTH)."""
     age = rows["age"].to_numpy(float)

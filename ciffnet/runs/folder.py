@@ -50,6 +50,7 @@ class RecordsNote(BaseModel):
     folds: int
     images: int | None = None
     features: int = 0
+    feature_names: list[str] = []  # in the order in which the run takes them
     details_fingerprint: str = ""
 
     @classmethod
