@@ -6,7 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import limits
@@ -104,7 +113,9 @@ class Config(BaseModel):
     warmup_epochs: NonNegativeInt = _setting(0, "extractor", "Epochs in which the backbone is held still")
     backbone_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on the backbone's rate")
     mksa_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on MKSA's rate")
-    weight_decay: float = _setting(0.0, "every stage", "Of kernels, times the rate, as in AdamW", ge=0)
+    weight_decay: NonNegativeFloat | Literal["auto"] = _setting(
+        0.0, "every stage", "Of kernels, times the rate, as in AdamW. `auto` follows each fold's positives"
+    )
     weight_average: Rate = _setting(0.0, "every stage", "Keep the weights' moving average, of this momentum")
     schedule: Literal["plateau", "cosine"] = _setting(
         "plateau", "every stage", "Lower the rate on a `plateau`, or along a `cosine` to 0"
@@ -186,6 +197,15 @@ class Config(BaseModel):
     @property
     def focal_exponent(self) -> float:
         return self.focal_gamma if self.imbalance == "focal" else 0.0
+
+    def weight_decay_for(self, positives: int) -> float:
+        """That of a fold with so many positives to train on.
+
+        With few there is no inner split to stop a model from learning patients by heart, so the decay has to.
+        """
+        if self.weight_decay != "auto":
+            return self.weight_decay
+        return round(min(max(1280 / max(int(positives), 1), 0.1), 20), 1)
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes`, or an InputError that names the bad setting."""

@@ -6,9 +6,18 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 GRACE_SECONDS = 5.0
+_left_behind = ContextVar(
+    "left_behind", default="What was finished is kept; the same command continues from there."
+)
+
+
+def writes_nothing() -> None:
+    """Say so, if the command in hand is stopped."""
+    _left_behind.set("Nothing was written.")
 
 
 @contextmanager
@@ -29,7 +38,7 @@ def stoppable() -> Iterator[None]:
         deadline.daemon = True
         deadline.start()
         sys.unraisablehook = lambda swallowed: None
-        os.write(2, b"\nStopped. What was finished is kept; the same command continues from there.\n")
+        os.write(2, f"\nStopped. {_left_behind.get()}\n".encode())
         raise SystemExit(status)
 
     signal.signal(signal.SIGINT, stop)

@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
     unnamed_files: int
     settings: dict[str, Any]
     request: str  # a digest of the inputs and settings
-    version_1_request: str  # the same digest without the diagnoses, which format version 1 did not hold
+    older_requests: tuple[str, ...]  # the same without what format versions 1 and 2 did not hold
 
 
 def build(table: Table, content: Content, out: Path, options: Options) -> Records:
@@ -73,19 +73,22 @@ def _plan(table: Table, content: Content, options: Options) -> _Plan:
         raise _missing_images(missing, len(rows), content, options)
 
     # Stored manifests hold a digest of this text, so its form must not change.
-    settings = content.settings() | {"positive": options.positive, "seed": options.seed}
-    asked = repr((settings, options.folds, to_csv(table.rows), staging.describe(found)))
+    settings: dict[str, Any] = content.settings() | {"positive": options.positive, "seed": options.seed}
+    unnamed = {key: value for key, value in settings.items() if key != "feature_names"}
+    asked = repr((unnamed, options.folds, to_csv(table.rows), staging.describe(found)))
     masks = content.find_masks(rows)
     if masks is not None:
         rows["mask"] = pd.Series(masks, rows.index, object)
         asked += repr(staging.describe(masks))
+    with_diagnoses = asked + ",".join(rows["diagnosis"])
+    with_names = with_diagnoses + "\n".join(settings.get("feature_names", ()))
     return _Plan(
         rows=rows[rows["file"].notna()],
         skipped=dict.fromkeys(missing, "missing") | dict.fromkeys(table.marked, schema.MARKED_DUPLICATE),
         unnamed_files=len(sources.unnamed([*names, *table.marked], content.files)),
         settings=settings,
-        request=schema.content_hash((asked + ",".join(rows["diagnosis"])).encode()),
-        version_1_request=schema.content_hash(asked.encode()),
+        request=schema.content_hash(with_names.encode()),
+        older_requests=tuple(schema.content_hash(text.encode()) for text in (asked, with_diagnoses)),
     )
 
 
@@ -102,7 +105,7 @@ def _already_built(out: Path, plan: _Plan) -> Records | None:
     if not (out / schema.MANIFEST).is_file():
         return None
     records = Records(out)
-    if records.manifest.request not in (plan.request, plan.version_1_request):
+    if records.manifest.request not in (plan.request, *plan.older_requests):
         return None
     records.verify()
     # Files that no row names are not in the digest, so their number may have changed.

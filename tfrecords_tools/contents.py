@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 
-from tfrecords_tools import features, masks, schema, staging
+from tfrecords_tools import features, masks, schema, staging, vector_copies
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.sources import ImageFile
 
@@ -55,11 +56,13 @@ class ImageContent:
 class FeatureContent:
     files: Sequence[ImageFile]
     dimensions: int
+    names: Sequence[str] = ()
     flag: ClassVar[str] = "--features"
 
     def settings(self) -> dict[str, Any]:
         """The manifest's fields that describe this content. It always has a size and a geometry."""
-        return {"size": 0, "geometry": "crop", "features": self.dimensions}
+        settings = {"size": 0, "geometry": "crop", "features": self.dimensions}
+        return settings | {"feature_names": list(self.names)} if self.names else settings
 
     def find_masks(self, rows: pd.DataFrame) -> list[ImageFile | None] | None:
         return None
@@ -67,8 +70,13 @@ class FeatureContent:
     def stage(self, rows: pd.DataFrame, work: Path) -> pd.DataFrame:
         """Check and copy each row's `file` into the folder `work`, and add where it lies."""
         staged = staging.stage_with(features.checked, (), rows["file"].tolist(), work, "Checking")
-        # Rows with the same `jpeg_hash` count as duplicates, and equal vectors need not be duplicates.
-        return _with_places(rows, staged, "features_hash")
+        rows = _with_places(rows, staged, "features_hash")
+        sound = rows[rows["fault"] == ""]
+        if sound["features_hash"].duplicated().any():
+            vectors = np.array([np.frombuffer(file.read(), schema.FEATURE_TYPE) for file in sound["file"]])
+            copies = sound[vector_copies.have_copies(vectors, sound["features_hash"].to_numpy(str))]
+            rows.loc[copies.index, "copy_hash"] = copies["features_hash"]
+        return rows
 
 
 Content = ImageContent | FeatureContent

@@ -4,6 +4,7 @@ import io
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ import pandas as pd
 from ciffnet_support.atomic import atomic_write
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.terminal import note
-from tfrecords_tools import limits
-from tfrecords_tools.delimited import numbers
+from tfrecords_tools import label_guard, limits, sources
+from tfrecords_tools.delimited import NoHeaderError, column_key, numbers
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.label_columns import as_binary, is_label_column
 from tfrecords_tools.names import image_key
@@ -27,11 +28,12 @@ _NOT_FEATURES = {
     *(alias for role, aliases in ALIASES.items() if role != "age" for alias in aliases),
     *("tfrecord", "index", "unnamed:_0", "label", "kfold"),
 }
-_ENOUGH_TO_TELL = 30  # With fewer rows, a feature could equal the labels by chance.
+_OTHER_NAME_COLUMNS = ("id", "name", "path", "file", "image_path", "file_path", "filepath")
 # The arrays of an `.npz`, each with the advice to give if it has the wrong type.
 _ARRAY_CURES = {
     "image_name": "Save them as text, with np.array(names, dtype=str).",
     "features": "Are the rows ragged? Save one array of numbers, with np.stack(rows).",
+    "feature_names": "Save one text for each feature, with np.array(names, dtype=str).",
 }
 
 
@@ -39,7 +41,7 @@ class Features(NamedTuple):
     path: Path
     names: list[str]
     vectors: np.ndarray  # a row for each name
-    columns: Sequence[str]  # what messages call each dimension
+    columns: list[str]  # each feature's name, or none if the file has no names
 
     def files(self) -> list[ImageFile]:
         """Each vector as a file, so that it is matched and stored as an image is."""
@@ -48,23 +50,31 @@ class Features(NamedTuple):
             for name, row in zip(self.names, self.vectors, strict=True)
         ]
 
-    def refuse_labels(self, rows: pd.DataFrame) -> None:
-        """A feature that repeats the labels would give a perfect AUC that means nothing."""
-        places = pd.Index(map(image_key, self.names)).get_indexer(rows["image_name"].map(image_key))
-        has_vector = places >= 0
-        labels = rows["target"].to_numpy()[has_vector]
-        places = places[has_vector]
-        if len(labels) < _ENOUGH_TO_TELL or set(labels) != {0, 1}:
-            return
-        # A copy has one value in all negative rows, and another in all positive rows.
-        negative = self.vectors[places[labels == 0][0]]
-        positive = self.vectors[places[labels == 1][0]]
-        same = negative != positive
-        for place, label in zip(places, labels, strict=True):
-            same &= self.vectors[place] == (positive if label else negative)
-        if same.any():
-            copies = listing(self.columns[n] for n in np.flatnonzero(same).tolist())
-            raise InputError(f"In {self.path}, {copies} is a copy of the labels. Remove it.")
+    def without_labels(self, rows: pd.DataFrame) -> "Features":
+        """Less the columns that hold the labels of these rows, whatever they are called."""
+        files = self.files()
+        place_of = {file.path: place for place, file in enumerate(files)}
+        matched = sources.match(rows["image_name"].tolist(), files)
+        places = np.array([place_of[file.path] if file else -1 for file in matched])
+        labels = rows["target"].to_numpy()
+        usable = (places >= 0) & (labels >= 0) & np.isfinite(self.vectors).all(axis=1)[places]
+        found = label_guard.examine(self.vectors[places[usable]], labels[usable])
+        called = self.columns or [f"features[:, {n}]" for n in range(self.vectors.shape[1])]
+        if found.suspects:
+            aucs = listing(f"{called[n]} (AUC {auc:.3f})" for n, auc in found.suspects.items())
+            note(
+                f"Warning: in {self.path}, a single feature separates the classes almost perfectly: {aucs}. "
+                "If it was made with knowledge of the labels, remove it."
+            )
+        if not found.labels:
+            return self
+        leaks = listing(called[n] for n in found.labels)
+        kept = np.setdiff1d(np.arange(len(called)), found.labels)
+        if not (self.columns and len(kept)):  # Without names, the test set's columns could not be matched.
+            raise InputError(f"In {self.path}, {leaks} is a copy of the labels, or recodes them. Remove it.")
+        note(f"Warning: in {self.path}, these columns hold the labels, and are left out: {leaks}.")
+        vectors = np.ascontiguousarray(self.vectors[:, kept])
+        return self._replace(vectors=vectors, columns=[called[n] for n in kept])
 
 
 def read_features(path: Path, name_column: str | None = None) -> Features:
@@ -78,6 +88,8 @@ def read_features(path: Path, name_column: str | None = None) -> Features:
         raise InputError(
             f"{path} has {values.shape[1]} features per image, and needs 1 to {limits.FEATURE_DIMENSIONS}."
         )
+    if (repeated := pd.Index(map(column_key, columns)).duplicated()).any():
+        raise InputError(f"{path} has more than one feature called {listing(np.array(columns)[repeated])}.")
     keys = pd.Index(map(image_key, names))
     if keys.has_duplicates:
         raise InputError(f"{path} has repeated images: {listing(np.array(names)[keys.duplicated()])}.")
@@ -100,15 +112,15 @@ def checked(file: ImageFile) -> Converted:
     return Converted(data)
 
 
-def _load_archive(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _load_archive(path: Path) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > limits.FEATURE_BYTES:
                 raise InputError(f"{path} holds more than the limit of {limits.FEATURE_BYTES >> 30} GiB.")
         with np.load(path, allow_pickle=False) as stored:
-            if not _ARRAY_CURES.keys() <= set(stored):
+            if not {"image_name", "features"} <= set(stored):
                 raise InputError(f"{path} needs arrays image_name and features, and has {listing(stored)}.")
-            return _load_array(stored, "image_name", path), _load_array(stored, "features", path)
+            return {key: _load_array(stored, key, path) for key in _ARRAY_CURES if key in stored}
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path} is not a whole .npz file: {error}.") from None
 
@@ -123,7 +135,8 @@ def _load_array(stored: Mapping[str, np.ndarray], key: str, path: Path) -> np.nd
 
 
 def _from_archive(path: Path) -> tuple[list[str], np.ndarray, list[str]]:
-    names, values = _load_archive(path)
+    arrays = _load_archive(path)
+    names, values = arrays["image_name"], arrays["features"]
     if names.ndim != 1 or names.dtype.kind not in "USiu":
         raise InputError(f"In {path}, image_name needs one text for each image. {_ARRAY_CURES['image_name']}")
     if values.ndim not in (1, 2) or values.dtype.kind not in "fiub" or not len(values) == len(names) > 0:
@@ -132,8 +145,27 @@ def _from_archive(path: Path) -> tuple[list[str], np.ndarray, list[str]]:
             f"{values.dtype} of shape {values.shape}."
         )
     values = values.reshape(len(names), -1)
-    texts = np.char.decode(names, errors="replace") if names.dtype.kind == "S" else names.astype(str)
-    return np.char.strip(texts).tolist(), values, [f"features[:, {n}]" for n in range(values.shape[1])]
+    if "feature_names" not in arrays:
+        return _as_texts(names), values, []
+    if arrays["feature_names"].shape != values.shape[1:]:
+        raise InputError(
+            f"In {path}, feature_names does not fit the {values.shape[1]:,} features. "
+            f"{_ARRAY_CURES['feature_names']}"
+        )
+    return _as_texts(names), values, _as_texts(arrays["feature_names"])
+
+
+def _as_texts(array: np.ndarray) -> list[str]:
+    texts = np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array.astype(str)
+    return list(np.char.strip(texts).tolist())
+
+
+def _read_cells(path: Path, name_column: str | None) -> pd.DataFrame:
+    """`--column image_name` is for the table of labels too, so this file may call that column otherwise."""
+    for candidate in name_column, *_OTHER_NAME_COLUMNS:
+        with suppress(NoHeaderError):
+            return read_named(path, candidate)
+    raise InputError(f"{path} has no column of image names. Call that column image_name.")
 
 
 def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndarray, list[str]]:
@@ -142,7 +174,7 @@ def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndar
             f"{path} is over the limit of {limits.FEATURE_TABLE_BYTES >> 20} MiB for a table of features. "
             "Save np.savez(FILE, image_name=..., features=...)."
         )
-    cells = read_named(path, name_column)
+    cells = _read_cells(path, name_column)
     vocabulary = Vocabulary()
     columns = {}
     for name, column in cells.items():
@@ -151,11 +183,13 @@ def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndar
         values = numbers(column)
         if is_label_column(name, vocabulary) and (values.isna().all() or as_binary(column).notna().all()):
             continue
+        if values.notna().any() and label_guard.is_named_as_a_label(name, values.to_numpy()):
+            continue
         if values.isna().all():
             raise InputError(f"Column {name} of {path} has no numbers. Remove it.")
         columns[name] = values.to_numpy()
-    unused = [name for name in cells if name not in columns and name not in ALIASES["image_name"]]
+    unused = [name for name in cells if name not in columns and not cells[name].equals(cells["image_name"])]
     if unused:
         note(f"In {path}, these columns are not taken for features: {listing(unused)}.")
     vectors = np.column_stack(list(columns.values())) if columns else np.empty((len(cells), 0))
-    return cells["image_name"].tolist(), vectors, [f"column {name}" for name in columns]
+    return cells["image_name"].tolist(), vectors, list(columns)

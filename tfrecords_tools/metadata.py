@@ -1,10 +1,11 @@
 """Age, sex and site as a model's input. Whatever is unknown is all zeros."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 
 from ciffnet_support.errors import counted, listing
-from ciffnet_support.terminal import note
 
 AGE_CENTRE = 55.0
 AGE_UNIT = 20.0
@@ -25,6 +26,8 @@ CATEGORIES = {
 _FIELD_WIDTHS = [2, *map(len, CATEGORIES.values())]
 FIELD_OF = np.repeat(np.arange(len(_FIELD_WIDTHS)), _FIELD_WIDTHS)
 WIDTH = len(FIELD_OF)
+# Inputs that differ have different products with this, by which they can be put in order.
+AS_ONE_NUMBER = np.array([8, 1, *(16 << n for n in range(WIDTH - 2))], np.float32)
 
 
 def words_of(field: str) -> dict[str, int]:
@@ -55,13 +58,22 @@ def dropped(inputs: np.ndarray, rate: float, rng: np.random.Generator) -> np.nda
     return np.asarray(inputs * kept[:, FIELD_OF])
 
 
-def warn_of_unknown(rows: pd.DataFrame, where: str) -> None:
-    """Say what a model that takes metadata will not get from these rows."""
+def oddities(rows: pd.DataFrame, where: str, headings: Mapping[str, str]) -> list[str]:
+    """What a model that takes metadata cannot use of these rows, whatever it was trained on."""
+    found = []
+    ages = rows["age"][(rows["age"] < 0) | (rows["age"] > OLDEST)]
+    if len(ages):
+        found.append(
+            f"in {where}, column {headings.get('age', 'age')} has ages of {ages.min():g} to {ages.max():g} "
+            f"for {counted(len(ages), 'image')}, and the model takes 0 to {OLDEST:g}. Ages must be in years, "
+            "and blank if unknown."
+        )
     for field in CATEGORIES:
         cells = rows[field]
         odd = cells[(cells != "") & ~cells.isin(words_of(field))]
         if len(odd):
             words = listing(map(repr, odd.unique()))
-            note(f"Warning: in {where}, the {field} of {counted(len(odd), 'image')} is not known: {words}.")
+            found.append(f"in {where}, the {field} of {counted(len(odd), 'image')} is not known: {words}.")
     if not encode(rows).any():
-        note(f"Warning: the model takes age, sex and site, and {where} have none. All count as unknown.")
+        found.append(f"the model takes age, sex and site, and {where} have none. All count as unknown.")
+    return found

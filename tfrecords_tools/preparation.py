@@ -107,8 +107,8 @@ def _check_values(size: int, geometry: Geometry, options: Options) -> None:
 def _feature_content(path: Path, table: Table | None) -> FeatureContent:
     features = read_features(path, table.name_columns[0] if table else None)
     if table:
-        features.refuse_labels(table.rows)
-    return FeatureContent(features.files(), features.vectors.shape[1])
+        features = features.without_labels(table.rows)
+    return FeatureContent(features.files(), features.vectors.shape[1], features.columns)
 
 
 def _check_name_column(table: Table, columns: Mapping[str, str]) -> None:

@@ -106,9 +106,10 @@ class Profile(BaseModel):
         for name in metadata.CATEGORIES:
             unseen = rows[name].notna() & (rows[name] != "") & ~fields[name].isin(self.values[name])
             if unseen.any():
+                words = listing(map(repr, rows[name][unseen].unique()))
                 yield (
                     f"column {headings.get(name, name)} has values that the model never learnt, for "
-                    f"{counted(int(unseen.sum()), 'image')}: {listing(map(repr, rows[name][unseen].unique()))}. "
+                    f"{counted(int(unseen.sum()), 'image')}: {words}. "
                     f"It knows {listing(self.values[name]) or 'none'}."
                 )
 

@@ -1,6 +1,8 @@
 """Reading a prepared record set, image by image and without TensorFlow."""
 
+import copy
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -9,9 +11,9 @@ import pandas as pd
 from pydantic import ValidationError
 
 from ciffnet_support.atomic import read_versioned
-from ciffnet_support.errors import InputError
+from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import folds, schema
-from tfrecords_tools.delimited import from_csv
+from tfrecords_tools.delimited import column_key, from_csv
 from tfrecords_tools.sources import read_span
 
 
@@ -39,6 +41,7 @@ class Records:
         self._hash = "features_hash" if self.manifest.features else "jpeg_hash"
         self._spans = list(rows[["shard", "offset", "length", self._hash]].itertuples(index=False))
         self._masks = rows[["shard", "mask_offset", "mask_length", "mask_hash"]].to_numpy()
+        self._stored_columns = np.arange(self.manifest.features)  # where each of `vectors`' columns lies
 
     def _read_manifest(self) -> schema.Manifest:
         content = read_versioned(self.path / schema.MANIFEST, "records", schema.FORMAT_VERSION)
@@ -99,8 +102,41 @@ class Records:
         """The features of all `rows`."""
         vectors = np.empty((len(self), self.manifest.features), np.float32)
         for position, vector in enumerate(vectors):
-            vector[:] = np.frombuffer(self._read(position, *self._spans[position]), schema.FEATURE_TYPE)
+            stored = np.frombuffer(self._read(position, *self._spans[position]), schema.FEATURE_TYPE)
+            vector[:] = stored[self._stored_columns]
         return vectors
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether `vectors` has other columns than those that are stored, in their order."""
+        return bool((self._stored_columns != np.arange(len(self._stored_columns))).any())
+
+    def with_features(self, names: Sequence[str], called: str = "") -> "Records":
+        """These records as a run with features of those `names` takes them. Messages say `called`.
+
+        Where both have names, the vectors are those columns in that order. Otherwise they stay as they are,
+        and are known by the run's names, if any.
+        """
+        own = self.manifest.feature_names
+        if own == list(names):
+            return self
+        columns = self._stored_columns
+        if own and names:
+            places = pd.Index(map(column_key, own)).get_indexer(list(map(column_key, names)))
+            if (places < 0).any():
+                raise InputError(
+                    f"{called or self.path} lacks these features of the run: "
+                    f"{listing(np.array(names)[places < 0])}. It has {listing(own)}. Give its columns the "
+                    "names that they had in training."
+                )
+            columns = columns[places]
+        view = copy.copy(self)
+        vars(view).pop("vectors", None)
+        view._stored_columns = columns
+        view.manifest = self.manifest.model_copy(
+            update={"feature_names": list(names), "features": len(columns)}
+        )
+        return view
 
     def _read(self, position: int, shard: str, offset: int, length: int, expected: str) -> bytes:
         data = read_span(self.path / shard, offset, length)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from ciffnet_support.errors import InputError
 from tfrecords_tools import example, limits
+from tfrecords_tools.delimited import column_key
 from tfrecords_tools.labels import Positive, WordCount
 from tfrecords_tools.pixels import Geometry
 
@@ -58,6 +59,7 @@ class Manifest(BaseModel):
     name_column: str = "image_name"
     diagnoses: list[WordCount] = []
     unnamed_files: int = 0
+    headings: dict[str, str] = {}  # what the table calls age, sex and site
     remarks: list[str] = []  # what the summary says of the table
 
 
@@ -67,6 +69,11 @@ class Patient(NamedTuple):
     rows: Sequence[Any]  # named tuples with the index's columns
     contents: Sequence[bytes]  # JPEGs or feature vectors
     masks: Sequence[bytes]  # PNGs, or no bytes where an image has no mask
+
+
+def order_by_name(feature_names: Sequence[str]) -> tuple[int, ...]:
+    """The columns in the order in which a model works on them, so that their file's order changes nothing."""
+    return tuple(sorted(range(len(feature_names)), key=lambda column: column_key(feature_names[column])))
 
 
 def content_hash(data: bytes) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ciffnet_support.stopping import writes_nothing
 from ciffnet_support.terminal import say
 
 
@@ -57,6 +58,8 @@ def train(
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:
     """Train CIFF-Net's three phases, or a rival's. The same command again resumes."""
+    if dry_run:
+        writes_nothing()
     from ciffnet.config import Config, parse_settings
     from ciffnet.reporting.tables import show_run
     from ciffnet.training import job

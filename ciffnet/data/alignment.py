@@ -26,6 +26,10 @@ def record_set_weights(rows: np.ndarray, table: pd.DataFrame, config: Config) ->
             if 0 < share < 1:
                 negative, positive = share / overall, (1 - share) / (1 - overall)
                 weights[owner == number] *= np.where(labels[owner == number], positive, negative)
+    if config.align_sources or config.imbalance in ("weights", "oversample"):
+        # The class weights are worked out from the plain counts, so each class must keep its plain share.
+        for label in np.unique(labels[rows]):
+            weights[labels == label] /= weights[rows][labels[rows] == label].mean()
     return np.asarray(weights / weights[rows].mean(), np.float32)
 
 

@@ -35,8 +35,30 @@ def ring(patient: np.ndarray, lesion: np.ndarray, checksum: np.ndarray, count: i
     return index
 
 
-def next_in_ring(rows: np.ndarray, lesion: np.ndarray, count: int) -> np.ndarray:
-    """For each of `rows`, up to `count` of those after it, round the end, that show another lesion."""
+def ring_of_vectors(
+    patient: np.ndarray, lesion: np.ndarray, checksum: np.ndarray, tie_break: np.ndarray, count: int
+) -> np.ndarray:
+    """As `ring`, but equal vectors all stay in it, since they need not be copies.
+
+    Each of them starts from the first, so that none's context rests on its place among them. Where a context
+    ends among equal vectors, those with the lowest `tie_break` are in it.
+    """
+    patients = patient_rows(patient)
+    index = np.full((len(patient), max(min(count, max(map(len, patients)) - 1), 1)), EMPTY, np.int32)
+    for rows in patients:
+        rows = rows[np.lexsort((tie_break[rows], checksum[rows]))]
+        chosen = next_in_ring(rows, lesion, count, starts=np.searchsorted(checksum[rows], checksum[rows]))
+        index[rows, : chosen.shape[1]] = chosen
+    return index
+
+
+def next_in_ring(
+    rows: np.ndarray, lesion: np.ndarray, count: int, starts: np.ndarray | None = None
+) -> np.ndarray:
+    """For each of `rows`, up to `count` of those after it, round the end, that show another lesion.
+
+    `starts` has the place from which each looks, if not its own.
+    """
     # Walking round the ring past a lesion's own images would take quadratic time where one lesion has many.
     # So the other lesions' images are numbered round the ring, and those numbers are turned into places.
     size = len(rows)
@@ -47,10 +69,11 @@ def next_in_ring(rows: np.ndarray, lesion: np.ndarray, count: int) -> np.ndarray
     own_images = np.searchsorted(lesions, lesions, side="right") - first_own
     other_images = (size - own_images)[:, None]
     others_before = places - (np.arange(size) - first_own)
-    wanted = (others_before[:, None] + steps) % np.maximum(other_images, 1)
-    # A number's place is that number, plus the lesion's own images that come before it. The offset keeps the
-    # lesions apart, so that one search serves them all.
-    offset = first_own * (size + 1)
+    offset = first_own * (size + 1)  # This keeps the lesions apart, so that one search serves them all.
+    start = places if starts is None else starts[places]
+    first_wanted = start - (np.searchsorted(offset + places, offset + start) - first_own)
+    wanted = (first_wanted[:, None] + steps) % np.maximum(other_images, 1)
+    # A number's place is that number, plus the lesion's own images that come before it.
     own_before = np.searchsorted(offset + others_before, offset[:, None] + wanted, side="right")
     own_before -= first_own[:, None]
     chosen = np.empty_like(wanted)
@@ -64,22 +87,33 @@ def first_allowed(candidates: np.ndarray, allowed: np.ndarray, count: int) -> np
     return np.take_along_axis(np.where(allowed, candidates, EMPTY), order, axis=1)
 
 
-def other_contexts(index: np.ndarray, patient: np.ndarray, context: int, seed: int) -> dict[str, np.ndarray]:
+def fewer_siblings(context: int) -> list[int]:
+    """The smaller contexts with which a run also scores its held-out lesions."""
+    return [count for count in _FEWER_SIBLINGS if count < context]
+
+
+def other_contexts(
+    index: np.ndarray, patient: np.ndarray, checksum: np.ndarray, context: int, seed: int
+) -> dict[str, np.ndarray]:
     """By name, the contexts that show what a model relies on: none, another patient's, and fewer siblings."""
     return {
         "masked": np.full_like(index[:, :1], EMPTY),
-        "swapped": from_other_patients(index, patient, seed),
-        **{f"context_{n}": index[:, :n] for n in _FEWER_SIBLINGS if n < context},
+        "swapped": from_other_patients(index, patient, checksum, seed),
+        **{f"context_{n}": index[:, :n] for n in fewer_siblings(context)},
     }
 
 
-def from_other_patients(index: np.ndarray, patient: np.ndarray, seed: int) -> np.ndarray:
+def from_other_patients(
+    index: np.ndarray, patient: np.ndarray, checksum: np.ndarray, seed: int
+) -> np.ndarray:
     """A control: as many context images as each lesion had, but those of one other patient.
 
-    The donor is the next patient in size, so that few images repeat.
+    The donor is the next patient in size, so that few images repeat. The draw follows the images'
+    checksums, and so rests on no name.
     """
     rng = np.random.default_rng(seed)
-    patients = patient_rows(patient)
+    patients = [rows[np.argsort(checksum[rows], kind="stable")] for rows in patient_rows(patient)]
+    patients.sort(key=lambda rows: checksum[rows].tolist())
     if len(patients) < 2:
         return np.full_like(index, EMPTY)
     by_size = sorted((patients[n] for n in rng.permutation(len(patients))), key=len)

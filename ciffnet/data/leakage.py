@@ -7,16 +7,17 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import counted
+from ciffnet_support.errors import counted, listing
+from tfrecords_tools import near_duplicates, vector_copies
 from tfrecords_tools.names import image_key
-from tfrecords_tools.near_duplicates import copies_between
 from tfrecords_tools.records import Records
 
 # An image that has several things in common is counted under the first of these.
-CONTENT, NAME, PICTURE, LESION, PATIENT, SIBLING = REASONS = (
-    "by content", "by name", "by near-duplicate picture", "by lesion", "by patient",
+CONTENT, NAME, PICTURE, VECTOR, LESION, PATIENT, SIBLING = REASONS = (
+    "by content", "by name", "by near-duplicate picture", "by feature vector", "by lesion", "by patient",
     "by a patient or lesion shared with one of those",
 )  # fmt: skip
+_MOST_LISTED = 20
 # Unrelated sources count their images and patients alike: 1, 0002, IMG_0003, P4.
 _SERIAL = r"(?i)(img|image|dsc[nf]?|photo|p|patient|l|lesion)?[ _-]?\d{1,6}"
 
@@ -50,9 +51,12 @@ def tally(reasons: np.ndarray) -> str:
 
 @lru_cache(maxsize=8)  # Every fold asks, and the answer takes a pass over all the pictures.
 def between(known: Records, other: Records) -> Overlap:
-    """Compare two record sets by content, name, picture, lesion and patient."""
-    has_pictures = known.manifest.size > 0
-    return by_ids(known.rows, other.rows, copies_between(known, other) if has_pictures else None)
+    """Compare two record sets by content, name, picture or vector, lesion and patient."""
+    if known.manifest.features:
+        return by_ids(
+            known.rows, other.rows, vector_copies.copies_between(known.vectors, other.vectors), VECTOR
+        )
+    return by_ids(known.rows, other.rows, near_duplicates.copies_between(known, other))
 
 
 def with_itself(records: Records) -> Overlap:
@@ -60,19 +64,22 @@ def with_itself(records: Records) -> Overlap:
     return Overlap(len(records), {CONTENT: np.arange(len(records)).repeat(2).reshape(-1, 2)})
 
 
-def by_ids(known: pd.DataFrame, other: pd.DataFrame, pictures: np.ndarray | None = None) -> Overlap:
-    """Compare two tables by the columns that `known` has. `pictures` are the pairs that look the same."""
+def by_ids(
+    known: pd.DataFrame, other: pd.DataFrame, copies: np.ndarray | None = None, found_by: str = PICTURE
+) -> Overlap:
+    """Compare two tables by the columns that `known` has. `copies` are the pairs that look the same."""
 
     def equal(*columns: str) -> np.ndarray:
         pairs = [_equal(known[name], other[name]) for name in columns if name in known]
         return np.concatenate([np.empty((0, 2), int), *pairs])
 
     links = {CONTENT: equal("source_hash", "jpeg_hash"), LESION: equal("lesion_id")}
-    links[PICTURE] = equal() if pictures is None else pictures
+    links[found_by] = equal() if copies is None else copies
     # An image without a patient has an id made from its name, and names have their own rule.
     patients = other["patient_id"].mask(other["patient_id"] == "image:" + other["image_name"], "")
     links[PATIENT] = _equal(known["patient_id"], patients)
-    links[NAME], caveats = _namesakes(known, other, np.concatenate([links[CONTENT], links[PICTURE]]))
+    links[NAME], caveats = _namesakes(known, other, np.concatenate([links[CONTENT], links[found_by]]))
+    caveats += _listed(known, other, links[found_by], found_by)
     for reason, column in (PATIENT, "patient_id"), (LESION, "lesion_id"):
         shared = other[column].iloc[links[reason][:, 1]]
         if len(serial := shared[shared.str.fullmatch(_SERIAL)]):
@@ -81,6 +88,13 @@ def by_ids(known: pd.DataFrame, other: pd.DataFrame, pictures: np.ndarray | None
                 "put a prefix before the ids in one table."
             )
     return Overlap(len(other), links, tuple(caveats))
+
+
+def _listed(known: pd.DataFrame, other: pd.DataFrame, copies: np.ndarray, found_by: str) -> list[str]:
+    """A sentence that names the copies under other names, so that a person can check them."""
+    ours, theirs = known["image_name"].to_numpy()[copies[:, 0]], other["image_name"].to_numpy()[copies[:, 1]]
+    pairs = sorted(f"{new} = {old}" for old, new in zip(ours, theirs, strict=True) if old != new)
+    return [f"The matches {found_by} are {listing(pairs, _MOST_LISTED)}."] if pairs else []
 
 
 def _equal(known: pd.Series, other: pd.Series) -> np.ndarray:

@@ -34,9 +34,13 @@ class Split:
 
 def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
     """Numbered one after another. `record_set` is 0 for the records, and counts the extra sets from 1."""
-    return pd.concat(
-        [one.rows.assign(record_set=n) for n, one in enumerate([records, *extras])], ignore_index=True
-    )
+    parts, start = [], 0
+    for number, one in enumerate([records, *extras]):
+        # Each set numbers these from 0, and so below its own length.
+        numbers = {name: one.rows[name] + start for name in ("patient", "lesion", "group", "family")}
+        parts.append(one.rows.assign(record_set=number, **numbers))
+        start += len(one)
+    return pd.concat(parts, ignore_index=True)
 
 
 def make_split(records: Records, extras: Sequence[Records], fold: int, config: Config) -> Split:

@@ -3,27 +3,48 @@
 import json
 from collections.abc import Mapping
 
+from ciffnet.data.context import fewer_siblings
 from ciffnet.evaluation.risk import Calibration, check_shares
 from ciffnet.runs.folder import Run
 from ciffnet_support.atomic import write_json
-from ciffnet_support.errors import InputError, counted
+from ciffnet_support.errors import InputError, counted, listing
 
 
 def calibration_at(
-    run: Run, chosen: Mapping[int, int], sensitivity: float | None = None, prevalence: float | None = None
+    run: Run,
+    chosen: Mapping[int, int],
+    sensitivity: float | None = None,
+    prevalence: float | None = None,
+    context: int | None = None,
 ) -> Calibration | None:
-    """The stored one if it is of these very models and this sensitivity, and else one that is fitted now."""
+    """The stored one if it is of these very models and settings, and else one that is fitted now.
+
+    `context` is the most siblings that each lesion is scored with, if not as trained.
+    """
     check_shares(sensitivity, prevalence)
-    wanted = sensitivity or run.config.sensitivity
-    calibration = _stored(run, chosen, wanted, prevalence)
+    wanted, column = sensitivity or run.config.sensitivity, _score_column(run, chosen, context)
+    calibration = _stored(run, chosen, wanted, prevalence) if column == "target" else None
     if calibration is not None:
         return calibration
-    calibration = _fit(run, chosen, wanted)
+    calibration = _fit(run, chosen, wanted, column)
     if calibration is not None:
         return calibration.at(prevalence)
     if sensitivity or prevalence:
         raise InputError(f"{run.path} gives no risks, since its held-out images are all of one class.")
     return None
+
+
+def _score_column(run: Run, chosen: Mapping[int, int], context: int | None) -> str:
+    """Where the out-of-fold predictions have the scores with so many siblings."""
+    if context in (None, run.config.context) or not run.uses_context(chosen):
+        return "target"
+    columns = {0: "masked"} | {count: f"context_{count}" for count in fewer_siblings(run.config.context)}
+    if context not in columns:
+        raise InputError(
+            f"{run.path} has no held-out scores with --context {context}, so it cannot give risks for them. "
+            f"Give --context {listing([*columns, run.config.context])}, or leave out --details and --report."
+        )
+    return columns[context]
 
 
 def _stored(
@@ -40,8 +61,12 @@ def _stored(
     return None
 
 
-def _fit(run: Run, chosen: Mapping[int, int], sensitivity: float) -> Calibration | None:
-    return Calibration.fit(run.out_of_fold(chosen).rename(columns={"target": "score"}), sensitivity)
+def _fit(
+    run: Run, chosen: Mapping[int, int], sensitivity: float, column: str = "target"
+) -> Calibration | None:
+    rows = run.out_of_fold(chosen)
+    # A fold that has not reached a phase with context has one score only.
+    return Calibration.fit(rows.assign(score=rows[column].fillna(rows["target"])), sensitivity)
 
 
 def store_calibration(run: Run) -> None:

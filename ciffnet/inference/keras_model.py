@@ -10,6 +10,7 @@ from ciffnet.data.context import patient_rows, values_of
 from ciffnet.data.sources import stored_inputs
 from ciffnet.evaluation.risk import LARGEST_LOGIT, Calibration
 from ciffnet.layers.base import Tensor
+from ciffnet.layers.patient_model import PatientModel
 from ciffnet.models.network import Network, mean_probability
 from ciffnet.runtime.scoring import black_in_gaps, metadata_of, with_black
 from tfrecords_tools.records import Records
@@ -29,7 +30,7 @@ def compose(networks: Sequence[Network], calibration: Calibration | None) -> ker
         }
         logits = [model({name: inputs[name] for name in model.input})["logit"] for model in models]
         outputs = {"logit": mean_probability(logits)}
-    return keras.Model(inputs, outputs | from_logit(outputs["logit"], calibration), name="ciffnet")
+    return PatientModel(inputs, outputs | from_logit(outputs["logit"], calibration), name="ciffnet")
 
 
 def from_logit(logit: Tensor, calibration: Calibration | None) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from ciffnet.data.augment import DIHEDRAL
 from ciffnet.evaluation.operating_point import calibration_at, in_words
 from ciffnet.inference.submission import Inputs, joined_vectors, remark, with_details
 from ciffnet.reporting.report import write_patient_report
+from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runtime import engines
 from ciffnet_support.atomic import write_text
@@ -64,7 +65,7 @@ def predict(
     chosen, calibration = opened.trained(fold, phase), None
     if details or report:
         wanted = opened.config.sensitivity if details and sensitivity is None else sensitivity
-        calibration = calibration_at(opened, chosen, wanted, prevalence)
+        calibration = calibration_at(opened, chosen, wanted, prevalence, context)
     _warn_of_idle_flags(opened, chosen, context, inputs.columns)
     siblings = opened.config.context if context is None else context
 
@@ -138,11 +139,16 @@ def model_inputs(
     """Each patient's image names, and the inputs with which `load`'s model scores them as `predict` does."""
     opened, inputs = Run(run), Inputs(records, images, features, as_paths(table), columns or {})
     with inputs.opened_for(opened) as scored_records:
+        chosen = opened.trained(fold, phase)
+        for warning in doubts.about_scoring(
+            opened, scored_records, "these inputs", opened.uses_context(chosen)
+        ):
+            note(warning)
         engines.load()
         from ciffnet.inference.keras_model import patient_inputs
         from ciffnet.runs.networks import load_networks
 
         # The fold that has trained furthest takes every input that the others do.
-        furthest, its_phase = max(opened.trained(fold, phase).items(), key=lambda pair: pair[1])
+        furthest, its_phase = max(chosen.items(), key=lambda pair: pair[1])
         [network] = load_networks(opened, {furthest: its_phase})
         return list(patient_inputs(network, scored_records))

@@ -76,10 +76,14 @@ def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
 
 def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     count = tf.shape(images)[0]
-    checksums = tf.bitcast(tf.fingerprint(images), tf.int64)  # those of `decoding.checksum`
-    if networks[0].spec.is_identity:  # Equal vectors stay apart, as in `Vectors.checksums`.
-        checksums = tf.argsort(tf.argsort(checksums, stable=True))
-    index = _ring(checksums, networks[0].config.context)
+    spec, context = networks[0].spec, networks[0].config.context
+    if spec.is_identity:
+        by_name = tf.gather(images, spec.order, axis=1) if spec.order else images
+        index = _ring_of_vectors(
+            _checksums(by_name), tf.linalg.matvec(known, metadata.AS_ONE_NUMBER), context
+        )
+    else:
+        index = _ring(_checksums(images), context)
     if any(map(fills_with_black, networks)):
         images = tf.concat([images, tf.zeros_like(images[:1])], axis=0)
         index, known = tf.where(index == EMPTY, count, index), tf.pad(known, [(0, 1), (0, 0)])
@@ -120,6 +124,21 @@ def _encode(networks: Sequence[Network], inputs: tf.Tensor) -> tf.Tensor:
         return maps[id(backbone)]
 
     return tf.stack([one.encode(inputs, role, False, once) for one in networks for role in one.extractors], 1)
+
+
+def _checksums(inputs: tf.Tensor) -> tf.Tensor:
+    """Those of `decoding.checksum`."""
+    return tf.bitcast(tf.fingerprint(inputs), tf.int64)
+
+
+def _ring_of_vectors(checksums: tf.Tensor, tie_break: tf.Tensor, count: int) -> tf.Tensor:
+    """`context.ring_of_vectors`, for one patient."""
+    order = tf.argsort(tie_break, stable=True)
+    order = tf.gather(order, tf.argsort(tf.gather(checksums, order), stable=True))
+    start = tf.searchsorted(tf.gather(checksums, order), checksums)[:, None]
+    own_place, steps, length = tf.argsort(order)[:, None], tf.range(count), tf.size(order)
+    places = start + steps + tf.cast(start + steps >= own_place, tf.int32)  # Each steps over itself.
+    return tf.where(steps < length - 1, tf.gather(order, places % length), EMPTY)
 
 
 def _ring(checksums: tf.Tensor, count: int) -> tf.Tensor:

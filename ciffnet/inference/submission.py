@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.evaluation.risk import Calibration
+from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.seen import Seen
 from ciffnet_support.errors import InputError, counted
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
-from tfrecords_tools.metadata import warn_of_unknown
 from tfrecords_tools.preparation import prepare_for_scoring
 from tfrecords_tools.records import Records
 
@@ -41,9 +41,7 @@ class Inputs(NamedTuple):
                 "--column names a column of --table. Give --images with --table, or leave it out."
             )
         if self.records:
-            records = Records(self.records)
-            known.check_compatible(records)
-            yield records
+            yield known.conformed(Records(self.records))
             return
         if bool(known.features) != bool(self.features):
             flag = "--features" if known.features else "--images"
@@ -53,8 +51,7 @@ class Inputs(NamedTuple):
             records = prepare_for_scoring(
                 self.images, self.features, self.tables, place, known.size, known.geometry, self.columns
             )
-            known.check_compatible(records, "--features")
-            yield records
+            yield known.conformed(records, "--features")
 
 
 def remark(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:
@@ -64,8 +61,8 @@ def remark(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:
     if manifest.size != known.size:
         note(f"Warning: these records are {manifest.size} px, and the run trained on {known.size} px ones.")
     warn_of_leakage(run, inputs, chosen)
-    if run.config.metadata:
-        warn_of_unknown(inputs.rows, "the images to score")
+    for warning in doubts.about_scoring(run, inputs, "the images to score", run.uses_context(chosen)):
+        note(warning)
     if manifest.skipped:
         note(f"Warning: `prepare` skipped {counted(len(manifest.skipped), 'image')}, which will have no row.")
     if run.uses_context(chosen) and manifest.patients == manifest.images > 1:

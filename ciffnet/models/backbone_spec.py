@@ -40,6 +40,7 @@ class BackboneSpec(BaseModel):
     pooling: tuple[str, ...] = ()
     pooled: int = 0
     keeps_map: bool = True
+    order: tuple[int, ...] = ()  # in which the neck hands named features on, if not as they come
 
     @property
     def is_identity(self) -> bool:

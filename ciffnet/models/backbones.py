@@ -1,5 +1,6 @@
 """Backbones as models from 0-255 RGB to a feature map, each holding its own input scaling."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,6 +19,7 @@ from ciffnet.models.backbone_spec import (
 from ciffnet.models.depths import at_depths
 from ciffnet.models.presets import fetch_preset, hub_class, token_stride
 from ciffnet_support.errors import InputError
+from tfrecords_tools.schema import order_by_name
 
 
 class Application(NamedTuple):
@@ -44,10 +46,13 @@ REGISTRY = {
 }
 
 
-def fetch_configured(config: Config, features: int = 0) -> tuple[keras.Model, BackboneSpec]:
+def fetch_configured(
+    config: Config, features: int = 0, feature_names: Sequence[str] = ()
+) -> tuple[keras.Model, BackboneSpec]:
     """`features` is the length of the records' vectors, which the identity backbone hands on."""
     if config.backbone == FEATURES:
-        spec = BackboneSpec(name=FEATURES, size=0, scaling={}, map_shape=(features,))
+        order = order_by_name(feature_names)
+        spec = BackboneSpec(name=FEATURES, size=0, scaling={}, map_shape=(features,), order=order)
         return rebuild_backbone(spec), spec
     if config.depths and not set(config.pooling) - {"class"}:
         raise InputError("The setting pooling needs mean, centre or spread.")

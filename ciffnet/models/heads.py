@@ -6,6 +6,7 @@ from keras.layers import Concatenate, Dense, Dropout, Reshape
 from ciffnet.config import Config
 from ciffnet.layers import CBAM, CCFF, CFF, MKSA, SE, Contrast, GatherContext, Standardise
 from ciffnet.layers.base import Tensor
+from ciffnet.layers.reorder import Reorder
 from ciffnet.models.backbone_spec import BackboneSpec
 from tfrecords_tools.diagnoses import CLASSES
 
@@ -18,6 +19,8 @@ def build_neck(spec: BackboneSpec, config: Config, name: str = "neck") -> keras.
     if spec.is_identity:  # Users' own vectors may have any scale and any tails.
         vectors = keras.Input(spec.map_shape, name="vectors")
         x = Standardise(dtype="float32", name="standardise")(vectors)
+        if spec.order:
+            x = Reorder(spec.order, dtype="float32", name="reorder")(x)
         return keras.Model(vectors, keras.ops.clip(x, -_MOST_DEVIATIONS, _MOST_DEVIATIONS), name=name)
     if not spec.depths:
         inputs = keras.Input(

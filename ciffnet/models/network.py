@@ -7,6 +7,7 @@ import keras
 
 from ciffnet.config import Config
 from ciffnet.layers.base import Tensor
+from ciffnet.layers.patient_model import PatientModel
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.backbones import rebuild_backbone
 from ciffnet.models.stage import Stage
@@ -35,6 +36,8 @@ class Network:
     """
 
     unsupported: tuple[str, ...] = ()  # settings that must keep their defaults
+    # Parts that only some settings build. A stage may name them all the same.
+    optional_parts: tuple[str, ...] = ("backbone", "context_backbone", "context_neck", "diagnosis")
 
     def __init__(self, config: Config, spec: BackboneSpec, backbone: keras.Model | None) -> None:
         self.config, self.spec, self.stages, self.phase = config, spec, self.stages_for(config), 0
@@ -73,6 +76,11 @@ class Network:
         self.phase += 1
         if self.stage.build:
             self.stage.build(self)
+        if unknown := set(self.stage.trains) - set(self.parts) - set(self.optional_parts):
+            raise InputError(
+                f"Phase {self.phase} of {self.config.architecture} trains {listing(sorted(unknown))}, but "
+                f"the network's parts are {listing(self.parts, 30)}. Correct the stage's `trains`."
+            )
 
     def add(self, name: str, inputs: Any, outputs: Any) -> None:
         self.parts[name] = keras.Model(inputs, outputs, name=name)
@@ -166,4 +174,4 @@ class Network:
                 known = keras.Input((metadata.WIDTH,), name=f"{role}_metadata")
                 inputs[f"{role}_metadata"] = known
                 vectors[role] = keras.ops.concatenate([vectors[role], known], axis=-1)
-        return keras.Model(inputs, self.classify(**vectors, index=inputs.get("index")), name=name)
+        return PatientModel(inputs, self.classify(**vectors, index=inputs.get("index")), name=name)

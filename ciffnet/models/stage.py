@@ -37,7 +37,7 @@ class Stage:
 
     Attributes:
         batches: The name of their kind in `samplers.REGISTRY`.
-        trains: The names of the parts that learn. Those that the network lacks are passed over.
+        trains: The names of the parts that learn. Only its `optional_parts` may be lacking.
             With none, the stage repeats the result of the one before it.
         epochs, learning_rate: The defaults.
         build: Adds this stage's parts to the network.

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.reporting.attention import Attended, attended_by_row
+from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.results import has_control
 from ciffnet.runs.score_files import with_lesion_counts
@@ -14,7 +15,6 @@ from ciffnet.runs.seen import Seen
 from ciffnet.runtime import engines
 from ciffnet_support.errors import InputError, counted
 from ciffnet_support.terminal import note
-from tfrecords_tools.metadata import warn_of_unknown
 from tfrecords_tools.records import Records
 
 
@@ -33,15 +33,14 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
         raise InputError(
             f"--test {records.path} has no labels. Prepare it from a table that has, or use predict."
         )
-    run.description.records.check_compatible(records)
+    records = run.description.records.conformed(records)
     seen, seen_notes = _seen_patients(run, chosen, records)
     notes = [f"The scores are the mean of {describe_choice(chosen)}.", *seen_notes]
     if records.manifest.size != run.description.records.size:
         notes.append(
             f"These records are {records.manifest.size} px, and the run's {run.description.records.size}."
         )
-    if run.config.metadata:
-        warn_of_unknown(records.rows, f"the records {records.path}")
+    notes += doubts.about_scoring(run, records, f"--test {records.path}", run.uses_context(chosen))
     note(f"Scoring {counted(len(records), 'image')} with {describe_choice(chosen)}.")
     scores, attended = _score(run, chosen, records)
     rows = records.rows[["image_name", "patient_id", "sex", "age", "site"]].join(scores)

@@ -14,14 +14,17 @@ from ciffnet import __version__
 from ciffnet.config import Config
 from ciffnet_support.atomic import read_versioned, write_json, write_text
 from ciffnet_support.errors import InputError, counted, listing
-from tfrecords_tools.delimited import from_csv, to_csv
+from ciffnet_support.terminal import note
+from tfrecords_tools.delimited import column_key, from_csv, to_csv
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.pixels import Geometry
+from tfrecords_tools.profile import Profile
 from tfrecords_tools.records import Records
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION = "run.json"
 _CONTROL = "no-context"
+_PROFILE = "profile.json"
 # In a phase's folder:
 WEIGHTS = "weights.npz"
 HISTORY = "history.csv"
@@ -68,13 +71,32 @@ class RecordsNote(BaseModel):
         place = next((origin / one for one in self.places if (origin / one).is_dir()), Path(self.places[-1]))
         return self.model_copy(update={"places": _places(place, run)})
 
-    def check_compatible(self, other: Records, name: str = "") -> None:
-        """Refuse images that were cut, or labelled, by another rule, and vectors of another length."""
-        if self.features != other.manifest.features:
-            held = [
-                counted(n, "feature") if n else "images" for n in (other.manifest.features, self.features)
-            ]
-            raise InputError(f"The run's records hold {held[1]}, but {name or other.path} has {held[0]}.")
+    def conformed(self, other: Records, called: str = "") -> Records:
+        """Other records as a run on these takes them, with their features in its order.
+
+        Images that were cut or labelled by another rule, and other features, are refused.
+        """
+        called, theirs = called or str(other.path), other.manifest
+        by_name = self.feature_names and theirs.feature_names
+        if self.features != theirs.features and not by_name:
+            held = [counted(n, "feature") if n else "images" for n in (theirs.features, self.features)]
+            raise InputError(f"The run's records hold {held[1]}, but {called} has {held[0]}.")
+        self._check_rules(other)
+        ordered = other.with_features(self.feature_names, called)
+        if by_name and theirs.features > self.features:
+            taken = set(map(column_key, self.feature_names))
+            spare = listing(name for name in theirs.feature_names if column_key(name) not in taken)
+            note(f"Warning: the run has no use for these features of {called}: {spare}.")
+        elif self.feature_names and not by_name:
+            note(f"{called} does not name its features, so they are taken as {listing(self.feature_names)}.")
+        elif theirs.feature_names and not by_name:
+            note(
+                f"The run does not know its features' names, so those of {called} are taken in their order: "
+                f"{listing(theirs.feature_names)}."
+            )
+        return ordered
+
+    def _check_rules(self, other: Records) -> None:
         for key in ("geometry", "positive") if other.labelled else ("geometry",):
             ours, theirs = getattr(self, key), getattr(other.manifest, key)
             if ours != theirs:
@@ -127,7 +149,19 @@ class Run:
     def save(self, records: Records) -> None:
         columns = ["image_name", "patient_id", "fold", "target", "sex", "age", "site"]
         write_text(self.path / "images.csv", to_csv(records.rows[columns]))
+        write_json(self.path / _PROFILE, profile_of(records).model_dump())
         write_json(self.path / DESCRIPTION, self.description.model_dump())
+
+    @cached_property
+    def profile(self) -> Profile | None:
+        """What its records were like. A run from before format version 3 has none."""
+        path = self.path / _PROFILE
+        if self.description.format_version < 3:
+            return None
+        try:
+            return Profile.model_validate_json(path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            raise _damaged(path, "it is missing or was cut short") from None
 
     @cached_property
     def images(self) -> pd.DataFrame:
@@ -145,21 +179,21 @@ class Run:
         return rows
 
     def find(
-        self, note: RecordsNote, given: str | os.PathLike[str] | None = None, flag: str = "--records"
+        self, known: RecordsNote, given: str | os.PathLike[str] | None = None, flag: str = "--records"
     ) -> Records:
-        """Open the records that `note` describes, at the `given` place or where they were last seen."""
-        places = [Path(given)] if given else [self.path / place for place in note.places]
+        """Open the records that `known` describes, at the `given` place or where they were last seen."""
+        places = [Path(given)] if given else [self.path / place for place in known.places]
         for place in places:
             if given or place.is_dir():
                 records = Records(place)
-                if records.fingerprint == note.fingerprint:
-                    return records
+                if records.fingerprint == known.fingerprint:
+                    return records.with_features(known.feature_names)
                 if given:
                     raise InputError(
-                        f"{flag} {place} has other images, labels or folds than {note.places[-1]}, on which "
+                        f"{flag} {place} has other images, labels or folds than {known.places[-1]}, on which "
                         f"{self.path} was trained. Use those records, or start a new --run."
                     )
-        raise InputError(f"The records of {self.path} are no longer in {note.places[-1]}. Give {flag}.")
+        raise InputError(f"The records of {self.path} are no longer in {known.places[-1]}. Give {flag}.")
 
     def fold(self, fold: int) -> Path:
         return self.path / f"fold{fold}"
@@ -272,6 +306,10 @@ class Run:
                 path.rename(shelf / path.name)
 
 
+def profile_of(records: Records) -> Profile:
+    return Profile.of(records.rows, records.vectors if records.manifest.features else None)
+
+
 def _damaged(path: Path, fault: str) -> InputError:
     return InputError(f"{path} is damaged: {fault}. Copy the run again, or repeat the command that wrote it.")
 
@@ -288,6 +326,10 @@ def _read_whole(path: Path, texts: Sequence[str] = ("image_name", "patient_id"))
 
 def lock_path(run: Path, name: str) -> Path:
     return run / ".locks" / name
+
+
+def has_profile(run: Path) -> bool:
+    return (run / _PROFILE).exists()
 
 
 def has_results(run: Path) -> bool:

@@ -33,7 +33,8 @@ def store_backbone(run: Run) -> None:
         if run.backbone_spec.exists():
             return
         keras.utils.set_random_seed(run.config.seed)
-        backbone, spec = fetch_configured(run.config, run.description.records.features)
+        known = run.description.records
+        backbone, spec = fetch_configured(run.config, known.features, known.feature_names)
         if _keeps_starting_weights(run, backbone):
             weights.save(run.backbone_weights, weights.snapshot(weights.named({"backbone": backbone})))
         write_json(run.backbone_spec, spec.model_dump())

@@ -53,7 +53,7 @@ def open_run(request: Request, folds: Sequence[int]) -> Run:
             note(f"{path} had no results yet, and starts anew with this command's settings alone.")
         if not bound:
             run.backbone_spec.unlink(missing_ok=True)
-        if not old or old.description != run.description:
+        if not old or old.description != run.description or not folder.has_profile(path):
             run.save(request.records)
         earlier = request.origin or request.parent
         if earlier and earlier.backbone_spec.exists() and not run.backbone_spec.exists():

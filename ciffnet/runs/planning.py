@@ -50,10 +50,8 @@ def plan(request: Request, bound: bool) -> Run:
 def _config(request: Request, resumed: Run | None, bound: bool) -> Config:
     """The request's settings over those of the run that it resumes or fine-tunes, or over the defaults."""
     base, origin, parent = resumed.config if resumed else None, request.origin, request.parent
-    if parent:
-        parent.description.records.check_compatible(request.records)
-        if not (resumed and (bound or resumed.description.fine_tunes)):
-            base = fine_tuning.starting_config(parent)
+    if parent and not (resumed and (bound or resumed.description.fine_tunes)):
+        base = fine_tuning.starting_config(parent)
     config = source_of(request.records).configure(request.records, base, request.settings)
     config = architectures.find(config.architecture).with_defaults(config)
     if parent:

@@ -1,7 +1,7 @@
 """What a `train` command asks for: a run's folder, its records, its settings, and a run to start from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,19 @@ class Request:
         asked = run.config.updated(self.settings)
         same = all(getattr(asked, key) == getattr(run.config, key) for key in Config.names(resumable=False))
         return same and self.records.fingerprint == run.description.records.fingerprint
+
+    def fine_tuning(self, parent: Run | None) -> "Request":
+        """This request from a parent's weights, which take the features in the parent's order."""
+        if parent is None:
+            return self
+        known = parent.description.records
+        records, *extras = (known.conformed(one) for one in (self.records, *self.extras))
+        if any(one.is_reordered for one in extras) and not known.feature_names:
+            raise InputError(
+                f"{parent.path} does not know its features' names, so --records and --extra need them in one "
+                "order: that of its own training."
+            )
+        return replace(self, records=records, extras=extras, parent=parent)
 
 
 def existing(path: Path) -> Run | None:
@@ -89,7 +102,16 @@ def labelled_records(main: Records, extras: Sequence[Path]) -> tuple[Records, li
     for one in (main, *more):
         if not one.labelled:
             raise InputError(f"{one.path} has no labels to train on. Its table needs a target column.")
-        RecordsNote.of(main, main.path).check_compatible(one)
+    known = RecordsNote.of(main, main.path)
+    more = [known.conformed(one) for one in more]
+    if (
+        not known.feature_names
+        and len({tuple(Records(one).manifest.feature_names) for one in extras} - {()}) > 1
+    ):
+        raise InputError(
+            f"{main.path} does not name its features, and those of --extra differ in their names or order. "
+            "Prepare it from a file with names."
+        )
     if len({one.fingerprint for one in more}) < len(more):
         raise InputError("Two of --extra are the same records. Give each once, with --set extra_weights=...")
     return main, more

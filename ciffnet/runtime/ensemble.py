@@ -73,7 +73,8 @@ class Ensemble:
         index = self.stored.siblings(self.records.rows, rows, context if with_context else 0)
         contexts = {"score": index}
         if controls:
-            contexts |= other_contexts(index, self.records.rows["patient"].to_numpy()[rows], context, 0)
+            patient = self.records.rows["patient"].to_numpy()[rows]
+            contexts |= other_contexts(index, patient, self.stored.checksums(rows), context, 0)
         probabilities = {name: np.zeros((len(self.networks), len(rows))) for name in contexts}
         attention = np.zeros(index.shape)
         for by_network in by_view:

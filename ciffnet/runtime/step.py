@@ -62,7 +62,7 @@ class Step(ABC):
             for n, weight in enumerate(self.learning.values())
         ]
         self.treatments = [
-            Treatment(job.learning[weights.group_of(name)], job.config.weight_decay if v.ndim > 1 else 0.0)
+            Treatment(job.learning[weights.group_of(name)], bool(job.config.weight_decay) and v.ndim > 1)
             for name, v in self.learning.items()
         ]
 

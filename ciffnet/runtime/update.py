@@ -27,7 +27,7 @@ Cells = Mapping[str, Cell]
 
 class Treatment(NamedTuple):
     rate_factor: float
-    decay: float
+    decays: bool
 
 
 class Group(NamedTuple):
@@ -59,14 +59,18 @@ class AdamState(keras.optimizers.Optimizer):
             kinds.append("pending")
         self.slots = {kind: self.add_optimizer_variables(weights, kind) for kind in kinds}
         self.counters = {"iterations": self.iterations}
+        if config.weight_decay:  # A variable, since it may differ between the folds that share a step.
+            self.counters["decay"] = self.add_variable((), dtype="float32", name="decay")
         if config.precision == "mixed_float16":
             self.counters["loss_scale"] = self.add_variable((), dtype="float32", name="loss_scale")
             self.counters["finite_updates"] = self.add_variable((), dtype="int32", name="finite_updates")
 
-    def reset(self, rate: float) -> None:
+    def reset(self, rate: float, decay: float) -> None:
         for variable in self.variables:
             variable.assign(np.zeros(variable.shape, variable.dtype))
         self.learning_rate.assign(rate)
+        if "decay" in self.counters:
+            self.counters["decay"].assign(decay)
         if "loss_scale" in self.counters:
             self.counters["loss_scale"].assign(_FIRST_LOSS_SCALE)
 
@@ -114,9 +118,9 @@ def update(
     # A young average forgets quickly, so that it does not linger on the first weights.
     average_kept = ops.where(moves, ops.minimum(average_momentum, (age - 1) / (age + 9)), 1.0)
     for (cells, _, treatment), gradient in zip(groups, gradients, strict=True):
-        if treatment.decay:
-            weight = cells["weight"].value
-            cells["weight"].assign(weight - weight * (rate * treatment.rate_factor * treatment.decay))
+        if treatment.decays:
+            weight, decay = cells["weight"].value, counters["decay"].value
+            cells["weight"].assign(weight - weight * (rate * treatment.rate_factor * decay))
         adam(cells, gradient, size * treatment.rate_factor, beta_1, beta_2)
         if "average" in cells:
             average = cells["average"].value

@@ -9,7 +9,7 @@ from ciffnet.data.diagnoses import has_diagnoses
 from ciffnet.data.splits import Split, all_rows, make_split, with_masks
 from ciffnet.evaluation.operating_point import store_calibration
 from ciffnet.models import architectures
-from ciffnet.runs import fine_tuning, folder, opening, planning
+from ciffnet.runs import doubts, fine_tuning, folder, opening, planning
 from ciffnet.runs.folder import Run
 from ciffnet.runs.request import Request
 from ciffnet.runs.results import has_control
@@ -18,6 +18,7 @@ from ciffnet.training.dry_run import estimate
 from ciffnet.training.folds import FoldTraining
 from ciffnet.training.trainer import Callbacks
 from ciffnet_support.errors import InputError, RunError
+from ciffnet_support.terminal import note
 
 
 class Command:
@@ -36,8 +37,11 @@ class Command:
         self._starts = {}
         if request.parent:
             self._starts = fine_tuning.choose_starts(self.planned, request.parent, request.records, folds)
+        uses_context = architectures.uses_context(self.planned.config, self.last)
+        for warning in doubts.about_training(request, self.planned.config, uses_context):
+            note(warning)
         self.control_start = None
-        if controls and architectures.uses_context(self.planned.config, self.last):
+        if controls and uses_context:
             self.control_start = _control_start(self.planned)
         self._require_annotations()
         self.engine = engines.start(self.planned.config.cpu_replicas, many_workers=True)

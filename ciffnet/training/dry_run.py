@@ -115,7 +115,7 @@ def _phase_cost(setup: Setup, ready: Ready, split: Split) -> Cost:
         encoded += cached + len(split.validation)
         disk += 4 * cached * network.features
     else:
-        encoded += epochs * len(split.validation)
+        encoded += (epochs + 1) * len(split.validation)
     if not task.sampler.whole_patients:
         encoded += min(rows, _TRAINING_SAMPLE)
     encoding = 0.0

@@ -13,7 +13,6 @@ from ciffnet_support.atomic import remove_drafts, write_text
 from ciffnet_support.errors import InputError
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import to_csv
-from tfrecords_tools.metadata import warn_of_unknown
 from tfrecords_tools.records import Records
 
 
@@ -64,8 +63,6 @@ class FoldTraining:
         config, records = self.run.config, self.sets[0]
         for one in self.sets:
             one.verify()
-            if config.metadata:
-                warn_of_unknown(one.rows, f"the records {one.path}")
         self.engine.announce(config)
         if architectures.uses_context(config, self.last) and records.manifest.patients == len(records):
             note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")

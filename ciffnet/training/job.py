@@ -1,7 +1,6 @@
 """`train`: bring the chosen folds of a run up to a phase."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +27,14 @@ def train(
     fine_tune: PathLike | None = None,
     controls: bool = False,
     dry_run: bool = False,
-    callbacks: Sequence[Any] = (),
+    callbacks: Sequence[Any] | Callable[[int, int], Sequence[Any]] = (),
     **settings: Any,
 ) -> Run:
     """Train up to `phase`, resuming whatever is unfinished. The arguments are the flags of `ciffnet train`.
 
     Any setting may be given as a keyword, and overrides the `config` file. `callbacks` are Keras
-    callbacks, to which each phase is one `fit` of the whole model.
+    callbacks, to which each phase is one `fit` of the whole model, or a function that makes them for a
+    fold and a phase.
     """
     path = Path(run)
     if config:
@@ -46,7 +46,7 @@ def train(
     guard_outputs(folders={"--run": path})
     request = open_request(path, records, as_paths(extra or ()), settings, origin)
     folds = folder.choose(fold, range(request.records.manifest.folds), "--fold")
-    request = replace(request, parent=parent or remembered_parent(request, folds))
+    request = request.fine_tuning(parent or remembered_parent(request, folds))
 
     engines.load()  # This chooses Keras's backend, and what follows imports Keras.
     from ciffnet.training.command import Command, control_settings

@@ -33,7 +33,8 @@ def _follows_batches(callback: keras.callbacks.Callback) -> bool:
 class Loop:
     """Trains a task up to the config's epochs, and leaves its parts with the chosen epoch's weights.
 
-    `validate` gives `val_loss` and `val_auc`. Without it the last epoch is chosen.
+    `validate` gives `val_loss` and `val_auc`. Without it the last epoch is chosen. With it, the
+    starting weights are a candidate too, as epoch 0.
     """
 
     def __init__(
@@ -45,13 +46,17 @@ class Loop:
         self.trained = weights.named(task.network.trained_parts)
         self.history: History = []
         self.best: weights.Arrays = {}
+        self.start_loss: float | None = None  # A checkpoint from before format version 3 has none.
         self.schedule = Schedule(config, self.phase, "val_loss" if validate else "loss")
 
     @property
     def chosen_epoch(self) -> int:
         if not (self.validate and self.history):
             return len(self.history)
-        return int(min(self.history, key=lambda logs: logs["val_loss"])["epoch"])
+        best = min(self.history, key=lambda logs: logs["val_loss"])
+        if self.start_loss is not None and self.start_loss < best["val_loss"]:
+            return 0
+        return int(best["epoch"])
 
     def run(self, model: keras.Model, callbacks: Sequence[keras.callbacks.Callback] = ()) -> History:
         """Callbacks find the weights, the optimiser and `stop_training` on `model`, as they do in `fit`."""
@@ -59,10 +64,11 @@ class Loop:
         if self.checkpoint.exists():
             self._resume()
         else:
+            self._judge_start()
             self._new_optimizer(0)
         hooks = keras.callbacks.CallbackList(list(callbacks), model=model, epochs=self.epochs, verbose=0)
         steps, batch_hooks = self.task.steps, hooks if any(map(_follows_batches, callbacks)) else None
-        hooks.on_train_begin()
+        hooks.on_train_begin(self._where())
         while (epoch := len(self.history)) < self.epochs and not model.stop_training:
             if epoch and steps.is_warm_up(epoch) != steps.is_warm_up(epoch - 1):
                 self._new_optimizer(epoch)
@@ -70,7 +76,7 @@ class Loop:
                 np.random.default_rng([self.task.config.seed, self.fold, self.phase, epoch])
             )
             hooks.set_params(hooks.params | {"steps": len(batches)})
-            hooks.on_epoch_begin(epoch)
+            hooks.on_epoch_begin(epoch, self._where())
             logs = self._epoch(epoch, batches, batch_hooks)
             self.history.append(logs)
             if (self.validate or self.step.averages) and self.chosen_epoch == epoch + 1:
@@ -78,11 +84,24 @@ class Loop:
             logs = {name: value for name, value in logs.items() if name != "epoch"}  # Keras passes it apart.
             self.schedule.end_epoch(epoch, logs)
             self._save()
-            hooks.on_epoch_end(epoch, logs)
-        hooks.on_train_end()
+            hooks.on_epoch_end(epoch, logs | self._where())
+        hooks.on_train_end(self._where())
         if self.best:
             weights.restore(self.trained, self.best, self.checkpoint)
+        if self.history and not self.chosen_epoch:
+            note(
+                f"Warning: {self.label} keeps its starting weights, since no epoch had a lower val_loss than "
+                f"their {self.start_loss:.4f}. A lower rate or more epochs may do better."
+            )
         return self.history
+
+    def _where(self) -> dict[str, int]:
+        """What callbacks' logs say of the `fit` in hand."""
+        return {"fold": self.fold, "phase": self.phase}
+
+    def _judge_start(self) -> None:
+        if self.validate and self.epochs and math.isfinite(loss := self.validate()["val_loss"]):
+            self.start_loss, self.best = loss, weights.snapshot(self.trained)
 
     def _new_optimizer(self, epoch: int) -> None:
         """The end of a warm-up needs one, since Adam's bias correction assumes one age for all weights."""
@@ -139,7 +158,7 @@ class Loop:
 
     def _save(self) -> None:
         if self.task.engine.chief:
-            state = {"history": self.history, "plateau": self.schedule.state()}
+            state = {"history": self.history, "plateau": self.schedule.state(), "start_loss": self.start_loss}
             best = {f"best/{name}": array for name, array in self.best.items()}
             arrays = weights.snapshot(self._variables()) | best | {"state": np.array(json.dumps(state))}
             weights.save(self.checkpoint, arrays)
@@ -147,7 +166,7 @@ class Loop:
     def _resume(self) -> None:
         arrays = weights.load(self.checkpoint)
         state = json.loads(str(arrays["state"]))
-        self.history = state["history"]
+        self.history, self.start_loss = state["history"], state.get("start_loss")
         if len(self.history) > self.epochs:
             raise InputError(
                 f"{self.label} has already trained {len(self.history)} epochs, not {self.epochs}."

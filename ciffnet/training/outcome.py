@@ -46,6 +46,8 @@ def measure(ready: Ready, loop: Loop, split: Split) -> Outcome:
         "monitor": split.monitor if loop.validate else "train",
         "auc": None,
         "training_auc": None,
+        "weight_decay": task.steps.weight_decay,
+        "start_loss": loop.start_loss,
         "uses_context": stage.uses_context,
         "engine": engine.name,
         "devices": engine.device_names,

@@ -68,6 +68,8 @@ class Setup:
         rows = training_rows(stage, own)
         sampler = sampler_for(network, rows, self.table)
         steps = self.shared_steps.starting_from(network, sampler.roles)
+        own_rows = self.sets[0].rows
+        steps.weight_decay = self.config.weight_decay_for(own_rows["target"][own_rows["fold"] != fold].sum())
         source, mask_validator, vectors = self.source, None, None
         if self.config.align_sources and rows.max() >= len(self.sets[0]):
             source = Aligned(source, np.union1d(rows, split.train), self.table)

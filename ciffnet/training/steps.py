@@ -21,6 +21,7 @@ class Steps:
 
     Attributes:
         memory: The plan, where the step passes a gradient through a backbone.
+        weight_decay: That of the fold in hand.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class Steps:
         self.config = engine.resolve(network.config)
         self._calls = BackboneCalls(engine, self.config)
         self._steps: dict[bool, Step] = {}
+        self.weight_decay = self.config.weight_decay_for(positives=0)
         self.memory: Choice | None = None
         if network.trains_a_backbone:
             passes = [engine.images_per_memory(images) for images in roles.values()]
@@ -45,7 +47,7 @@ class Steps:
             self._steps[warm_up] = self.engine.step(self._job(warm_up))
         step = self._steps[warm_up]
         with self.engine.scope():
-            step.optimizer.reset(self.config.learning_rates[self.network.phase - 1])
+            step.optimizer.reset(self.config.learning_rates[self.network.phase - 1], self.weight_decay)
         return step
 
     def _job(self, warm_up: bool) -> Job:

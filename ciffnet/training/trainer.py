@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import keras
@@ -25,7 +25,8 @@ from ciffnet_support.errors import RunError
 from ciffnet_support.terminal import note
 from tfrecords_tools.records import Records
 
-Callbacks = Sequence[keras.callbacks.Callback]
+# The same for every fold and phase, or a function of those two.
+Callbacks = Sequence[keras.callbacks.Callback] | Callable[[int, int], Sequence[keras.callbacks.Callback]]
 
 
 class Trainer:
@@ -70,7 +71,8 @@ class Trainer:
         loop = Loop(ready.task, validate, fold, self.run.checkpoint(fold, phase))
         if (memory := ready.task.steps.memory) and loop.epochs:
             note(f"{loop.label}: {memory.words}; about {memory.gb:.1f} GB at the peak.")
-        loop.run(self._model_for_callbacks(ready.task.network), self.callbacks)
+        callbacks = self.callbacks(fold, phase) if callable(self.callbacks) else self.callbacks
+        loop.run(self._model_for_callbacks(ready.task.network), callbacks)
         found = outcome.measure(ready, loop, split)
         digests = self.engine.exchange(int(found.summary["weights_digest"][:15], 16))
         if len(set(digests)) > 1:

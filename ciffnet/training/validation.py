@@ -72,7 +72,8 @@ class Validator:
         scores = scorer(vectors, index)
         columns, attention = {"target": expit(scores.logit)}, {}  # In a submission, `target` is the score.
         if self.network.uses_context:
-            others = other_contexts(index, self.table["patient"].to_numpy()[rows], self.config.context, seed)
+            patient = self.table["patient"].to_numpy()[rows]
+            others = other_contexts(index, patient, self.stored.checksums(rows), self.config.context, seed)
             columns |= {name: expit(scorer(vectors, other).logit) for name, other in others.items()}
             siblings = np.where(index == EMPTY, EMPTY, rows[index])
             attention = {"rows": rows, "siblings": siblings, "weights": scores.attention}

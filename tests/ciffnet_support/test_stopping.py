@@ -76,3 +76,13 @@ def test_a_signal_stops_a_command_wherever_it_lands(tmp_path, place, number, lef
     assert done.returncode == 128 + number, done.stderr
     assert [line.split(".")[0] for line in done.stderr.strip().splitlines()] == ["Stopped"]
     assert [file.read_text() for file in sorted(tmp_path.iterdir())] == left
+
+
+def test_a_stopped_dry_run_says_that_nothing_was_written():
+    program = (
+        "import signal, sys; from ciffnet import cli; from ciffnet.training import job;"
+        "job.train = lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM);"
+        "sys.argv = ['ciffnet', 'train', '--dry-run']; cli.main()"
+    )
+    ended = python("-c", program)
+    assert (ended.returncode, ended.stderr.strip()) == (143, "Stopped. Nothing was written.")

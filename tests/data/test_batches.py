@@ -74,6 +74,6 @@ def test_swapped_context_is_as_large_and_never_the_patients_own():
     rng = np.random.default_rng(0)
     patient = random_table(rng, 0)["patient"].to_numpy()
     index = ring(patient, np.arange(len(patient)), rng.permutation(len(patient)), 10)
-    swapped = from_other_patients(index, patient, 0)
+    swapped = from_other_patients(index, patient, rng.permutation(len(patient)), 0)
     np.testing.assert_array_equal(swapped == EMPTY, index == EMPTY)
     assert (patient[swapped] != patient[:, None])[swapped != EMPTY].all()

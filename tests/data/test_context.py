@@ -2,7 +2,7 @@ import tracemalloc
 
 import numpy as np
 
-from ciffnet.data.context import EMPTY, next_in_ring, ring
+from ciffnet.data.context import EMPTY, next_in_ring, ring, ring_of_vectors
 
 
 def test_the_ring_equals_a_plain_walk():
@@ -26,3 +26,17 @@ def test_memory_is_linear_where_most_of_a_large_patient_is_one_lesion():
     assert peak < 1000 * len(rows)
     assert (index[:99_997] == [99_997, 99_998, 99_999] + [EMPTY] * 7).all()
     assert index[-1].tolist() == list(range(10))
+
+
+def test_equal_vectors_each_look_on_from_the_first_of_them():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        size, count = rng.integers(2, 15), int(rng.integers(1, 8))
+        lesion, checksum, age = rng.integers(0, 30, size), rng.integers(0, 6, size), rng.permutation(size)
+        order, width = sorted(range(size), key=lambda row: (checksum[row], age[row])), min(count, size - 1)
+        walks = [np.roll(order, -(checksum < checksum[row]).sum()) for row in range(size)]
+        expected = [
+            ([one for one in walk if lesion[one] != lesion[row]] + [EMPTY] * width)[:width]
+            for row, walk in enumerate(walks)
+        ]
+        assert ring_of_vectors(np.zeros(size, int), lesion, checksum, age, count).tolist() == expected

@@ -8,7 +8,7 @@ from PIL import Image
 from ciffnet import api
 from ciffnet.config import Config
 from ciffnet.data import leakage
-from ciffnet.data.splits import make_split
+from ciffnet.data.splits import all_rows, make_split
 from ciffnet.data.synthetic import generate
 from ciffnet.inference.submission import remark
 from ciffnet.runs.folder import Description, RecordsNote, Run
@@ -71,9 +71,10 @@ def test_extra_loses_what_the_fold_has_and_pictures_are_read_once(main, other, m
     assert split.remarks[-1] == (
         "--extra adds 2 images to train on, and leaves out 6 that the fold or the inner split has too: "
         "1 by content, 1 by name, 1 by near-duplicate picture, 1 by lesion, 1 by patient, "
-        "1 by a patient or lesion shared with one of those."
+        "1 by a patient or lesion shared with one of those. The matches by near-duplicate picture are "
+        "content = M0, of_fold_1 = M15, picture = M2."
     )
-    monkeypatch.delattr(leakage, "copies_between")
+    monkeypatch.delattr(leakage, "near_duplicates")
     assert added(make_split(main, [other], 1, Config()), main, other) == set(other.rows["image_name"]) - {
         "of_fold_1"
     }
@@ -138,3 +139,10 @@ def test_scoring_warns_of_what_the_chosen_folds_saw(main, other, files, tmp_path
     without = said(other, single, [0, 1], gone=[main, single])
     assert "only names and patient ids are checked" in without and ": 1 by name, 1 by patient." in without
     assert "--extra records are no longer in" in without
+
+
+def test_sets_never_share_a_patient_or_lesion_by_their_numbers(main, other):
+    rows = all_rows(main, [other, other])
+    for name in "patient", "lesion", "group":
+        assert (rows.groupby(name)["record_set"].nunique() == 1).all()
+        assert rows[name].nunique() == main.rows[name].nunique() + 2 * other.rows[name].nunique()

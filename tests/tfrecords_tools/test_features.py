@@ -27,11 +27,12 @@ def test_every_form_gives_the_same_records_which_tensorflow_reads(tmp_path, caps
     )
     beside_labels = FRAME.assign(target=TABLE["target"], fold=0, patient_id=TABLE["patient_id"])
     beside_labels.to_csv(tmp_path / "f.csv", sep=";", decimal=",")
-    forms = [tmp_path / "f.npz", tmp_path / "f.csv", VECTORS, FRAME.set_index("image_name")]
+    named = {"image_name": NAMES, "features": VECTORS, "feature_names": ["a", "b", "c"]}
+    forms = [tmp_path / "f.npz", tmp_path / "f.csv", VECTORS, named, FRAME.set_index("image_name")]
     for n, features in enumerate(forms):
         records = api.prepare(features=features, table=TABLE, out=tmp_path / str(n), folds=1)
         np.testing.assert_array_equal(stored(records), VECTORS.astype("float32"))
-    assert "not taken for features: target, fold, patient_id" in capsys.readouterr().err
+    assert "target, fold, patient_id." in capsys.readouterr().err
     first = next(iter(tf.data.TFRecordDataset(str(records.path / "fold0-0000.tfrec"))))
     found = tf.train.Example.FromString(first.numpy()).features.feature["features"].bytes_list.value
     np.testing.assert_array_equal(np.frombuffer(found[0], "<f4"), VECTORS[0].astype("float32"))
@@ -47,6 +48,8 @@ def test_every_form_gives_the_same_records_which_tensorflow_reads(tmp_path, caps
         ({"features": VECTORS[:, :0]}, "has 0 features"),
         ({"features": VECTORS[1:], "image_name": NAMES[1:]}, "missing .* --features: SYNTHETIC_0"),
         ({"image_name": np.append(NAMES[1:], NAMES[1])}, "repeated images: SYNTHETIC_1"),
+        ({"feature_names": ["a", "b"]}, "feature_names does not fit the 3 features"),
+        ({"feature_names": ["a", "b", "A"]}, "more than one feature called A"),
         ({"image_name": NAMES.astype(object)}, "dtype=str"),
         (
             {"features": np.column_stack([VECTORS, 1 - TABLE["target"]])},

@@ -1,11 +1,12 @@
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import callbacks
 
 from ciffnet import api
 from ciffnet.data.sources import Images
-from tests.making import ENGINE, SMALL
+from tests.making import ENGINE, SMALL, odd_vectors
 from tfrecords_tools.records import Records
 
 LIGHT = SMALL | {"mksa": False, "phase": 1, "fold": 0, "monitor": "fold"}
@@ -60,3 +61,27 @@ def test_a_batch_hook_sees_each_steps_weights_and_sets_the_next_steps_rate(cohor
 
     api.train(cohort / "records", tmp_path / "run", epochs=(1, 0, 0), callbacks=[EverySecondStep()], **LIGHT)
     assert biases[0] == biases[1] != biases[2] == biases[3]
+
+
+def test_callbacks_learn_the_fold_and_phase_and_a_spoilt_phase_keeps_its_start(tmp_path, capsys):
+    table, vectors = odd_vectors(30, 4)
+    records = api.prepare(features=vectors, table=table, out=tmp_path / "records", folds=2)
+
+    class Spoil(callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if logs["phase"] == 2:
+                self.model.get_layer("head").get_layer("logit").bias.assign([9.0])
+
+    def for_each(fold, phase):
+        return [Spoil(), callbacks.CSVLogger(tmp_path / f"fold{fold}-phase{phase}.csv")]
+
+    recipe = {"monitor": "fold", "width": 8, "bfus": 1, "fold": 1, "callbacks": for_each}
+    api.train(records.path, tmp_path / "run", epochs=(1, 1, 0), **recipe)
+    assert "Warning: Fold 1 phase 2 keeps its starting weights" in capsys.readouterr().err
+    run = api.train(records.path, tmp_path / "run", epochs=(1, 2, 0), **recipe)  # from the checkpoint
+    for phase in (1, 2):
+        assert pd.read_csv(tmp_path / f"fold1-phase{phase}.csv")[["fold", "phase"]].values.tolist() == [
+            [1, phase]
+        ]
+    assert run.summary(1, 2)["chosen_epoch"] == 0
+    np.testing.assert_allclose(run.predictions(2)["target"], run.predictions(1)["target"], atol=1e-6)

@@ -35,11 +35,11 @@ def test_flipping_them_changes_no_weight_trained_on_features_with_an_inner_split
     def train(name, table):
         records = api.prepare(features=vectors, table=table, out=tmp_path / name / "records")
         recipe = {"epochs": (2, 3, 0), "imbalance": "weights", "batch_size": 256, "bfus": 1, "width": 8}
-        # The default weight decay counts the positives of all folds, so it is set here.
-        return api.train(records.path, tmp_path / name / "run", fold=0, weight_decay=1.0, **recipe)
+        return api.train(records.path, tmp_path / name / "run", fold=0, **recipe)
 
     run, flipped = train("plain", table), train("flipped", with_fold_0_flipped(table))
     assert run.summary(0, 2)["monitor"] == "inner"
+    assert run.summary(0, 2)["weight_decay"] == round(1280 / table.query("fold != 0")["target"].sum(), 1)
     assert_same_weights_and_opposite_auc(run, flipped)
     for phase in (1, 2):  # Other losses could have chosen the same epoch by chance.
         assert run.history(0, phase)["val_loss"].equals(flipped.history(0, phase)["val_loss"])

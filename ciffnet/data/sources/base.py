@@ -61,5 +61,7 @@ class StoredSource(Source):
         """Up to `count` siblings for each of `rows`, which are whole patients, as places among them."""
         if not count:
             return np.full((len(rows), 1), EMPTY, np.int32)
-        patient, lesion = (table[name].to_numpy()[rows] for name in ("patient", "lesion"))
-        return ring(patient, lesion, self.checksums(rows), count)
+        return self._ring(table.iloc[rows], self.checksums(rows), count)
+
+    def _ring(self, rows: pd.DataFrame, checksums: np.ndarray, count: int) -> np.ndarray:
+        return ring(rows["patient"].to_numpy(), rows["lesion"].to_numpy(), checksums, count)

@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ciffnet.config import AUGMENTATIONS, FEATURES, Config
 from ciffnet.data import decoding
-from ciffnet.data.context import BLACK
+from ciffnet.data.context import BLACK, ring_of_vectors
 from ciffnet.data.sources.arrays import Arrays
 from ciffnet.data.sources.base import Loaded, StoredSource
 from ciffnet_support.errors import InputError, listing
+from tfrecords_tools import metadata
 from tfrecords_tools.records import Records
+from tfrecords_tools.schema import order_by_name
 
 # On vectors there is no image to encode or augment, so these settings are fixed.
 WITHOUT_IMAGES: dict[str, Any] = {
@@ -38,6 +41,7 @@ class Vectors(StoredSource):
             start += len(records)
         black = np.zeros((1, 1, sets[0].manifest.features), np.float32)
         self._arrays = Arrays([*parts, (np.array([BLACK]), black)])
+        self._order = list(order_by_name(sets[0].manifest.feature_names)) or slice(None)
 
     @staticmethod
     def reads(records: Records) -> bool:
@@ -45,7 +49,7 @@ class Vectors(StoredSource):
 
     @staticmethod
     def configure(records: Records, base: Config | None, settings: Mapping[str, Any]) -> Config:
-        defaults = feature_defaults(len(records), records.manifest.positives, records.manifest.features)
+        defaults = feature_defaults(len(records), records.manifest.features)
         config = (base or defaults).updated(settings)
         if idle := [key for key, value in WITHOUT_IMAGES.items() if getattr(config, key) != value]:
             raise InputError(
@@ -57,17 +61,18 @@ class Vectors(StoredSource):
         return self._arrays.load(rows, views)
 
     def checksums(self, rows: np.ndarray) -> np.ndarray:
-        """The ranks of the vectors' checksums. They keep equal vectors apart, which need not be copies."""
-        own = [decoding.checksum(vector) for vector in self.take(rows, np.zeros_like(rows))]
-        return np.argsort(np.argsort(own, kind="stable"))
+        vectors = self.take(rows, np.zeros_like(rows))
+        return np.array([decoding.checksum(vector[self._order]) for vector in vectors], np.int64)
+
+    def _ring(self, rows: pd.DataFrame, checksums: np.ndarray, count: int) -> np.ndarray:
+        tie_break = metadata.encode(rows) @ metadata.AS_ONE_NUMBER
+        return ring_of_vectors(
+            rows["patient"].to_numpy(), rows["lesion"].to_numpy(), checksums, tie_break, count
+        )
 
 
-def feature_defaults(images: int, positives: int, dimensions: int) -> Config:
-    """The defaults of a run on vectors. On a few, dropout is only noise, so it grows with their number.
-
-    With few positives there is no inner split to stop the fusion from learning patients by heart,
-    so the weight decay has to.
-    """
+def feature_defaults(images: int, dimensions: int) -> Config:
+    """The defaults of a run on vectors. On a few, dropout is only noise, so it grows with their number."""
     return Config(
         **WITHOUT_IMAGES,
         probe=True,
@@ -78,6 +83,6 @@ def feature_defaults(images: int, positives: int, dimensions: int) -> Config:
         epochs=(0, 12, 0),
         learning_rates=(1e-4, 3e-3, 1e-5),
         schedule="cosine",
-        weight_decay=round(min(max(1600 / max(positives, 1), 0.1), 20), 1),
+        weight_decay="auto",
         precision="float32",
     )

@@ -86,3 +86,14 @@ def test_a_registered_kind_of_batch_is_what_its_stage_trains_on(cohort, tmp_path
     assert [sorted(run.images["patient_id"][rows]) for rows in OnePerPatient.drawn] == [sorted(patients)] * 2
     assert np.load(run.checkpoint(0, 1))["optimizer/iterations"] == 2 * -(-len(patients) // 5)
     assert len(run.predictions(1)) == (run.images["fold"] == 0).sum()
+
+
+def test_a_misspelt_part_is_refused(cohort, tmp_path, monkeypatch):
+    class Misspelt(Network):
+        @staticmethod
+        def stages_for(config):
+            return [Stage("images", ("neck", "clasifier"), epochs=1, learning_rate=1e-2, build=add_probe)]
+
+    monkeypatch.setitem(architectures.REGISTRY, "toy", Misspelt)
+    with pytest.raises(api.InputError, match="trains clasifier, but .* backbone, neck, classifier"):
+        api.train(cohort / "records", tmp_path / "run", architecture="toy", backbone="tiny", fold=0)

@@ -1,0 +1,58 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+from ciffnet import api
+from tests.making import odd_vectors
+from tfrecords_tools.vector_copies import copies_between, have_copies
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("dimensions", [4, 16, 300])
+@pytest.mark.parametrize(
+    "saved", [np.float32, np.float16, lambda x: x.round(3)], ids=["exact", "half", "text"]
+)
+def test_copies_are_found_after_rounding_and_nothing_else(dimensions, saved):
+    vectors = np.random.default_rng(dimensions).normal(size=(600, dimensions))
+    if dimensions > 100:
+        vectors = np.maximum(vectors, 0)  # as a ReLU leaves them
+    found = copies_between(vectors[:400].astype("float32"), saved(vectors[350:]).astype("float32"))
+    assert found.tolist() == [[350 + n, n] for n in range(50)]
+
+
+def one_score_in_three_forms(rows):
+    logit = RNG.normal(size=rows).round(3)
+    return np.column_stack([logit, expit(logit), logit**3])
+
+
+@pytest.mark.parametrize(
+    "vectors",
+    [
+        RNG.integers(0, 3, (60, 5)),
+        RNG.integers(0, 10, (2000, 4)),
+        RNG.normal(size=(2000, 1)).round(3),
+        one_score_in_three_forms(1000),
+        RNG.normal(size=(8, 50))[RNG.choice(8, 200, p=[0.02, *[0.14] * 7])],
+        np.vstack([RNG.normal(size=(50, 20)), np.zeros((4, 20))])[RNG.permutation(54)],
+    ],
+    ids=["grades", "many grades", "one score", "one score thrice", "a code for each site", "failed images"],
+)
+def test_vectors_with_too_little_detail_are_equal_without_being_copies(vectors):
+    vectors = vectors.astype("float32")
+    digests = np.array([row.tobytes().hex() for row in vectors])
+    assert len(set(digests)) < len(digests)
+    assert not have_copies(vectors, digests).any()
+    assert not len(copies_between(vectors[::2], vectors[1::2]))
+
+
+def test_copies_in_one_set_share_a_fold_and_may_not_have_opposite_labels(tmp_path):
+    table, vectors = odd_vectors(30, 8)
+    again = table.assign(image_name="again_" + table["image_name"], patient_id=table["patient_id"] + 100)[:60]
+    both, stacked = pd.concat([table, again], ignore_index=True), np.vstack([vectors, vectors[:60]])
+    rows = api.prepare(features=stacked, table=both, out=tmp_path / "records").rows.set_index("image_name")
+    assert rows["fold"][again["image_name"]].tolist() == rows["fold"][table["image_name"][:60]].tolist()
+    both.loc[len(table), "target"] ^= 1
+    with pytest.raises(api.InputError, match="(?s)(?=.*again_SYNTHETIC_0)(?=.*[^_]SYNTHETIC_0)"):
+        api.prepare(features=stacked, table=both, out=tmp_path / "opposite")
