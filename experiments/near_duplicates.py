@@ -91,7 +91,8 @@ def scaling(largest: int = 100_000) -> None:
         outline /= np.linalg.norm(outline, axis=3, keepdims=True)
         lighter = rng.integers(0, 2**64, (*shape, 1, 15), np.uint64)
         lighter[1, :copied] = lighter[0, :copied]
-        sets = list(map(Signatures, outline, np.concatenate([lighter, ~lighter], axis=3)))
+        detail = np.concatenate([lighter, ~lighter], axis=3)
+        sets = list(map(Signatures, outline, detail, np.zeros(shape)))
         started = time.process_time()
         found = matches(sets[0], sets[1])
         right = int((found[:, 0] == found[:, 1]).sum())

@@ -1,7 +1,8 @@
 """Finding the pictures of one set that are resized or re-encoded copies of another's.
 
 A copy keeps its original's coarse outline almost exactly. Since lesions are alike in outline, the fine detail
-of the whole frame, such as pores and hairs, must agree too.
+of the whole frame, such as pores and hairs, must agree too. A plain disc or ramp has no such detail, and
+agrees with any other as well as with its own mirror image, so a copy must agree better than that.
 """
 
 import io
@@ -24,6 +25,7 @@ FRAMING_WIDTHS = (1, 3 / 4, 2 / 3, 9 / 16)
 # compression wore away, and the second for a frame cut a little differently.
 # experiments/near_duplicates.py measures what they find.
 THRESHOLDS = ((0.997, 0.2), (0.95, 0.7))
+_BEYOND_SYMMETRY = 0.2
 _FREQUENCIES = 8
 _FLAT = 0.1  # Detail fainter than this many grey levels counts as none.
 _ORDERS = 12
@@ -40,10 +42,12 @@ class Signatures(NamedTuple):
         outline: (pictures, framings, 63) unit vectors of the lowest spatial frequencies.
         detail: (pictures, framings, 2, words) bits for the pixels that are lighter, and darker, than their
             neighbours. Signs give faint skin as much say as the lesion's edge.
+        symmetry: (pictures, framings) cosines of the detail with that of its likest mirror image.
     """
 
     outline: np.ndarray
     detail: np.ndarray
+    symmetry: np.ndarray
 
 
 def copies_between(ours: Records, theirs: Records) -> np.ndarray:
@@ -78,7 +82,9 @@ def _thumbnails(jpeg: bytes, side: int) -> np.ndarray:
 
 def _describe(thumbnails: np.ndarray) -> Signatures:
     """`thumbnails` has the shape (pictures, framings, side, side)."""
-    return Signatures(_outline(thumbnails), _detail(thumbnails))
+    detail = _detail(thumbnails)
+    mirrored = [_correlation(detail, _detail(np.flip(thumbnails, axis))) for axis in (2, 3)]
+    return Signatures(_outline(thumbnails), detail, np.maximum(*mirrored))
 
 
 def _outline(thumbnails: np.ndarray) -> np.ndarray:
@@ -121,6 +127,8 @@ def _framings_among(framed: Signatures, whole: Signatures) -> np.ndarray:
         fine = _correlation(detail[framing], whole.detail[other, 0])
         for least_coarse, least_fine in THRESHOLDS:
             is_copy[part] |= (coarse >= least_coarse) & (fine >= least_fine)
+        symmetry = np.minimum(framed.symmetry.ravel()[framing], whole.symmetry[other, 0])
+        is_copy[part] &= fine >= symmetry + _BEYOND_SYMMETRY
     framing, other = pairs[is_copy].T
     return np.column_stack([framing // framed.outline.shape[1], other])
 
@@ -161,9 +169,9 @@ def _correlation(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """The cosine of two details' signs. A picture that is nearly blank correlates with nothing."""
 
     def count(bits: np.ndarray) -> np.ndarray:
-        return np.bitwise_count(bits).sum(axis=(1, 2), dtype=np.int64)
+        return np.bitwise_count(bits).sum(axis=(-2, -1), dtype=np.int64)
 
     agreeing = count(one & other)
-    opposed = count(one & other[:, ::-1])
-    quarter_of_the_bits = one.shape[2] * 64 / 4
+    opposed = count(one & other[..., ::-1, :])
+    quarter_of_the_bits = one.shape[-1] * 64 / 4
     return (agreeing - opposed) / np.maximum(np.sqrt(count(one) * count(other)), quarter_of_the_bits)

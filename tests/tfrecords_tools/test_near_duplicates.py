@@ -47,6 +47,22 @@ def test_blank_pictures_match_nothing_and_crowds_cost_no_more_than_others():
     assert len(near_duplicates._candidates(crowd, crowd)) < 100 * len(crowd)
 
 
+@pytest.mark.parametrize("noise", [0, 4])
+@pytest.mark.parametrize("shape", ["disc", "blob", "ramp"])
+def test_pictures_with_too_little_detail_are_no_copies_of_each_other(shape, noise):
+    rng = np.random.default_rng(0)
+    y, x = np.mgrid[:128, :128] - 63.5
+
+    def draw():
+        distance = np.hypot(x, y) / rng.uniform(20, 40)
+        shade = {"disc": distance < 1, "blob": np.exp(-(distance**2)), "ramp": (x + 64) / 128}[shape]
+        skin, lesion = rng.integers(150, 230, 3), rng.integers(20, 120, 3)
+        colours = skin + (lesion - skin) * shade[..., None] + rng.normal(0, noise, (128, 128, 3))
+        return Image.fromarray(colours.clip(0, 255).astype(np.uint8))
+
+    assert not len(matches(*(stored([draw() for _ in range(30)], 64) for _ in range(2))))
+
+
 def test_real_copies_are_found_and_nothing_else(sample_data):
     images = [Image.open(file).convert("RGB") for file in sorted(sample_data.glob("isic2020/images/*"))[:200]]
     found = matches(

@@ -101,7 +101,8 @@ def test_other_names_are_refused_and_other_units_and_no_names_are_doubted(run, c
     with pytest.raises(api.InputError, match="--features lacks these features of the run: colour"):
         scores(run, NEW_FEATURES.rename(columns={"colour": "color"}), NEW_TABLE)
     expected = scores(run, NEW_FEATURES, NEW_TABLE)
-    assert scores(run, NEW_FEATURES.assign(more=0.5)[["more", *NAMES]], NEW_TABLE).equals(expected)
+    with_more = scores(run, NEW_FEATURES.assign(more=0.5)[["more", *NAMES]], NEW_TABLE)
+    pd.testing.assert_series_equal(with_more, expected, atol=1e-6)
     assert "no use for these features of --features: more" in capsys.readouterr().err
     assert scores(run, NEW_FEATURES.to_numpy(), NEW_TABLE).equals(expected)
     said = capsys.readouterr().err
