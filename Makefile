@@ -13,7 +13,7 @@ demo: install
 
 # Keras keeps one backend for a process's life, so these run a second time, under JAX and without TensorFlow.
 ON_BOTH_ENGINES := tests/engines tests/runs/test_formats.py tests/runtime/test_heat_maps.py \
-	tests/runtime/test_jax_pass.py tests/runtime/test_planning.py \
+	tests/models/test_timm_models.py tests/runtime/test_jax_pass.py tests/runtime/test_planning.py \
 	tests/training/test_callbacks.py tests/training/test_survival.py
 QUICK := tests/blending tests/ciffnet_support tests/data tests/evaluation tests/layers/test_formulas.py \
 	tests/engines/test_update.py tests/runs/test_weights.py tests/test_public_names.py
@@ -52,7 +52,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) '.[hub,benchmark,noisy-student,jax,dev]'
+	$(INSTALL) '.[hub,benchmark,jax,dev]'
 	touch $@ .venv/.installed
 
 .venv-oldest/.installed: ITS_PYTHON = $(OLDEST_PYTHON)
@@ -60,5 +60,5 @@ $(BIN)/python:
 .venv-%/.installed: setup.cfg constraints-%.txt
 	$(ITS_PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet --constraint constraints-$*.txt \
-		--editable '.[hub,benchmark,noisy-student,jax,dev]'
+		--editable '.[hub,benchmark,jax,dev]'
 	touch $@

@@ -31,7 +31,10 @@ class BackboneSpec(BaseModel):
     name: str
     size: int
     scaling: dict[str, Any]
-    noisy_student: bool = False
+    noisy_student: bool = (
+        False  # Up to format version 2, its weights have the `efficientnet` package's names.
+    )
+    timm_architecture: str = ""
     hub_class: str = ""
     hub_config: dict[str, Any] = {}
     map_shape: tuple[int, ...] = ()

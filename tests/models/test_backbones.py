@@ -12,7 +12,7 @@ from PIL import Image
 
 from ciffnet.api import InputError
 from ciffnet.config import APPLICATIONS, Config, check_backbone
-from ciffnet.models.backbones import REGISTRY, BackboneSpec, fetch_backbone, rebuild_backbone
+from ciffnet.models.backbones import REGISTRY, TORCH, BackboneSpec, fetch_backbone, rebuild_backbone
 from ciffnet.models.depths import at_depths
 from ciffnet.runs import weights as weights_by_name
 from tests.making import python, scramble
@@ -117,11 +117,12 @@ def test_the_stem_sees_what_its_weights_were_trained_on(name, family):
     assert spec.map_shape[:2] == (1, 1)
 
 
-def test_noisy_student_has_its_packages_features_and_names_of_weights(monkeypatch):
+def test_a_stored_noisy_student_has_its_packages_features_and_names_of_weights():
     package = pytest.importorskip("efficientnet.tfkeras")
     source = package.EfficientNetB0(include_top=False, weights=None, input_shape=(32, 32, 3))
-    monkeypatch.setattr(package, "EfficientNetB0", lambda **options: source)
-    model, spec = fetch_backbone("efficientnet-b0", "noisy-student", 32)
+    spec = BackboneSpec(name="efficientnet-b0", size=32, scaling=TORCH, noisy_student=True)
+    model = rebuild_backbone(spec)
+    model.set_weights(source.get_weights())
     assert_alike(restored(model, spec)(IMAGES), source(package.preprocess_input(IMAGES.copy())))
     # Earlier releases stored the package's own model.
     released = keras.Model(model.input, source(model.input))
@@ -146,9 +147,11 @@ def test_a_failed_download_names_the_way_out(monkeypatch):
     monkeypatch.setattr(GET_FILE, offline)
     with pytest.raises(InputError, match=r"--weights PATH\|none"):
         fetch_backbone("vgg16", "imagenet", 32)
+    with pytest.raises(InputError, match="--backbone hf://timm/tf_efficientnet_b0.ns_jft_in1k"):
+        fetch_backbone("efficientnet-b0", "imagenet", 32)
 
 
-def test_a_transformer_preset_gives_its_patch_grid(tmp_path):
+def test_a_transformer_preset_gives_its_patch_grid(tmp_path, capsys):
     hub = pytest.importorskip("keras_hub")
     sizes = {"num_layers": 1, "hidden_dim": 8, "num_heads": 2, "intermediate_dim": 8}
     core = hub.models.DINOV2Backbone(
@@ -156,6 +159,7 @@ def test_a_transformer_preset_gives_its_patch_grid(tmp_path):
     )
     core.save_to_preset(str(tmp_path))
     model, spec = fetch_backbone(str(tmp_path), "imagenet", 32)
+    assert "does not state its input scaling" in capsys.readouterr().err
     scaled = keras.applications.imagenet_utils.preprocess_input(IMAGES.copy(), mode="torch")
     expected = np.reshape(core({"images": scaled})[:, 1:], (2, 4, 4, 8))
     assert_alike(restored(model, spec)(IMAGES), expected)
