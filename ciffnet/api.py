@@ -1,13 +1,12 @@
 """The commands as functions. Each takes its command's flags as arguments; see docs/reference.md."""
 
-from ciffnet.baselines.on_folds import baselines
-from ciffnet.baselines.ph2_tables import ph2_baselines
+from ciffnet.baselines import on_folds, ph2_tables
 from ciffnet.blending import job as blending
-from ciffnet.inference import prediction
-from ciffnet.inference.saved_model import export, load
+from ciffnet.inference import prediction, saved_model
 from ciffnet.reporting import comparing
 from ciffnet.reporting import job as reporting
-from ciffnet.training.job import train
+from ciffnet.training import job as training
+from ciffnet_support.arguments import checks_paths
 from ciffnet_support.errors import InputError, RunError
 from tfrecords_tools import preparation
 from tfrecords_tools.in_memory import takes_data
@@ -18,10 +17,16 @@ __all__ = [
     "predict", "prepare", "train",
 ]  # fmt: skip
 
+train = checks_paths(training.train)
+export = checks_paths(saved_model.export)
+load = checks_paths(saved_model.load)
+baselines = checks_paths(on_folds.baselines)
+ph2_baselines = checks_paths(ph2_tables.ph2_baselines)
+
 # In the place of files, these also take tables, arrays and images that are in memory.
 prepare = takes_data(preparation.prepare)
-predict = takes_data(prediction.predict)
-model_inputs = takes_data(prediction.model_inputs)
+predict = takes_data(prediction.predict, table_is_optional=True)
+model_inputs = takes_data(prediction.model_inputs, table_is_optional=True)
 evaluate = takes_data(reporting.evaluate)
 compare = takes_data(comparing.compare)
 blend = takes_data(blending.blend)

@@ -8,7 +8,9 @@ from pathlib import Path
 PathLike = str | os.PathLike[str]
 
 
-def as_paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
+def as_paths(paths: PathLike | Sequence[PathLike] | None) -> list[Path]:
+    if paths is None:
+        return []
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
 
 

@@ -45,11 +45,36 @@ def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> 
     upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     if not upright:
         image = ImageOps.exif_transpose(image)
-    if image.mode != "RGB":
-        image = image.convert("RGBA" if image.mode == "P" else "RGB").convert("RGB")
+    image = _as_rgb(image)
     if reduced and upright and stored == image.size:
         return image, reduced[1]
     return image, (0, 0, *image.size)
+
+
+def eight_bit_rgb(image: Image.Image) -> Image.Image:
+    """What `load` would make of a file of this picture, which is in memory."""
+    if _is_deep_grey(image):
+        return _as_rgb(_shallow_grey(image))
+    return _as_rgb(ImageOps.exif_transpose(image))
+
+
+def from_array(array: np.ndarray) -> Image.Image:
+    """The picture of 8- or 16-bit samples, of shape (height, width), or with 1, 3 or 4 channels last."""
+    if array.ndim == 3 and array.shape[-1] in (1, 4):
+        array = array[..., 0] if array.shape[-1] == 1 else array[..., :3]  # A file's alpha is dropped too.
+    has_shape = array.size and (array.ndim == 2 or array.shape[2:] == (3,))
+    if not has_shape or array.dtype.kind != "u" or array.itemsize > 2:
+        raise ValueError(
+            f"it is {array.dtype} of shape {array.shape}, and must be uint8 from 0 to 255 or uint16, of "
+            "shape (height, width, 3) or (height, width); give several grey images as a list"
+        )
+    return _as_rgb(Image.fromarray(_eight_bits(array, 8 * array.itemsize)))
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "RGB":
+        return image
+    return image.convert("RGBA" if image.mode == "P" else "RGB").convert("RGB")
 
 
 def square(data: bytes, size: int, geometry: Geometry, reserve: Reserve = lambda amount: None) -> Image.Image:
@@ -93,13 +118,8 @@ def _open(data: bytes) -> Image.Image:
 
 def _shallow(image: Image.Image, data: bytes) -> Image.Image:
     """Bring a deeper image to 8 bits. Pillow alone would clip grey, and keep only colour's high byte."""
-    if image.mode == "F":
-        raise ValueError("its pixels are floating-point numbers; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):
-        array = np.asarray(ImageOps.exif_transpose(image))
-        if array.min() < 0 or array.max() >= 1 << 16:
-            raise ValueError("its pixels are negative or over 16 bits; save it with 8 or 16 bits")
-        return Image.fromarray(_eight_bits(array, 16))
+    if _is_deep_grey(image):
+        return _shallow_grey(image)
     if not _has_16_bit_colour(image, data):
         return image
     is_png = image.format == "PNG"
@@ -113,6 +133,19 @@ def _shallow(image: Image.Image, data: bytes) -> Image.Image:
     whole = Image.fromarray(_eight_bits(samples, 16))
     whole.info = image.info
     return whole
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _shallow_grey(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers; save it with 8 or 16 bits")
+    array = np.asarray(ImageOps.exif_transpose(image))
+    if array.min() < 0 or array.max() >= 1 << 16:
+        raise ValueError("its pixels are negative or over 16 bits; save it with 8 or 16 bits")
+    return Image.fromarray(_eight_bits(array, 16))
 
 
 def _has_16_bit_colour(image: Image.Image, data: bytes) -> bool:

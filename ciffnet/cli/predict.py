@@ -49,7 +49,7 @@ def predict(
         records=records,
         images=images,
         features=features,
-        table=table or [],
+        table=table or (),
         out=out,
         phase=phase,
         fold=fold,

@@ -22,6 +22,7 @@ FILE = {"predictions": CASES / "per-class.csv", "table": CASES / "labels.csv"}
         (RUN | {"positive": "malignant"}, "holds labels of --positive melanoma"),
         (RUN | {"columns": {"score": "masked"}}, "--column has a use only with --predictions"),
         (RUN | {"allow_missing": True}, "--allow-missing has a use only"),
+        (FILE | {"columns": ["score=mine"]}, "`columns` needs a dict, not a list"),
         (FILE | {"phase": 2}, "--phase has a use only with --run"),
         (FILE | {"records": STORED / "records"}, "--records has a use only"),
         (FILE | {"positive": "Melanoma"}, "must be melanoma or malignant, not 'Melanoma'"),
@@ -44,6 +45,14 @@ def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsy
     assert api.evaluate(tmp_path / "run", report=page) == result
     assert f"{attention} is missing or damaged" in capsys.readouterr().err
     assert "The gallery is not whole" in page.read_text()
+
+
+def test_a_list_of_files_is_scored_in_its_order_as_their_folder_is(tmp_path):
+    for shade, name in enumerate("abc"):
+        Image.new("L", (32, 32), 100 * shade).save(tmp_path / f"{name}.png")
+    expected = api.predict(STORED / "run", images=tmp_path).iloc[[2, 0, 1]].reset_index(drop=True)
+    found = api.predict(STORED / "run", images=[tmp_path / f"{name}.png" for name in "cab"])
+    pd.testing.assert_frame_equal(found, expected)
 
 
 def test_one_patient_is_named_in_plain_words(tmp_path):
