@@ -42,6 +42,7 @@ _STORED = (
         r"export\.json|(saved_model|fingerprint)\.pb|variables|assets|README\.md",
     ),
 )
+_PAGE_SUFFIXES = ("", ".html", ".htm")
 # These files are what a command reads from a folder of images. Others may be its own earlier results.
 _IMAGES = re.compile(r"\.(jpe?g|jfif|png|bmp|tiff?|webp|hei[cf]|dcm|dicom|tfrec(ords?)?|h5|hdf5|zip)", re.I)
 
@@ -67,6 +68,17 @@ def guard_outputs(
     for (flag, path), (other_flag, other) in combinations(stored.items(), 2):
         if path.is_relative_to(other) or other.is_relative_to(path) or _same_file(path, other):
             raise InputError(f"{flag} and {other_flag} would both write {path}. Give each its own place.")
+    if "--report" in stored:
+        _require_page(places["--report"])
+
+
+def _require_page(path: Path) -> None:
+    """Under another format's ending, a report would not open."""
+    if path.suffix.lower() not in _PAGE_SUFFIXES:
+        raise InputError(
+            f"--report writes HTML, not {path.suffix}. Give --report {path.with_suffix('.html')}. "
+            "A browser can print that page as a PDF."
+        )
 
 
 def _wrong_kind(path: Path, noun: str) -> str | None:

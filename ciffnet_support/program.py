@@ -17,13 +17,19 @@ from ciffnet_support.terminal import note
 
 
 class _Command(TyperCommand):
-    """A command that refuses a repeated flag of one value, where Typer would silently keep the last."""
+    """A command that refuses what Typer would misread in silence.
+
+    Of a repeated flag of one value it would keep the last, and an empty path would be the current folder.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        values, _, given = self.make_parser(ctx).parse_args(args=list(args))
         for option, times in Counter(given).items():
             if times > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
                 raise InputError(f"{option.opts[0]} takes one value, and was given {times} times. Keep one.")
+            value = values.get(option.name or "")
+            if "" in (value if isinstance(value, list) else [value]):
+                raise InputError(f"{option.opts[0]} is empty. Give it a value, or leave it out.")
         return super().parse_args(ctx, args)
 
 

@@ -132,6 +132,8 @@ def test_drafts_of_dead_processes_go_and_those_of_live_ones_stay(tmp_path):
     ("arguments", "message"),
     [
         ("predict --run a --records b --run=c", "--run takes one value, and was given 2 times"),
+        ("predict --run run --images=", "--images is empty"),
+        ("prepare --images a --table b --table= --out d", "--table is empty"),
         ("baselines --records a --records b", "--records takes one value"),
         ("prepare --images a --images b --table c --out d", "--images takes one value"),
         ("prepare --images a --table b --table c --out d --skip-bad --skip-bad", "b does not exist"),
