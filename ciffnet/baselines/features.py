@@ -12,6 +12,7 @@ from ciffnet.config import Config, check_backbone
 from ciffnet.runtime import engines
 from ciffnet_support.errors import InputError
 from ciffnet_support.terminal import progress
+from tfrecords_tools.pixels import eight_bit_rgb, from_array
 
 GRID = 4
 _COLOUR_SIZE = 128
@@ -21,16 +22,20 @@ _IMAGES_AT_ONCE = 32
 
 
 def colour_features(image: Image.Image | ArrayLike, grid: int = GRID) -> np.ndarray:
-    """A bag of shape ((grid − 2)², 30) from a Pillow image, or an RGB array in uint8 or from 0 to 1.
+    """A bag of shape ((grid − 2)², 30) from a Pillow image, or an RGB array in uint8, uint16 or from 0 to 1.
 
     The image, at 128×128, is cut into grid×grid cells. An instance is an interior cell's means and
     variances of R, G and B, then by how much those of the cells above, below, left and right exceed them.
     """
-    pixels = np.asarray(image.convert("RGB") if isinstance(image, Image.Image) else image)
+    pixels = np.asarray(eight_bit_rgb(image) if isinstance(image, Image.Image) else image)
     if pixels.ndim != 3 or pixels.shape[2] != 3 or not 3 <= grid <= _COLOUR_SIZE:
         raise ValueError(f"Needs an RGB image and a grid from 3 to 128, not shape {pixels.shape} and {grid}.")
+    if pixels.dtype == np.uint16:
+        pixels = np.asarray(from_array(pixels))
     if np.issubdtype(pixels.dtype, np.integer):
         pixels = pixels / 255
+    if not -1 < pixels.min() <= pixels.max() < 2:  # Resizing may have taken floats a little past 0 and 1.
+        raise ValueError("Needs integers from 0 to 255, uint16, or floats from 0 to 1. Scale the image.")
     side = _COLOUR_SIZE // grid
     pixels = _resized(pixels, side * grid)
     blocks = pixels.reshape(grid, side, grid, side, 3).transpose(0, 2, 4, 1, 3).reshape(grid, grid, 3, -1)

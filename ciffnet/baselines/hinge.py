@@ -1,6 +1,9 @@
 """Solving a `Programme` of hinge losses quickly from a guess, and the linear SVM as such a programme."""
 
+import warnings
+
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from ciffnet.baselines.interior_point import TOLERANCE, solve
 from ciffnet.baselines.programme import Programme
@@ -9,7 +12,7 @@ _FEW_ROWS = 4000  # Below this, a guess saves nothing.
 
 
 def minimise(programme: Programme, guess: np.ndarray | None = None) -> np.ndarray:
-    """Return the best z. A guess at it only saves time.
+    """Return the best z, or warn with `ConvergenceWarning`. A guess at it only saves time.
 
     A group's maximum has candidates: its rows, and 0. Near the guess, most groups' winner is not in doubt,
     and their term is linear. Keeping only the candidates that come close gives a small programme that lies
@@ -17,7 +20,7 @@ def minimise(programme: Programme, guess: np.ndarray | None = None) -> np.ndarra
     """
     rows, groups = len(programme.a), len(programme.sizes)
     if guess is None or rows < _FEW_ROWS:
-        return solve(programme)[0]
+        return _solve_whole(programme)
     # The candidates are all the rows, and then each group's 0. This is the group of each.
     owner = np.concatenate([np.repeat(np.arange(groups), programme.sizes), np.arange(groups)])
     gaps = _gaps(programme, owner, guess)
@@ -27,7 +30,7 @@ def minimise(programme: Programme, guess: np.ndarray | None = None) -> np.ndarra
     while True:
         kept[closest[: groups + doubts]] = True
         if kept.sum() > groups + rows / 3:  # So large a share would save no time.
-            return solve(programme)[0]
+            return _solve_whole(programme)
         z = _solve_if_bounded(_restricted(programme, owner, kept))
         if z is None:
             doubts *= 2
@@ -42,6 +45,18 @@ def minimise(programme: Programme, guess: np.ndarray | None = None) -> np.ndarra
             doubts += doubts // 4
         else:
             doubts *= 2
+
+
+def _solve_whole(programme: Programme) -> np.ndarray:
+    z, converged = solve(programme)
+    if not converged:
+        warnings.warn(
+            "The solver did not converge, so the fit may be poor. Scale the features with BagScaler, or "
+            "lower C.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return z
 
 
 def _gaps(programme: Programme, owner: np.ndarray, z: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from ciffnet.baselines.programme import Programme
 
 TOLERANCE = 1e-8
+_ROUGH_TOLERANCE = 1e-4  # Where rounding or the count of steps ends the search, a gap this small will do.
 _MOST_STEPS = 200
 
 
@@ -43,7 +44,7 @@ def solve(programme: Programme) -> tuple[np.ndarray, bool]:
         slack = slack + step * d_slack
         dual = dual + step * d_dual
         unmet *= 1 - step
-    return z, unmet < TOLERANCE
+    return z, bool(unmet < TOLERANCE and gap < _ROUGH_TOLERANCE * (1 + abs(objective)))
 
 
 class _Newton:

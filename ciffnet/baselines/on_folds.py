@@ -49,6 +49,11 @@ def baselines(
         raise InputError(
             "Give --run, which then holds the results, or --records with --out, or --ph2 with --out."
         )
+    if main.manifest.features:
+        raise InputError(
+            f"{main.path} holds features, and the baselines look at regions of images. Give them --records "
+            "that were prepared with --images, and an --out."
+        )
     if seed < 0 or folder.is_file():
         raise InputError("--seed must be 0 or more, and --out a folder.")
     features = describer(backbone, seed, depths)
@@ -101,9 +106,9 @@ def _trials(main: Records, more: list[Records], config: Config, group: np.ndarra
     trials = []
     for fold in range(main.manifest.folds):
         split = make_split(main, more, fold, config)
-        # The last remarks are about the extra record sets, one for each. The others concern only networks.
-        for remark in split.remarks[len(split.remarks) - len(more) :]:
-            note(f"Fold {fold}: {remark}")
+        for remark in split.remarks:
+            if "--extra" in remark:  # The others concern only networks.
+                note(f"Fold {fold}: {remark}")
         seen = np.concatenate([split.single_images, split.train, split.validation])
         train = np.setdiff1d(seen, split.held_out)
         trials += [Trial(method, train, split.held_out, group) for method in METHODS]

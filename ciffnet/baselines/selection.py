@@ -2,19 +2,22 @@
 
 import time
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from joblib import Parallel, delayed
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from ciffnet.baselines.bag_svm import BagSVM
 from ciffnet.baselines.bags import BagClassifier, BagScaler
 from ciffnet.baselines.dcsmil import DCSMIL
 from ciffnet.baselines.milrl import MILRL, MISVM, CollapseWarning
-from ciffnet_support.terminal import progress
+from ciffnet_support.errors import counted
+from ciffnet_support.terminal import note, progress
 from tfrecords_tools.folds import balanced_split
 
 PAPER_METHODS = ("DC-SMIL", "MIL-RL", "SVM", "SVM-RBF")
@@ -38,6 +41,7 @@ class Outcome(NamedTuple):
     C: float
     collapsed: bool
     cpu_seconds: float  # of the final fit
+    converged: bool  # in every fit, those that chose C included
 
 
 class Fitting(NamedTuple):
@@ -65,6 +69,10 @@ def run_trials(
         for outcome in Parallel(n_jobs=-1, return_as="generator")(jobs):
             outcomes.append(outcome)
             advance(1)
+    failures = Counter(trial.method for trial, one in zip(trials, outcomes, strict=True) if not one.converged)
+    for method, folds in failures.items():
+        where = counted(folds, "fold")
+        note(f"Warning: {method}'s solver did not converge in {where}, so it may score too low.")
     return outcomes
 
 
@@ -90,18 +98,24 @@ def _run(trial: Trial, bags: np.ndarray, labels: np.ndarray, fitting: Fitting) -
     scaler = BagScaler(fitting.components).fit(bags[trial.train])
     train = scaler.transform(bags[trial.train])
     test = scaler.transform(bags[trial.test])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CollapseWarning)  # The outcome reports it.
+    # This may be a worker process, whose warnings the caller never gets, so the outcome reports these two.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore", CollapseWarning)
+        warnings.simplefilter("always", ConvergenceWarning)
         C = _choose_C(trial, train, labels[trial.train], fitting)
         started = time.process_time()
         model = _model(trial.method, C, weighted=fitting.by_auc).fit(train, labels[trial.train])
         seconds = time.process_time() - started
+    others = [one for one in caught if not issubclass(one.category, ConvergenceWarning)]
+    for one in others:
+        warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
     return Outcome(
         scores=model.decision_function(test) / (model.decision_function(train).std() + 1e-9),
         witnesses=np.array([scores.argmax() for scores in model.instance_scores(test)]),
         C=float(C),
         collapsed=getattr(model, "collapsed_", False),
         cpu_seconds=seconds,
+        converged=len(others) == len(caught),
     )
 
 

@@ -3,13 +3,14 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from ciffnet import api
 from ciffnet.baselines import colour_features, ph2_tables, selection
 from ciffnet.baselines.features import describer
 from ciffnet.baselines.ph2 import read_ph2
 from ciffnet.data.synthetic import draw_lesion
-from tests.making import make_records
+from tests.making import make_records, odd_vectors
 
 
 def test_colour_features_follow_their_definition():
@@ -22,6 +23,24 @@ def test_colour_features_follow_their_definition():
     expected = [cell(1, 2), *(cell(*place) - cell(1, 2) for place in [(0, 2), (2, 2), (1, 1), (1, 3)])]
     assert colour_features(image).shape == (4, 30)
     np.testing.assert_allclose(colour_features(image)[1], np.concatenate(expected), atol=1e-9)
+
+
+def test_colour_features_are_the_same_in_any_units_or_refuse_them():
+    image = np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)
+    for form in image / 255, image.astype(np.uint16) * 257:
+        np.testing.assert_allclose(colour_features(form), colour_features(image), atol=1e-9)
+    grey = image[..., 0]
+    deep = Image.fromarray(grey.astype(np.uint16) * 257)
+    np.testing.assert_allclose(colour_features(deep), colour_features(np.dstack([grey] * 3)))
+    with pytest.raises(ValueError, match="floats from 0 to 1"):
+        colour_features(image.astype(float))
+
+
+def test_records_of_features_are_refused(tmp_path):
+    table, vectors = odd_vectors(20, 4)
+    records = api.prepare(features=vectors, table=table, out=tmp_path / "records", folds=2)
+    with pytest.raises(api.InputError, match="holds features, and the baselines look at regions"):
+        api.baselines(records=records.path, out=tmp_path / "out")
 
 
 def test_a_backbones_instances_are_the_cells_of_its_map():

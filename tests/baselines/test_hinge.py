@@ -1,9 +1,11 @@
 import clarabel
 import numpy as np
 import pytest
+from joblib import parallel_config
 from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
 
-from ciffnet.baselines import hinge
+from ciffnet.baselines import hinge, interior_point, selection
 from ciffnet.baselines.hinge import minimise
 from ciffnet.baselines.programme import Programme
 
@@ -61,3 +63,22 @@ def test_a_guess_that_leaves_the_intercept_unbounded_never_reaches_the_solver(mo
     assert set(statuses) == {"Solved"}
     expected = hinge.linear_svm(x, signs, np.ones(4500))
     assert np.append(w, b) == pytest.approx(np.append(*expected), abs=1e-3)
+
+
+@pytest.mark.parametrize("groups", [60, 4500])
+def test_a_solver_that_runs_out_of_steps_warns(groups, monkeypatch):
+    monkeypatch.setattr(interior_point, "_MOST_STEPS", 3)
+    with pytest.warns(ConvergenceWarning, match="did not converge"):
+        minimise(problem(0, groups), np.zeros(6))
+
+
+def test_the_command_names_the_method_that_did_not_converge(monkeypatch, capsys):
+    bags, labels = np.random.default_rng(0).normal(size=(40, 2, 3)), np.arange(40) % 2
+    trial = selection.Trial("MIL-RL", np.arange(30), np.arange(30, 40), np.arange(40))
+    fitting = selection.Fitting(None, by_auc=True, seed=0)
+    with parallel_config("sequential"):
+        selection.run_trials([trial], bags + labels[:, None, None], labels, fitting)
+        assert "converge" not in capsys.readouterr().err
+        monkeypatch.setattr(interior_point, "_MOST_STEPS", 3)
+        selection.run_trials([trial], bags + labels[:, None, None], labels, fitting)
+    assert "MIL-RL's solver did not converge in 1 fold" in capsys.readouterr().err
