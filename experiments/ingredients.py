@@ -8,7 +8,7 @@ from typer import Option
 
 from ciffnet import api
 from ciffnet.config import read_settings
-from ciffnet.evaluation.controls import signed
+from ciffnet.evaluation.digits import signed
 from ciffnet.evaluation.metrics import shown
 from ciffnet_support.atomic import write_text
 from ciffnet_support.program import run_command

@@ -11,6 +11,7 @@ from ciffnet import api
 from ciffnet.blending.stacking import ranked
 from ciffnet.evaluation import controls
 from ciffnet.evaluation.comparison import Comparison
+from ciffnet.evaluation.digits import signed
 from ciffnet.evaluation.metrics import auc, shown
 from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
@@ -78,7 +79,7 @@ def _line(rows: pd.DataFrame) -> list[Any]:
     gains = compared["no_context"], compared["no_context_plus_metadata"], count
     return [
         *(shown(compared[name]["auc_within_folds"], 4) for name in ("no_context", "model")),
-        *(controls.signed(one["gain"], one["gain_ci"], 4) for one in gains),
+        *(signed(one["gain"], one["gain_ci"], 4) for one in gains),
         shown(verdict["smallest_gain"], 4),
         verdict["answer"],
     ]

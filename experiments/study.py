@@ -11,10 +11,9 @@ import pandas as pd
 from ciffnet import api
 from ciffnet.config import Config
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
-from ciffnet.evaluation.controls import signed
+from ciffnet.evaluation.digits import bounded, signed
 from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import confusion, shown
-from ciffnet.reporting.tables import bounded
 from ciffnet.runs.folder import Run
 from ciffnet.runtime import engines
 from ciffnet_support.atomic import write_text

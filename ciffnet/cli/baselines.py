@@ -29,8 +29,7 @@ def baselines(
 ) -> None:
     """Fit DC-SMIL, MIL-RL and the SVM baselines."""
     from ciffnet.baselines import on_folds, ph2_tables
-    from ciffnet.evaluation.folds import fold_aucs
-    from ciffnet.reporting.tables import auc_table, show_run
+    from ciffnet.reporting.tables import out_of_fold_table, show_run
     from ciffnet.runs.folder import Run
 
     if ph2:
@@ -50,8 +49,7 @@ def baselines(
     if run:
         show_run(Run(run))
     else:
-        aucs = {name: fold_aucs(frame) for name, frame in found.items()}
-        show_table(*auc_table(aucs), "Out-of-fold AUC")
+        show_table(*out_of_fold_table(found, "Out-of-fold AUC"))
 
 
 def _show_ph2(results: "pd.DataFrame", out: Path) -> None:

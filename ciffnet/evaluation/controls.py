@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
-from ciffnet.evaluation.intervals import Interval
+from ciffnet.evaluation.digits import signed
 
 NAMES = {
     "model": "the model",
@@ -97,18 +97,9 @@ def by_context_size(rows: pd.DataFrame, context: int, resamples: int, seed: int)
     return [{"images": size, **compared.figures(name)} for name, size in sizes.items()]
 
 
-def signed(gain: float | None, bounds: Interval, digits: int = 3) -> str:
-    """A gain and its interval as text, such as "+0.012 (-0.003 to +0.027)"."""
-    if gain is None:
-        return "undefined"
-    if not bounds:
-        return f"{gain:+.{digits}f}"
-    return f"{gain:+.{digits}f} ({bounds[0]:+.{digits}f} to {bounds[1]:+.{digits}f})"
-
-
-def verdict(controls: dict[str, Any], uses_context: bool) -> dict[str, Any]:
+def verdict(controls: dict[str, Any], uses_context: bool, why_no_control: str = "") -> dict[str, Any]:
     """Context helps only if the gain's interval lies above 0 both without and with count and metadata."""
-    if reason := _why_untested(controls, uses_context):
+    if reason := _why_untested(controls, uses_context, why_no_control):
         return {"answer": "untested", "sentence": f"No verdict on context: {reason}.", "smallest_gain": None}
     plain = controls["no_context"]
     informed = controls["no_context_plus_metadata"]
@@ -129,11 +120,11 @@ def verdict(controls: dict[str, Any], uses_context: bool) -> dict[str, Any]:
     return {"answer": answer, "sentence": sentence, "smallest_gain": smallest}
 
 
-def _why_untested(controls: dict[str, Any], uses_context: bool) -> str | None:
+def _why_untested(controls: dict[str, Any], uses_context: bool, why_no_control: str) -> str | None:
     if not uses_context:
         return "this model does not use any"
     if "no_context" not in controls:
-        return "add the no-context control for these folds with `train --controls`"
+        return why_no_control or "there is no no-context control"
     if not controls["no_context"]["gain_ci"]:
         return f"too few patients, since {WHY_NO_INTERVAL}"
     if "no_context_plus_metadata" not in controls:

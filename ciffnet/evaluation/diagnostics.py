@@ -147,5 +147,6 @@ def _banded(column: pd.Series, bands: dict[str, float]) -> pd.Series:
 
 def _commonest(column: pd.Series) -> pd.Series:
     """Keep the commonest values, so that a column of free text does not make an endless table."""
-    common = column.value_counts().index[:_MOST_GROUPS]
+    # Sorting by value first keeps the rows' order from deciding among values that are equally common.
+    common = column.value_counts().sort_index().nlargest(_MOST_GROUPS).index
     return column.where(column.isin(common), "other").mask(column == "").fillna("unknown")

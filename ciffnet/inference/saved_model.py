@@ -5,17 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import pandas as pd
 from jinja2 import Environment, PackageLoader
 
 from ciffnet import __version__
-from ciffnet.evaluation.metrics import shown
+from ciffnet.evaluation.comparison import Comparison
+from ciffnet.evaluation.digits import bounded
 from ciffnet.evaluation.operating_point import calibration_at
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.writing import write_saved_model
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runtime import engines
 from ciffnet_support.atomic import atomic_write, require_unused, write_json, write_text
-from ciffnet_support.errors import InputError, listing
+from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
@@ -48,6 +50,11 @@ def export(
         with atomic_write(path) as draft:
             model.save(draft)
         return path
+    if path.suffix == ".keras" and not path.is_dir():
+        raise InputError(
+            f"--out {path} names a Keras file, and a SavedModel is a folder. Add --format keras, or leave "
+            "the ending out."
+        )
     guard_outputs(folders={"--out": path})
     chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)
@@ -117,7 +124,6 @@ def _stored_description(path: Path) -> Any:
 
 
 def _card(run: Run, chosen: Mapping[int, int], facts: Mapping[str, Any]) -> str:
-    summaries = {fold: run.summary(fold, phase) or {} for fold, phase in chosen.items()}
     templates = Environment(loader=PackageLoader("ciffnet.inference", "."), keep_trailing_newline=True)
     return templates.get_template("model_card.md.j2").render(
         facts,
@@ -126,5 +132,21 @@ def _card(run: Run, chosen: Mapping[int, int], facts: Mapping[str, Any]) -> str:
         models=describe_choice(chosen),
         images=run.images,
         extra=bool(run.description.extras),
-        aucs=", ".join(f"{shown(summary['auc'])} (fold {k})" for k, summary in summaries.items()),
+        feature_names=run.description.records.feature_names,
+        aucs=_held_out_aucs(run.out_of_fold(chosen)),
     )
+
+
+def _held_out_aucs(predictions: pd.DataFrame) -> str:
+    """That of all the folds together and, if there are several, of each."""
+
+    def measured(rows: pd.DataFrame) -> dict[str, Any]:
+        return Comparison(rows, {"model": rows["target"]}).figures("model")
+
+    pooled = measured(predictions)
+    interval = "with its 95% interval" if pooled["auc_ci"] else "with too few patients for an interval"
+    words = f"{bounded(pooled)}, {interval}, on {counted(int(predictions['label'].sum()), 'positive')}"
+    if predictions["fold"].nunique() > 1:
+        by_fold = [f"{bounded(measured(own))} in fold {fold}" for fold, own in predictions.groupby("fold")]
+        words += f". It is {', '.join(by_fold)}"
+    return words

@@ -80,7 +80,7 @@ def _check_run(run: Run, positive: Positive | None, records: PathLike | None) ->
     if positive not in (None, stored.positive):
         raise InputError(
             f"--positive {positive}: {run.path} holds labels of --positive {stored.positive}. Leave the flag "
-            "out, or give the run's scores as --predictions, with a --table."
+            f"out, or train a new run on records that were prepared with --positive {positive}."
         )
     if records is not None:
         run.find(stored, records)

@@ -15,6 +15,7 @@ from ciffnet.evaluation.operating_point import calibration_at
 from ciffnet.reporting import notes
 from ciffnet.reporting.external import External, score_external
 from ciffnet.runs import score_files
+from ciffnet.runs.control_advice import lack_of_control
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import baseline_predictions, control_predictions, dice_of, models_of
 from ciffnet.runs.score_files import ScoreFile
@@ -91,7 +92,9 @@ def of_run(run: Run, phase: int | None, test: PathLike | None, options: Options)
     if uses_context:
         context = run.config.context
         result["context_sizes"] = controls.by_context_size(rows, context, options.resamples, options.seed)
-    result["verdict"] = controls.verdict(result["controls"], uses_context)
+    lack = lack_of_control(run, chosen) if uses_context else None
+    why_no_control = notes.why_no_control(lack) if lack else ""
+    result["verdict"] = controls.verdict(result["controls"], uses_context, why_no_control)
     result["phase"] = phase
 
     if external is None:
@@ -99,6 +102,8 @@ def of_run(run: Run, phase: int | None, test: PathLike | None, options: Options)
         result["notes"] = notes.about_folds(run, rows) + notes.about_run(result, rows)
     else:
         result["notes"] = external.notes + notes.about_run(result, rows)
+    if lack and lack.is_unequal:
+        result["notes"].append(notes.about_control(lack))
     return Evaluation(result, rows, scores, run, chosen, external)
 
 

@@ -6,8 +6,10 @@ import pandas as pd
 
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL
 from ciffnet.evaluation.diagnostics import are_probabilities
+from ciffnet.runs.control_advice import Lack
 from ciffnet.runs.folder import Run
 from ciffnet_support.errors import counted, listing
+from tfrecords_tools.metadata import OLDEST
 
 OPTIMISTIC = "These figures are optimistic: the epoch was chosen on the reported fold (monitor = fold)."
 _FEW_POSITIVES = 100
@@ -27,6 +29,8 @@ def about_file(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
         )
     if result["auc"] is not None and result["auc"] < 0.5:
         notes.append("AUC is under 0.5. Check that a higher score in that column means positive.")
+    elif result["auc_ci"] and result["auc_ci"][0] < 0.5:
+        notes.append("AUC may be that of chance. Check that each score stands in its own image's row.")
     return notes + _about_data(result, rows)
 
 
@@ -51,6 +55,15 @@ def about_run(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
     return notes
 
 
+def why_no_control(lack: Lack) -> str:
+    """The end of the verdict's sentence. An unequal control's cure is long, and has a note of its own."""
+    return lack.reason if lack.is_unequal else f"{lack.reason}. {lack.cure.removesuffix('.')}"
+
+
+def about_control(lack: Lack) -> str:
+    return f"No gain over the control is given, since {lack.reason}. {lack.cure}"
+
+
 def _about_data(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
     if rows["label"].nunique() < 2:
         notes = ["The labels are all of one class, so AUC is undefined."]
@@ -62,7 +75,27 @@ def _about_data(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
         )
     if not are_probabilities(rows):
         notes.append("The scores are not between 0 and 1, so calibration and the 0.5 threshold are left out.")
-    return notes
+    if (too_old := rows["age"] > OLDEST).any():
+        notes.append(
+            f"The ages of {counted(int(too_old.sum()), 'image')} are over {OLDEST:g}, up to "
+            f"{rows['age'].max():g}, so the figures by age may be wrong. Give ages in years, or blanks."
+        )
+    return notes + _about_threshold(result)
+
+
+def _about_threshold(result: dict[str, Any]) -> list[str]:
+    """Why the sensitivity that is reported is not the one that was aimed at, where the two differ."""
+    calls = result["at_sensitivity"]
+    if not calls or calls["sensitivity"] is None:
+        return []
+    wanted, reached = (f"{calls[key]:.0%}" for key in ("wanted", "sensitivity"))
+    if wanted == reached:
+        return []
+    if "test" in result and result["operating_point"]:
+        how = "it was chosen on the run's own held-out patients"
+    else:
+        how = "it is cross-fitted: each patient is judged by a threshold that was chosen on other patients"
+    return [f"The threshold aims at {wanted} sensitivity and reaches {reached} here, because {how}."]
 
 
 def _about_intervals(result: dict[str, Any]) -> list[str]:

@@ -106,6 +106,8 @@ def _forest(axes: Axes, gains: Sequence[_Gain], title: str) -> Plot:
         transform = axes.get_yaxis_transform()
         axes.text(0.02, place - 0.2, gain.name, transform=transform, fontsize="small", parse_math=False)
     axes.axvline(0, color="lightgrey", zorder=0)
+    # Small gains have long labels, of which the plot's width holds only a few.
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10], min_n_ticks=3))
     axes.set(yticks=[], ylim=(len(gains) - 0.5, -0.7))
     axes.spines["left"].set_visible(False)
     return _finish(axes, title)

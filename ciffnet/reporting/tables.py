@@ -1,14 +1,20 @@
 """An evaluation as tables of text, which the terminal and the report both show."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from ciffnet.evaluation.comparison import WITHIN
-from ciffnet.evaluation.controls import NAMES, signed
+from ciffnet.evaluation.controls import NAMES
+from ciffnet.evaluation.digits import bounded, decimals, decimals_for, signed
 from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import MEASURES, shown
 from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
-from ciffnet.reporting.notes import OPTIMISTIC
+from ciffnet.reporting.notes import OPTIMISTIC, about_control
+from ciffnet.runs.control_advice import lack_of_control
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import dice_of, models_of
 from ciffnet_support.errors import counted
@@ -23,28 +29,21 @@ class Table(NamedTuple):
     title: str
 
 
-def bounded(figures: Result, name: str = "auc") -> str:
-    """A figure as text, with its interval if it has one."""
-    bounds = figures[f"{name}_ci"]
-    if not bounds:
-        return shown(figures[name])
-    return f"{shown(figures[name])} ({bounds[0]:.3f} to {bounds[1]:.3f})"
-
-
 def tables_of(result: Result) -> dict[str, Table]:
     """Those that the result has the figures for, by name."""
+    digits = decimals_for(result["positives"], result["images"])
     found = {
         "cohorts": _cohorts(result.get("cohorts", {})),
         "measures": _measures(result),
-        "thresholds": _thresholds(result),
+        "thresholds": _thresholds(result, digits),
         "calls": _calls(result["at_sensitivity"]),
         "ranks": _ranks(result["within_patient"]),
         "breakdown": _breakdown(result["breakdown"]),
         "calibration": _calibration(result),
     }
     if "models" in result:
-        found["models"] = Table(*auc_table(result["models"]), "Out-of-fold AUC")
-        found["fit"] = _phase_1_fit(result["phase_1_fit"])
+        found["models"] = _auc_table(result["models"], digits, "Out-of-fold AUC")
+        found["fit"] = _phase_1_fit(result["phase_1_fit"], digits)
         found["segmentation"] = _dice(result["segmentation"])
     found["controls"] = _controls(result)
     found["context_sizes"] = _context_sizes(result.get("context_sizes", []))
@@ -73,10 +72,10 @@ def _breakdown(breakdown: Result) -> Table:
     return Table(["group", "images", "positives", "AUC"], rows, "Subgroups")
 
 
-def _phase_1_fit(aucs: Result) -> Table:
+def _phase_1_fit(aucs: Result, digits: int) -> Table:
     rows = []
     if any(aucs.values()):
-        rows.append([shown(aucs["training_auc"]), shown(aucs["held_out_auc"])])
+        rows.append([shown(aucs["training_auc"], digits), shown(aucs["held_out_auc"], digits)])
     title = "Phase 1's AUC, mean over folds. The wider the gap, the fewer errors phase 2 sees to learn from."
     return Table(["on its training images", "held out"], rows, title)
 
@@ -103,9 +102,10 @@ def _controls(result: Result) -> Table:
 
 
 def gains_table(models: list[Result], title: str) -> Table:
-    rows = [
-        [one["name"], bounded(one), shown(one[WITHIN]), signed(one["gain"], one["gain_ci"])] for one in models
-    ]
+    rows = []
+    for one in models:
+        within = shown(one[WITHIN], decimals(one[f"{WITHIN}_ci"]))
+        rows.append([one["name"], bounded(one), within, signed(one["gain"], one["gain_ci"])])
     rows[0][-1] = ""  # The first has no gain over itself.
     return Table(
         ["", "pooled AUC", "within folds", "gain over the first"], rows, f"{title}, with 95% intervals"
@@ -125,7 +125,7 @@ def comparison_tables(result: Result) -> list[Table]:
     ]
 
 
-def _thresholds(result: Result) -> Table:
+def _thresholds(result: Result, digits: int) -> Table:
     points = {"0.5": result["at_half"]}
     if chosen := result["at_sensitivity"]:
         low, high = min(chosen["thresholds"]), max(chosen["thresholds"])
@@ -135,8 +135,14 @@ def _thresholds(result: Result) -> Table:
     rows = []
     for name, point in points.items():
         if point:
-            rows.append([name, *(shown(point[measure]) for measure in measures)])
+            rows.append([name, *(_as_precise_as_known(point, measure, digits) for measure in measures)])
     return Table(["threshold", *measures], rows, "Yes-or-no calls")
+
+
+def _as_precise_as_known(figures: Result, name: str, digits: int) -> str:
+    """A figure without its interval. One that has none gets so many `digits`."""
+    bounds = figures.get(f"{name}_ci")
+    return shown(figures[name], decimals(bounds) if bounds else digits)
 
 
 def _dice(found: list[Result]) -> Table:
@@ -158,15 +164,22 @@ def _calls(calls: Result | None) -> Table:
 
 def _calibration(result: Result) -> Table:
     figures, risks = result["calibration"], result["risk"]
+    # All these are about as uncertain as the share of positives, so its binomial interval sets the digits.
+    share = result["positives"] / result["images"]
+    half_width = 2 * math.sqrt(share * (1 - share) / result["images"])
+    digits = decimals([share - half_width, share + half_width])
     rows = []
     if figures:
-        rows.append(["the scores", *(shown(figures[name], 4) for name in ("mean_score", "brier", "ece"))])
+        rows.append(
+            ["the scores", *(shown(figures[name], digits) for name in ("mean_score", "brier", "ece"))]
+        )
     if risks:
         words = "the run's risks" if "test" in result else "risks, calibrated on other patients"
-        rows.append([words, *(shown(risks[name], 4) for name in ("mean_risk", "brier", "ece"))])
+        rows.append([words, *(shown(risks[name], digits) for name in ("mean_risk", "brier", "ece"))])
     if figures:
-        share = figures["prevalence"]
-        rows.append(["always the share positive", shown(share, 4), shown(share * (1 - share), 4), ""])
+        rows.append(
+            ["always the share positive", shown(share, digits), shown(share * (1 - share), digits), ""]
+        )
     return Table(["", "mean", "Brier", "calibration error"], rows, "Calibration")
 
 
@@ -193,7 +206,7 @@ def _ranks(ranks: Result) -> Table:
     places = {"first": "first", "top_three": "in the top three"} if ranks["compared"] else {}
     return Table(
         ["ranked", "share", "by chance"],
-        [[words, shown(ranks[key]), shown(ranks[f"{key}_by_chance"])] for key, words in places.items()],
+        [[words, shown(ranks[key], 2), shown(ranks[f"{key}_by_chance"], 2)] for key, words in places.items()],
         f"Rank within the patient, of {counted(ranks['compared'], 'positive')} with siblings",
     )
 
@@ -225,22 +238,32 @@ def show(result: Result) -> None:
         say(result["verdict"]["sentence"])
 
 
-def auc_table(aucs: dict[str, dict]) -> tuple[list[str], list[list[str]]]:
-    """The header and rows for models' `fold_aucs`."""
+def _auc_table(aucs: Mapping[str, Result], digits: int, title: str) -> Table:
+    """Of models' `fold_aucs`."""
     folds = sorted({fold for model in aucs.values() for fold in model["folds"]})
     rows = []
     for name, model in aucs.items():
-        by_fold = [shown(model["folds"][fold]) if fold in model["folds"] else "-" for fold in folds]
-        deviation = "-" if model["sd"] is None else shown(model["sd"])
-        rows.append([name, *by_fold, shown(model["mean"]), deviation, shown(model["pooled"])])
-    return ["model", *(f"fold {fold}" for fold in folds), "mean", "sd", "pooled"], rows
+        by_fold = [shown(model["folds"][fold], digits) if fold in model["folds"] else "-" for fold in folds]
+        deviation = "-" if model["sd"] is None else shown(model["sd"], digits)
+        rows.append([name, *by_fold, shown(model["mean"], digits), deviation, shown(model["pooled"], digits)])
+    return Table(["model", *(f"fold {fold}" for fold in folds), "mean", "sd", "pooled"], rows, title)
+
+
+def out_of_fold_table(models: Mapping[str, pd.DataFrame], title: str) -> Table:
+    """The AUCs of models' predictions, which are in a run's format."""
+    supported = [decimals_for(int(frame["label"].sum()), len(frame)) for frame in models.values()]
+    aucs = {name: fold_aucs(frame) for name, frame in models.items()}
+    return _auc_table(aucs, min(supported, default=0), title)
 
 
 def show_run(run: Run) -> None:
-    aucs = {name: fold_aucs(frame) for name, frame in models_of(run).items()}
-    tables = [Table(*auc_table(aucs), f"Out-of-fold AUC of {run.path}"), _dice(dice_of(run))]
-    for table in tables:
+    models = models_of(run)
+    for table in out_of_fold_table(models, f"Out-of-fold AUC of {run.path}"), _dice(dice_of(run)):
         if table.rows:
             show_table(*table)
     if run.config.monitor == "fold":
         say(OPTIMISTIC)
+    if run.control.exists() and any(run.scores(fold, run.last_phase(fold)) for fold in run.folds):
+        lack = lack_of_control(run, run.trained())
+        if lack and lack.is_unequal:
+            say(about_control(lack))

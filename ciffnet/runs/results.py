@@ -5,41 +5,19 @@ from typing import Any
 
 import pandas as pd
 
-from ciffnet.runs import folder
+from ciffnet.runs.control_equality import is_equal
 from ciffnet.runs.folder import Run
 
 
 def control_predictions(run: Run, phase: int) -> pd.DataFrame:
     """The no-context control's predictions, for the folds that it trained just as the run did."""
-    if not (run.control / folder.DESCRIPTION).exists():
-        return pd.DataFrame()
-    control = Run(run.control)
-    predictions = control.predictions(phase)
-    alike = [fold for fold in run.folds if _trained_alike(run, control, fold, phase)]
-    return predictions[predictions["fold"].isin(alike)] if len(predictions) else predictions
-
-
-def _trained_alike(run: Run, control: Run, fold: int, last_phase: int) -> bool:
-    """Whether both gave each phase as many epochs, and a control that copied phase 1 has the present one."""
-
-    def agree_on(key: str, phase: int) -> bool:
-        ours = run.summary(fold, phase) or {}
-        theirs = control.summary(fold, phase) or {}
-        return ours.get(key) == theirs.get(key)
-
-    same_epochs = [agree_on("epochs", phase) for phase in range(1, last_phase + 1)]
-    if control.description.init_from and not agree_on("weights_digest", 1):
-        return False
-    return all(same_epochs)
+    equal = [fold for fold in run.folds if is_equal(run, fold, phase) and run.scores(fold, phase)]
+    return Run(run.control).out_of_fold(dict.fromkeys(equal, phase)) if equal else pd.DataFrame()
 
 
 def has_control(run: Run, chosen: Mapping[int, int]) -> bool:
     """Whether the control has trained each of the chosen models just as the run did."""
-    for fold, phase in chosen.items():
-        controlled_folds = set(control_predictions(run, phase).get("fold", ()))
-        if fold not in controlled_folds:
-            return False
-    return True
+    return all(is_equal(run, fold, phase) for fold, phase in chosen.items())
 
 
 def baseline_predictions(run: Run) -> dict[str, pd.DataFrame]:

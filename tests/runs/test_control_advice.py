@@ -1,0 +1,77 @@
+"""Each cure for a control that is missing or unequal is followed, and must end in a verdict."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from typer.testing import CliRunner
+
+from ciffnet import api, cli
+from ciffnet.models import architectures
+from ciffnet.runs.control_equality import CONTEXT_SETTINGS
+from ciffnet_support.program import make_app
+from tests.making import odd_vectors
+
+
+@pytest.fixture(scope="module")
+def without_control(tmp_path_factory):
+    folder, (table, vectors) = tmp_path_factory.mktemp("uncontrolled"), odd_vectors(40, 4)
+    api.prepare(features=vectors, table=table, out=folder / "records", folds=2)
+    api.train(folder / "records", folder / "run", phase=2, epochs=(0, 1, 0))
+    return folder
+
+
+@pytest.fixture
+def run(without_control, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(without_control, tmp_path / "a copy"))
+    return tmp_path / "a copy/run"
+
+
+def follow(result):
+    assert result["verdict"]["answer"] == "untested"
+    advice = " ".join([result["verdict"]["sentence"], *result["notes"]])
+    for folder in re.findall(r"Remove (.+?), and run", advice):
+        shutil.rmtree(folder)
+    for command in re.findall(r"`ciffnet (train .+?)`", advice):
+        done = CliRunner().invoke(make_app(*cli.COMMANDS), shlex.split(command))
+        assert done.exit_code == 0, done.output
+
+
+def evaluate(run):
+    return api.evaluate(run, resamples=100)
+
+
+def test_a_missing_control_and_then_one_that_was_trained_for_longer(run):
+    follow(evaluate(run))
+    fair = evaluate(run)["verdict"]
+    assert fair["answer"] != "untested"
+    api.train(run=run / "no-context", fold=0, phase=2, epochs=(0, 2, 0))
+    unfair = evaluate(run)
+    assert "its phase 2 was set to 2 epochs, and the model's 1" in unfair["verdict"]["sentence"]
+    follow(unfair)
+    assert evaluate(run)["verdict"] == fair
+
+
+def test_a_model_whose_batch_size_changed_midway_is_trained_afresh(run):
+    api.train(run=run, phase=2, epochs=(0, 2, 0), batch_size=16)
+    follow(evaluate(run))
+    assert evaluate("NEW")["verdict"]["answer"] != "untested"
+
+
+def test_a_fine_tuned_model_needs_a_control_that_was_fine_tuned_alike(run):
+    api.train(run=run, phase=2, controls=True)
+    table, vectors = odd_vectors(40, 4, seed=1)
+    table = table.assign(image_name="new_" + table["image_name"], patient_id=table["patient_id"] + 100)
+    api.prepare(features=vectors, table=table, out="new", folds=2)
+    api.train("new", "tuned", fine_tune=run, phase=2)
+    api.train("new", "tuned/no-context", init_from="tuned", phase=2, cff=False, ccff=False)
+    unfair = evaluate("tuned")
+    assert "it was not fine-tuned from the control of" in unfair["verdict"]["sentence"]
+    follow(unfair)
+    assert evaluate("tuned")["verdict"]["answer"] != "untested"
+
+
+def test_every_architecture_takes_its_context_out_by_settings_that_may_differ():
+    for name in architectures.REGISTRY:
+        assert set(architectures.find(name).without_context()) <= set(CONTEXT_SETTINGS)
