@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from ciffnet_support.arguments import checks_paths, takes
-from ciffnet_support.errors import InputError, listing
+from ciffnet_support.errors import InputError
 from tfrecords_tools.in_memory_images import listed_files, table_of, write_images
 from tfrecords_tools.in_memory_names import RowNames, is_path
 from tfrecords_tools.in_memory_tables import write_features, write_tables
@@ -40,7 +40,6 @@ def takes_data(function: Callable[..., Result], table_is_optional: bool = False)
             in_memory.insert(0, "table")
         if not in_memory:
             return checked(*bound.args, **bound.kwargs)
-        _pair_submissions(given, signature.parameters)
         names = RowNames(given)
         with TemporaryDirectory() as scratch:
             try:
@@ -82,20 +81,6 @@ def _supply_table(given: dict[str, Any]) -> bool:
         return False
     given["table"] = table_of(files)
     return True
-
-
-def _pair_submissions(given: dict[str, Any], parameters: Mapping[str, inspect.Parameter]) -> None:
-    """Put a dict of submissions into the order of the dict of models that they belong to."""
-    models, submissions = given.get("predictions"), given.get("submission")
-    if not (isinstance(models, Mapping) and isinstance(submissions, Mapping)):
-        return
-    if set(models) == set(submissions):
-        given["submission"] = {key: submissions[key] for key in models}
-    elif not takes(parameters["submission"], Mapping):
-        raise InputError(
-            f"`submission` has the keys {listing(submissions)}, and `predictions` {listing(models)}. Give "
-            "both the same."
-        )
 
 
 def _as_taken(written: Any, parameter: inspect.Parameter) -> Any:

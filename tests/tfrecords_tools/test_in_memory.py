@@ -1,6 +1,6 @@
 """Data in memory gives what its files would, and is matched by name wherever it has names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -240,11 +240,8 @@ def test_names_and_rows_of_features_in_two_orders_are_refused(tmp_path):
         api.prepare(features=features, table=TABLE, out=tmp_path / "records")
 
 
-def test_submissions_follow_the_keys_of_their_models():
-    def stems(predictions: PathLike | Sequence[PathLike], submission: PathLike | Sequence[PathLike]):
-        return [path.stem for path in (*predictions, *submission)]
+def test_a_function_that_takes_a_dict_of_files_gets_the_keys_in_their_order():
+    def stems(predictions: PathLike | Mapping[str, PathLike]):
+        return [(key, path.stem) for key, path in predictions.items()]
 
-    models = {"a": SCORES, "b": SCORES}
-    assert takes_data(stems)(models, {"b": SCORES, "a": SCORES}) == ["a", "b", "a", "b"]
-    with pytest.raises(api.InputError, match="has the keys a, c"):
-        takes_data(stems)(models, {"a": SCORES, "c": SCORES})
+    assert takes_data(stems)({"b": SCORES, "a": SCORES}) == [("b", "b"), ("a", "a")]
