@@ -10,6 +10,9 @@ from ciffnet_support.errors import InputError
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.table import ALIASES, read_table
 
+# Scores are left out, since they are often sorted or joined, and then numbered afresh.
+_FOLLOW_ROW_NUMBERS = ("images", "features")
+
 
 def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
@@ -47,10 +50,10 @@ class RowNames:
         own = [str(label) for label in index]
         if has_names(index) or set(own) <= set(self._in_table(argument) or ()):
             return own
-        if not self._has_tables_order(index):
+        if argument not in _FOLLOW_ROW_NUMBERS or not self._has_tables_order(index):
             raise InputError(
-                f"The index of `{argument}` has neither the images' names nor the table's order. Index it by "
-                "name or, if it is in the table's order, give its .to_numpy()."
+                f"`{argument}` has no column of image names, and its index holds only row numbers. Index it "
+                "by name or, if it is in the table's order, give its .to_numpy()."
             )
         return self.by_position(argument, len(index))
 

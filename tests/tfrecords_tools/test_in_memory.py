@@ -194,20 +194,18 @@ def test_tables_may_have_their_names_in_an_index_or_under_another_heading():
             assert api.evaluate(predictions=scores, resamples=100, **labels)["auc"] == pytest.approx(expected)
 
 
-def test_a_series_of_row_numbers_must_have_the_tables_order():
-    table = shuffled(TABLE.assign(mine=SCORES.to_numpy()), 0)
-    found = api.evaluate(predictions=table["mine"], table=table, resamples=100)
-    assert found["auc"] == pytest.approx(roc_auc_score(TABLE["target"], SCORES))
-    with pytest.raises(api.InputError, match="neither the images' names nor the table's order"):
-        api.evaluate(predictions=table["mine"].sort_index(), table=table)
-    with pytest.raises(api.InputError, match="neither the images' names nor the table's order"):
-        api.prepare(pd.Series(list(PICTURES.values())), table, "unwritten")
+def test_a_series_of_row_numbers_must_have_the_tables_order(stored):
+    table, pictures = shuffled(TABLE, 0), pd.Series(list(PICTURES.values()))
+    assert stored(pictures[table.index], table) == stored(pictures, TABLE) == stored(PICTURES, TABLE)
+    with pytest.raises(api.InputError, match="only row numbers"):
+        stored(pictures, table)
 
 
 @pytest.mark.parametrize(
     ("predictions", "message"),
     [
         (SCORES.to_numpy()[1:], "has 23 rows, and the table 24"),
+        (SCORES.sort_values().reset_index(drop=True), "only row numbers"),
         (np.zeros((24, 2)), "give the positive one's"),
         (pd.concat([SCORES, SCORES[:1] / 2]), NAMES[0]),
         ({"a": SCORES, "b": SCORES}, "one at a time"),
