@@ -2,19 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from ciffnet.blending import likeness, metadata_checks
 from ciffnet.blending.blends import Blends
+from ciffnet.blending.pairing import Pair, pair
+from ciffnet.blending.submissions import Submission, read_scores, side_by_side
 from ciffnet.inference.prediction import predict
-from ciffnet.runs.members import read_members
-from ciffnet.runs.score_files import read_submission, with_lesion_counts
+from ciffnet.runs.members import Members, read_members
+from ciffnet.runs.named_files import Files, paths_of
+from ciffnet.runs.score_files import with_lesion_counts
 from ciffnet_support.atomic import write_json, write_text
-from ciffnet_support.errors import InputError, listing
+from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
+from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import column_key, to_csv
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.names import image_key
@@ -26,16 +31,27 @@ _SUBMISSION = "submission.csv"
 _SUMMARY = "blend.json"
 # `--column` may name these for the labelled table and the members' files, but a test table has none of them.
 _NOT_IN_TEST_TABLES = ("score", "target", "diagnosis", "fold")
+_PAIRED = {
+    "key": "paired by key",
+    "name": "paired by name",
+    "order": "paired in the order given",
+    "run": "scored by the run",
+}
+
+
+class _TestRows(NamedTuple):
+    rows: pd.DataFrame
+    where: str
 
 
 def blend(
     run: PathLike | Sequence[PathLike] = (),
     *,
     out: PathLike,
-    predictions: PathLike | Sequence[PathLike] = (),
+    predictions: Files = (),
     table: PathLike | Sequence[PathLike] = (),
     no_metadata: bool = False,
-    submission: PathLike | Sequence[PathLike] = (),
+    submission: Files = (),
     test_table: PathLike | None = None,
     test_records: PathLike | None = None,
     positive: Positive | None = None,
@@ -44,73 +60,113 @@ def blend(
     allow_missing: bool = False,
 ) -> dict[str, Any]:
     """Write the blend, and return the figures of its `blend.json`. The arguments are the command's flags."""
-    runs, files, tables, submissions = map(as_paths, (run, predictions, table, submission))
-    if submissions or test_table or test_records:
-        if len(submissions) != len(files) or (runs and not test_records):
-            raise InputError(
-                "Give one --submission for each --predictions, and --test-records for any --run."
-            )
+    runs, tables, columns = as_paths(run), as_paths(table), columns or {}
+    pairs: list[Pair] = []
+    if paths_of(submission) or test_table or test_records:
+        if runs and not test_records:
+            raise InputError("A --run scores the test images itself. Give them as --test-records.")
+        pairs = pair(predictions, submission)
         if not (no_metadata or test_table or test_records):
             raise InputError("The blend uses the test images' metadata. Give --test-table, or --no-metadata.")
     guard_outputs(
         files={f"--out ({name})": Path(out, name) for name in (_OOF, _SUBMISSION, _SUMMARY)},
-        inputs=[*runs, *files, *tables, *submissions, test_table, test_records],
+        inputs=[*runs, *paths_of(predictions), *tables, *paths_of(submission), test_table, test_records],
     )
-    members = read_members(runs, files, tables, positive, columns, diagnoses, allow_missing)
-
-    test_scores = [read_submission(path, positive or "melanoma") for path in submissions]
-    test_rows = None
-    if test_records:
-        test_rows = Records(test_records).rows
-        of_runs = [predict(one, records=test_records).set_index("image_name")["target"] for one in runs]
-        test_scores = of_runs + test_scores  # Among the members, too, the runs come first.
-    if test_table:
-        test_rows = _read_test_table(Path(test_table), columns or {})
-
+    members = read_members(runs, predictions, tables, positive, columns, diagnoses, allow_missing)
+    headings = {column_key(role): name for role, name in columns.items()}
+    doubts = members.doubts()
+    if not no_metadata:
+        doubts += metadata_checks.about_training(members.rows, "the labelled images", headings)
     blends = Blends(members, metadata=not no_metadata)
-    summary = blends.summary()
     frames = {_OOF: _as_submission(members.rows["image_name"], blends.scores[blends.written])}
-    if test_scores:
-        by_member = dict(zip(members.scores, test_scores, strict=True))
-        frames[_SUBMISSION] = _blend_submissions(blends, by_member, test_rows)
+
+    test = _read_test_rows(test_table, test_records, columns)
+    if test and not no_metadata:
+        doubts += metadata_checks.about_test(members.rows, test.rows, test.where, headings)
+    submissions = _submissions(members, runs, test_records, pairs, columns)
+    if submissions:
+        scores, image_names = side_by_side(submissions, members), submissions[0].scores.index
+        doubts += likeness.doubts(submissions, scores, members)
+        described = pd.DataFrame()
+        if test:
+            described = _rows_of(image_names, test)
+            doubts += _about_unscored(described, test)
+        frames[_SUBMISSION] = _as_submission(image_names, blends.predict(scores, described))
+
+    warnings = [f"Warning: {doubt}" for doubt in doubts]
+    summary = blends.summary() | {
+        "submissions": [
+            {"member": one.member, "source": one.source, "column": one.column, "by": one.by}
+            for one in submissions
+        ],
+        "warnings": warnings,
+    }
     _write(Path(out), frames, summary)
+    for one in submissions:
+        note(f"Test scores of {one.member}: column {one.column} of {one.source}, {_PAIRED[one.by]}.")
+    for warning in warnings:
+        note(warning)
     return summary
 
 
-def _read_test_table(path: Path, columns: Mapping[str, str]) -> pd.DataFrame:
-    named = {role: name for role, name in columns.items() if column_key(role) not in _NOT_IN_TEST_TABLES}
-    return read_table([path], None, named).rows
+def _submissions(
+    members: Members,
+    runs: Sequence[Path],
+    test_records: PathLike | None,
+    pairs: Sequence[Pair],
+    columns: Mapping[str, str],
+) -> list[Submission]:
+    """Each member's test scores, or none if no test set was given. Among the members, the runs come first."""
+    if not (pairs or test_records):
+        return []
+    names = list(members.scores)
+    of_files = []  # These are read first, since a run takes long to score.
+    for member, one in zip(names[len(runs) :], pairs, strict=True):
+        column, scores = read_scores(one.submission.path, members.positive, columns)
+        of_files.append(Submission(member, one.source, column, one.by, scores))
+    of_runs = []
+    for member, run in zip(names, runs, strict=False):
+        scores = predict(run, records=test_records).set_index("image_name")["target"]
+        of_runs.append(Submission(member, f"{run}'s prediction", "target", "run", scores))
+    return of_runs + of_files
 
 
-def _blend_submissions(
-    blends: Blends, by_member: Mapping[str, pd.Series], rows: pd.DataFrame | None
-) -> pd.DataFrame:
-    """One submission from each member's scores by image name, in the order of the first member's."""
-    scores = _side_by_side(by_member)
-    described = pd.DataFrame() if rows is None else _rows_of(scores.index, rows)
-    image_names = next(iter(by_member.values())).index
-    return _as_submission(image_names, blends.predict(scores.reset_index(drop=True), described))
+def _read_test_rows(
+    table: PathLike | None, records: PathLike | None, columns: Mapping[str, str]
+) -> _TestRows | None:
+    if table:
+        named = {role: name for role, name in columns.items() if column_key(role) not in _NOT_IN_TEST_TABLES}
+        try:
+            return _TestRows(read_table(table, None, named).rows, Path(table).name)
+        except InputError as error:
+            raise InputError(f"--test-table: {error}") from None
+    if records:
+        return _TestRows(Records(records).rows, f"the records {records}")
+    return None
 
 
-def _side_by_side(by_member: Mapping[str, pd.Series]) -> pd.DataFrame:
-    """A column for each member and a row for each `image_key`. All must have scored the same images."""
-    keyed = {name: scores.set_axis(scores.index.map(image_key)) for name, scores in by_member.items()}
-    first = next(iter(keyed))
-    keys = keyed[first].index
-    for name, scores in keyed.items():
-        odd = keys.symmetric_difference(scores.index)
-        if len(odd):
-            raise InputError(f"The test scores of {first} and {name} differ in these images: {listing(odd)}.")
-    return pd.DataFrame({name: scores[keys].to_numpy() for name, scores in keyed.items()}, keys)
-
-
-def _rows_of(keys: pd.Index, rows: pd.DataFrame) -> pd.DataFrame:
+def _rows_of(image_names: pd.Index, test: _TestRows) -> pd.DataFrame:
     """The rows of these images, in their order. Lesion counts are from all the rows."""
-    keyed = with_lesion_counts(rows).set_axis(rows["image_name"].map(image_key).to_numpy())
-    absent = keys.difference(keyed.index)
+    keyed = with_lesion_counts(test.rows).set_axis(test.rows["image_name"].map(image_key).to_numpy())
+    keys = image_names.map(image_key)
+    absent = image_names[~keys.isin(keyed.index)]
     if len(absent):
-        raise InputError(f"The test table or records lack these scored images: {listing(absent)}.")
+        raise InputError(
+            f"These scored images have no row in {test.where}: {listing(absent)}. Give the --test-table of "
+            "the submissions' images."
+        )
     return keyed.loc[keys].reset_index(drop=True)
+
+
+def _about_unscored(scored: pd.DataFrame, test: _TestRows) -> list[str]:
+    names = test.rows["image_name"]
+    unscored = names[~names.isin(scored["image_name"])]
+    if unscored.empty:
+        return []
+    return [
+        f"no submission scores {counted(len(unscored), 'image')} of {test.where}, so {_SUBMISSION} lacks "
+        f"them too: {listing(sorted(unscored), 5)}."
+    ]
 
 
 def _as_submission(image_names: ArrayLike, scores: ArrayLike) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from ciffnet.evaluation.controls import FEWEST_OF_A_KIND, filled_ages, normal_scores
 from ciffnet.evaluation.cross_fitting import cross_predict
 from ciffnet.evaluation.metrics import auc
+from tfrecords_tools import metadata
 
 _C = 0.01  # Members are strongly correlated, and weaker regularisation fits their noise.
 
@@ -19,6 +20,28 @@ def ranked(scores: pd.DataFrame, folds: pd.DataFrame) -> np.ndarray:
     return np.column_stack(
         [normal_scores(pd.DataFrame({"fold": folds[name]}), scores[name].to_numpy()) for name in scores]
     )
+
+
+def _as_read(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows with age, sex and site as every model reads them. An unknown word is a blank."""
+    categories = {name: metadata.category_of(rows[name], name).fillna("") for name in metadata.CATEGORIES}
+    return rows.assign(age=rows["age"].where(rows["age"] >= 0).clip(upper=metadata.OLDEST), **categories)
+
+
+def metadata_features(rows: pd.DataFrame, training: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """The clinical features and those of visits, each clipped to its range in the `training` rows.
+
+    The regression is linear, so a patient with far more lesions than any it saw would swamp the scores.
+    """
+    rows, training = _as_read(rows), _as_read(training)
+    return (
+        _clipped(clinical_features(rows, training), clinical_features(training, training)),
+        _clipped(visit_features(rows), visit_features(training)),
+    )
+
+
+def _clipped(features: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    return np.asarray(np.clip(features, seen.min(axis=0), seen.max(axis=0)))
 
 
 def clinical_features(rows: pd.DataFrame, training: pd.DataFrame) -> np.ndarray:
@@ -56,7 +79,9 @@ class Stack(NamedTuple):
         return cls(mean, deviation, model.coef_[0], float(model.intercept_[0]))
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
-        return np.asarray(expit((features - self.mean) / self.deviation @ self.weights + self.intercept))
+        # A matrix product may round a row by its place in the array, and so part images that are tied.
+        terms = (features - self.mean) / self.deviation * self.weights
+        return np.asarray(expit(terms.sum(axis=1) + self.intercept))
 
 
 def cross_fitted(features: np.ndarray, labels: np.ndarray, part: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.metrics import defined
 from ciffnet.reporting.report import write_comparison
 from ciffnet.runs.members import read_members
+from ciffnet.runs.named_files import Files, paths_of
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
 from tfrecords_tools.labels import Positive
@@ -18,7 +19,7 @@ from tfrecords_tools.labels import Positive
 def compare(
     run: PathLike | Sequence[PathLike] = (),
     *,
-    predictions: PathLike | Sequence[PathLike] = (),
+    predictions: Files = (),
     table: PathLike | Sequence[PathLike] = (),
     report: PathLike | None = None,
     positive: Positive | None = None,
@@ -27,14 +28,14 @@ def compare(
     allow_missing: bool = False,
 ) -> dict[str, Any]:
     """Return what `ciffnet compare --json` prints. The arguments are its flags."""
-    runs, files, label_tables = as_paths(run), as_paths(predictions), as_paths(table)
+    runs, files, label_tables = as_paths(run), paths_of(predictions), as_paths(table)
     guard_outputs(files={"--report": report}, inputs=[*runs, *files, *label_tables])
-    members = read_members(runs, files, label_tables, positive, columns, diagnoses, allow_missing)
+    members = read_members(runs, predictions, label_tables, positive, columns, diagnoses, allow_missing)
     rows = members.rows.assign(fold=members.shared_folds)
     names = list(members.scores)
     compared = Comparison(rows, dict(members.scores.items()))
     models = [{"name": name, **compared.figures(name), **compared.gain(name, names[0])} for name in names]
-    notes = list(members.notes)
+    notes = [f"Warning: {doubt}" for doubt in members.doubts()] + members.notes
     if members.folds_differ:
         notes.append("The models' folds differ, so gains count only pairs that share a fold in all of them.")
     if not models[0]["gain_ci"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import pandas as pd
 
 from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
+from ciffnet.runs.named_files import Files, NamedFile, named
 from ciffnet_support.errors import InputError, counted, listing
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.names import image_key
@@ -24,11 +26,18 @@ class Members(NamedTuple):
     scores: pd.DataFrame
     folds: pd.DataFrame  # all 0 for a member that names none
     notes: list[str]
+    positive: Positive = "melanoma"
+
+    @property
+    def by_content(self) -> list[str]:
+        """The members' names in an order that depends neither on the one given nor on that of the rows."""
+        ranks = self.scores.rank()[self.rows["label"] == 1]
+        return sorted(self.scores, key=lambda name: (sorted(ranks[name]), name))
 
     @property
     def shared_folds(self) -> np.ndarray:
         """Numbers the sets of images that every member scored with one model."""
-        return np.unique(self.folds.to_numpy(), axis=0, return_inverse=True)[1].ravel()
+        return np.unique(self.folds[self.by_content].to_numpy(), axis=0, return_inverse=True)[1].ravel()
 
     @property
     def folds_differ(self) -> bool:
@@ -36,10 +45,29 @@ class Members(NamedTuple):
         fold_counts = [count for count in self.folds.nunique() if count > 1]
         return bool(fold_counts and self.shared_folds.max() + 1 > min(fold_counts))
 
+    def rank_alike(self, one: str, other: str) -> bool:
+        return bool(self.scores[one].rank().equals(self.scores[other].rank()))
+
+    def doubts(self) -> list[str]:
+        """A sentence for each member that is likely not what was meant."""
+        ranks, positive = self.scores.rank(), self.rows["label"] == 1
+        if positive.all() or not positive.any():
+            return ["the labels are all of one class, so AUC is undefined. Check --table and --positive."]
+        found = []
+        for name, own in ranks.items():
+            if own.nunique() == 1:
+                found.append(f"{name} gives every image one score. Check its column, or leave it out.")
+            elif own[positive].mean() < own[~positive].mean():
+                found.append(f"{name} has an AUC under 0.5. Check that its higher scores mean positive.")
+        for one, other in combinations(ranks, 2):
+            if ranks[one].equals(ranks[other]):
+                found.append(f"{one} and {other} rank all images alike. If they are one model, give it once.")
+        return found
+
 
 def read_members(
     runs: Sequence[Path],
-    files: Sequence[Path],
+    predictions: Files,
     tables: Sequence[Path],
     positive: Positive | None,
     columns: Mapping[str, str] | None,
@@ -47,9 +75,8 @@ def read_members(
     allow_missing: bool,
 ) -> Members:
     """The runs come first, each at its last phase, and then the files."""
-    paths = [*runs, *files]
-    if len(paths) < 2 or len({path.resolve() for path in paths}) < len(paths):
-        raise InputError("Give two or more different models, each as --run or --predictions.")
+    files = named(predictions)
+    _require_different([*runs, *(file.path for file in files)])
     if bool(files) != bool(tables) or ((columns or diagnoses) and not files):
         raise InputError("--predictions needs --table, and --table, --column and --diagnosis need it.")
     opened = [Run(path) for path in runs]
@@ -62,7 +89,7 @@ def read_members(
     if files:
         table = score_files.read_labels(tables, positive, columns, diagnoses)
         labelled = table.keys
-        read = [score_files.beside_labels(path, table, allow_missing) for path in files]
+        read = [score_files.beside_labels(file.path, table, allow_missing) for file in files]
         frames += [one.rows for one in read]
         by_column = pd.Series(names[len(runs) :]).groupby([one.column for one in read])
         notes += [f"Scores are from column {column} in {listing(some, 3)}." for column, some in by_column]
@@ -72,10 +99,47 @@ def read_members(
         notes.append(f"Left out for want of a score from every model: {counted(left_out, 'image')}.")
     by_name = dict(zip(names, frames, strict=True))
     _require_same_labels(by_name)
-    rows = frames[0][_DESCRIBING]
+    rows = max(frames, key=_detail)[_DESCRIBING]
     scores = pd.DataFrame({name: frame["score"] for name, frame in by_name.items()})
     folds = pd.DataFrame({name: frame.get("fold", 0) for name, frame in by_name.items()}, rows.index)
-    return Members(rows, scores, folds, notes)
+    return _with_lone_images_numbered(Members(rows, scores, folds, notes, positive))
+
+
+def has_no_patient(rows: pd.DataFrame) -> pd.Series:
+    """Marks the images for which the table named no patient, so that each is a patient of its own."""
+    return rows["patient_id"].str.startswith("image:")
+
+
+def _require_different(paths: Sequence[Path]) -> None:
+    cure = "Give two or more different models, each as --run or --predictions."
+    if len(paths) < 2:
+        raise InputError(cure)
+    for one, other in combinations(paths, 2):
+        if one.resolve() == other.resolve():
+            raise InputError(f"{one} is given twice. {cure}")
+
+
+def _detail(rows: pd.DataFrame) -> tuple[int, int, int]:
+    """How well a member describes the images. Runs from different tables may know more or less."""
+    known = rows["age"].notna().sum() + (rows[["sex", "site"]].fillna("") != "").to_numpy().sum()
+    return -rows["patient_id"].nunique(), int(known), int(rows["count"].sum())
+
+
+def _with_lone_images_numbered(members: Members) -> Members:
+    """Number the patients of images that have none by what is known of them, and not by their names.
+
+    Resamples and parts are drawn in the order of the patients' ids, so renaming images would change them.
+    """
+    rows, names = members.rows, members.by_content
+    known = pd.concat(
+        [members.scores[names], members.folds[names], rows[["label", "age", "sex", "site"]]],
+        axis=1,
+        ignore_index=True,
+    )
+    lone = known[has_no_patient(rows)].sort_values(list(known)).index
+    patients = rows["patient_id"].copy()
+    patients[lone] = [f"image:{number:09}" for number in range(len(lone))]
+    return members._replace(rows=rows.assign(patient_id=patients))
 
 
 def _agreed_positive(runs: Sequence[Run], asked: Positive | None) -> Positive:
@@ -89,12 +153,14 @@ def _agreed_positive(runs: Sequence[Run], asked: Positive | None) -> Positive:
     return meanings.pop() if meanings else "melanoma"
 
 
-def _names(runs: Sequence[Path], files: Sequence[Path]) -> list[str]:
-    """The folders' and files' own names, or their whole paths if two would be alike."""
-    names = [run.resolve().name for run in runs] + [file.stem for file in files]
-    if len(set(names)) == len(names):
-        return names
-    return [str(path) for path in (*runs, *files)]
+def _names(runs: Sequence[Path], files: Sequence[NamedFile]) -> list[str]:
+    """The runs go by their folders' own names, or by their whole paths if two members' would be alike."""
+    of_files = [file.name for file in files]
+    for of_runs in [run.resolve().name for run in runs], map(str, runs), [str(run.resolve()) for run in runs]:
+        names = [*of_runs, *of_files]
+        if len(set(names)) == len(names):
+            return names
+    raise InputError(f"Two of the models have one name: {listing(names, 30)}. Rename one.")
 
 
 def _on_shared_images(

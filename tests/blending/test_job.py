@@ -5,28 +5,7 @@ from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
-
-
-def cohort(folder, signals, seed=0, name="train"):
-    """A table of 3,000 images, and a file of scores for each signal. Older patients have more melanomas."""
-    rng, patient = np.random.default_rng(seed), np.arange(3000) // 6
-    age = rng.integers(20, 90, 500)[patient]
-    table = pd.DataFrame(
-        {"image_name": [f"{name}_{n}" for n in range(3000)], "patient_id": patient, "age": age}
-    )
-    table["target"] = (rng.random(3000) < (age / 160) ** 2).astype(int)
-    table.to_csv(folder / f"{name}.csv", index=False)
-    files = [folder / f"{name}{n}.csv" for n in range(len(signals))]
-    for path, signal in zip(files, signals, strict=True):
-        scores = table[["image_name"]].assign(score=rng.normal(signal * table["target"]), fold=patient % 5)
-        scores.sample(frac=1, random_state=rng.integers(99)).to_csv(path, index=False)
-    return {"predictions": files, "table": folder / f"{name}.csv"}, table.set_index("image_name")["target"]
-
-
-def written_auc(path, labels):
-    scores = pd.read_csv(path)
-    assert list(scores) == ["image_name", "target"] and len(scores) == len(labels)
-    return roc_auc_score(labels[scores["image_name"]], scores["target"])
+from tests.blending.making import cohort, written_auc
 
 
 def test_a_blend_nears_the_best_possible_on_unseen_images_and_metadata_adds_to_it(tmp_path):
@@ -44,7 +23,7 @@ def test_a_blend_nears_the_best_possible_on_unseen_images_and_metadata_adds_to_i
         ({"submission": test["predictions"]}, "--test-table, or --no-metadata"),
         ({"submission": test["predictions"][:2]}, "one --submission for each"),
         (
-            {"submission": [*test["predictions"][:2], train["predictions"][0]], "no_metadata": True},
+            {"submission": [*test["predictions"][:2], train["predictions"][2]], "no_metadata": True},
             "differ in",
         ),
         ({}, "earlier blend"),

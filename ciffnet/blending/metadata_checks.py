@@ -1,0 +1,55 @@
+"""The metadata that a blend learns from, and a test table held against it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from ciffnet.runs.members import has_no_patient
+from ciffnet_support.errors import InputError, listing
+from tfrecords_tools import label_guard, metadata
+from tfrecords_tools.profile import Profile
+
+_BLANKS = {"age": np.nan, "sex": "", "site": ""}
+
+
+def about_training(rows: pd.DataFrame, where: str, headings: Mapping[str, str]) -> list[str]:
+    """Warnings about what the blend cannot use or should not. A column that is the label is refused."""
+    if not _known(rows):
+        return []
+    columns = [rows["age"].fillna(-1)]
+    columns += [metadata.category_of(rows[name], name).factorize(sort=True)[0] for name in ("sex", "site")]
+    called = [headings.get(name, name) for name in _BLANKS]
+    found = label_guard.examine(np.column_stack(columns), rows["label"].to_numpy())
+    if found.labels:
+        raise InputError(
+            f"In {where}, column {listing(called[n] for n in found.labels)} gives the labels away, by its "
+            "values or by its blanks. Remove that column, or give --no-metadata."
+        )
+    return metadata.oddities(rows, where, headings) + [
+        f"in {where}, column {called[n]} alone has an AUC of {auc:.3f}. If it was filled in with knowledge "
+        "of the labels, give --no-metadata."
+        for n, auc in found.suspects.items()
+    ]
+
+
+def about_test(
+    training: pd.DataFrame, test: pd.DataFrame, where: str, headings: Mapping[str, str]
+) -> list[str]:
+    """Warnings about test rows that are unlike the training rows. Those that lack a column are refused."""
+    learnt = _known(training)
+    uses_counts = bool(training["count"].max() > 1)
+    lacking = [name for name in learnt if name not in _known(test)]
+    if uses_counts and has_no_patient(test).all():
+        lacking.append("patient_id")
+    if lacking:
+        raise InputError(
+            f"The test images in {where} have no {listing(lacking)}, which the blend learnt from. Add that "
+            "under the labelled table's heading, or give --no-metadata."
+        )
+    unused = {name: blank for name, blank in _BLANKS.items() if name not in learnt}
+    return Profile.of(training).doubts(test.assign(**unused), where, True, uses_counts, headings)
+
+
+def _known(rows: pd.DataFrame) -> list[str]:
+    return [name for name in _BLANKS if (rows[name].notna() & (rows[name] != "")).any()]

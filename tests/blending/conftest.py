@@ -1,0 +1,22 @@
+import pandas as pd
+import pytest
+
+from tests.blending.making import blend, study
+
+
+@pytest.fixture
+def given():
+    """The arguments of a sound blend. `test_table` keeps its labels, which the blend does not read."""
+    (table, predictions), (test_table, submission) = study(0, "train"), study(1, "test")
+    return {"table": table, "predictions": predictions, "test_table": test_table, "submission": submission}
+
+
+@pytest.fixture
+def blended(given, tmp_path):
+    """Blends with some arguments replaced, and gives the summary and the submission's scores by name."""
+
+    def run(**changes):
+        summary = blend(**given | changes, out=tmp_path / "out")
+        return summary, pd.read_csv(tmp_path / "out/submission.csv", index_col=0)["target"].sort_index()
+
+    return run
