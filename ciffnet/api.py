@@ -5,6 +5,7 @@ from ciffnet.blending import job as blending
 from ciffnet.inference import prediction, saved_model
 from ciffnet.reporting import comparing
 from ciffnet.reporting import job as reporting
+from ciffnet.runs.named_files import takes_data_by_model
 from ciffnet.training import job as training
 from ciffnet_support.arguments import checks_paths
 from ciffnet_support.errors import InputError, RunError
@@ -28,5 +29,5 @@ prepare = takes_data(preparation.prepare)
 predict = takes_data(prediction.predict, table_is_optional=True)
 model_inputs = takes_data(prediction.model_inputs, table_is_optional=True)
 evaluate = takes_data(reporting.evaluate)
-compare = takes_data(comparing.compare)
-blend = takes_data(blending.blend)
+compare = takes_data_by_model(comparing.compare)
+blend = takes_data_by_model(blending.blend)

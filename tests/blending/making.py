@@ -5,12 +5,10 @@ import pandas as pd
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from ciffnet.blending import job
-from ciffnet.reporting import comparing
-from ciffnet.runs.named_files import takes_data_by_model
+from ciffnet import api
 
-blend = takes_data_by_model(job.blend)
-compare = takes_data_by_model(comparing.compare)
+blend = api.blend
+compare = api.compare
 # Each member's strength of signal, and the mean of its logits.
 MEMBERS = {"b3": (2.0, -3.0), "b5": (1.0, -2.0), "vit": (0.3, -1.0)}
 
