@@ -13,6 +13,7 @@ import numpy as np
 
 from ciffnet.models.network import is_backbone
 from ciffnet.runs import weights
+from ciffnet.runs.course import BATCHING
 from ciffnet.training.schedule import Schedule
 from ciffnet.training.tasks import Task
 from ciffnet_support.errors import InputError, RunError
@@ -130,7 +131,8 @@ class Loop:
         figures = "  ".join(f"{name} {value:.4f}" for name, value in measured.items())
         note(f"{label}  {figures}  rate {rate:.2g}  {clock(seconds * (self.epochs - epoch - 1))} left")
         costs = {"seconds": round(seconds, 2), "traces": self.step.compilations}
-        return {"epoch": epoch + 1, **measured, "learning_rate": rate, **costs}
+        batching = self.task.config.model_dump(include=set(BATCHING))  # A control must have had the same.
+        return {"epoch": epoch + 1, **measured, "learning_rate": rate, **costs, **batching}
 
     def _cures_for_nan(self) -> str:
         cures = "Try precision=float32, or a new run with lower learning_rates."

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ciffnet.data.splits import Split
+from ciffnet.evaluation.digits import decimals_for
 from ciffnet.evaluation.metrics import auc, shown
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
@@ -25,9 +26,10 @@ class Outcome(NamedTuple):
     def in_words(self) -> str:
         summary, figures = self.summary, []
         if self.predictions is not None:
-            figures.append(f"AUC {shown(summary['auc'], 4)}")
+            digits = decimals_for(self.predictions["label"].sum(), len(self.predictions))
+            figures.append(f"AUC {shown(summary['auc'], digits)}")
         if "dice" in summary:
-            figures.append(f"Dice {shown(summary['dice'], 4)}")
+            figures.append(f"Dice {shown(summary['dice'])}")
         return (
             f"epoch {summary['chosen_epoch']} kept, held-out {' and '.join(figures)}, "
             f"weights {summary['weights_digest'][:12]}"
