@@ -12,11 +12,12 @@ from filelock import FileLock, Timeout
 from ciffnet_support.atomic import atomic_write, partial_folder, remove_drafts, require_unused
 from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.terminal import note
-from tfrecords_tools import schema, sources, staging
-from tfrecords_tools.contents import Content
+from tfrecords_tools import opposite_labels, schema, sources, staging, table_remarks
+from tfrecords_tools.contents import Content, ImageContent
 from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.folds import assign_folds
 from tfrecords_tools.labels import Positive, count_words
+from tfrecords_tools.names import twin_hint
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import Table
 from tfrecords_tools.writing import write_record_set
@@ -46,7 +47,7 @@ class _Plan(NamedTuple):
 def build(table: Table, content: Content, out: Path, options: Options) -> Records:
     """Write the record set `out`, unless it was already made from the same inputs."""
     plan = _plan(table, content, options)
-    if (finished := _already_built(out, plan)) is not None:
+    if (finished := _already_built(out, plan, table)) is not None:
         return finished
     require_unused(out)
     out = out.resolve()
@@ -56,9 +57,13 @@ def build(table: Table, content: Content, out: Path, options: Options) -> Record
         rows = rows[rows["fault"] == ""]
         if rows.empty:
             raise InputError(f"None of the table's images could be read from {content.flag}.")
+        doubtful = _with_opposite_labels(rows, work, content, options)
+        rows = rows[~rows["image_name"].isin(doubtful)]
+        if rows.empty:
+            raise InputError("Every image has a copy with the opposite label, so none is left.")
         rows["fold"] = assign_folds(rows, options.folds, options.seed)
         with atomic_write(out) as draft:
-            write_record_set(rows, work, draft, _description(table, plan, rows, broken))
+            write_record_set(rows, work, draft, _description(table, plan, rows, broken | doubtful))
     return Records(out)
 
 
@@ -66,11 +71,11 @@ def _plan(table: Table, content: Content, options: Options) -> _Plan:
     rows = table.rows.assign(diagnosis="" if table.diagnoses is None else table.diagnoses["code"])
     rows = rows.sort_values(["patient_id", "image_name"])
     names = rows["image_name"].tolist()
-    found = sources.match(names, content.files)
+    found = content.find(names)
     rows["file"] = pd.Series(found, rows.index, object)
     missing = [name for name, file in zip(names, found, strict=True) if file is None]
     if missing and not options.skip_bad:
-        raise _missing_images(missing, len(rows), content, options)
+        raise _missing_images(missing, names, content, options)
 
     # Stored manifests hold a digest of this text, so its form must not change.
     settings: dict[str, Any] = content.settings() | {"positive": options.positive, "seed": options.seed}
@@ -82,26 +87,33 @@ def _plan(table: Table, content: Content, options: Options) -> _Plan:
         asked += repr(staging.describe(masks))
     with_diagnoses = asked + ",".join(rows["diagnosis"])
     with_names = with_diagnoses + "\n".join(settings.get("feature_names", ()))
+    used = set(found)
+    unused = [file for file in content.files if file not in used]
     return _Plan(
         rows=rows[rows["file"].notna()],
         skipped=dict.fromkeys(missing, "missing") | dict.fromkeys(table.marked, schema.MARKED_DUPLICATE),
-        unnamed_files=len(sources.unnamed([*names, *table.marked], content.files)),
+        unnamed_files=len(sources.unnamed([*names, *table.marked, *table.of_other_types], unused)),
         settings=settings,
         request=schema.content_hash(with_names.encode()),
         older_requests=tuple(schema.content_hash(text.encode()) for text in (asked, with_diagnoses)),
     )
 
 
-def _missing_images(missing: Sequence[str], total: int, content: Content, options: Options) -> InputError:
+def _missing_images(
+    missing: Sequence[str], names: Sequence[str], content: Content, options: Options
+) -> InputError:
     verb = "is" if len(missing) == 1 else "are"
+    hints = twin_hint(missing, names) + sources.encoding_hint(content.files)
+    if isinstance(content, ImageContent):
+        hints += sources.outside_hint(missing)
     return InputError(
-        f"Of the table's {counted(total, 'image')}, {len(missing)} {verb} missing from the "
+        f"Of the table's {counted(len(names), 'image')}, {len(missing)} {verb} missing from the "
         f"{len(content.files)} under {content.flag}: {listing(missing, 50)}. "
-        f"{sources.encoding_hint(content.files)}{options.bad_image_hint}"
+        f"{hints}{options.bad_image_hint}"
     )
 
 
-def _already_built(out: Path, plan: _Plan) -> Records | None:
+def _already_built(out: Path, plan: _Plan, table: Table) -> Records | None:
     if not (out / schema.MANIFEST).is_file():
         return None
     records = Records(out)
@@ -111,6 +123,13 @@ def _already_built(out: Path, plan: _Plan) -> Records | None:
     # Files that no row names are not in the digest, so their number may have changed.
     records.manifest.unnamed_files = plan.unnamed_files
     note(f"{out} is already prepared from these inputs.")
+    # Older records lack the remarks, and were not searched for opposite labels.
+    records.manifest.remarks = _remarks(table)
+    if found := opposite_labels.find(records.rows, records.jpeg):
+        copies = listing(map(opposite_labels.describe, found))
+        note(
+            f"Warning: {out} has copies with opposite labels: {copies}. Correct the table, and prepare anew."
+        )
     return records
 
 
@@ -140,14 +159,44 @@ def _broken_images(rows: pd.DataFrame, options: Options) -> dict[str, str]:
     return broken
 
 
-def _description(table: Table, plan: _Plan, rows: pd.DataFrame, broken: dict[str, str]) -> dict[str, Any]:
+def _with_opposite_labels(
+    rows: pd.DataFrame, work: Path, content: Content, options: Options
+) -> dict[str, str]:
+    """The fault of each image whose copy has the other label. Any is an error without `skip_bad`."""
+
+    def jpeg(index: int) -> bytes:
+        row = rows.loc[index]
+        return sources.read_span(work / row["piece"], row["offset"], row["length"])
+
+    found = opposite_labels.find(rows, jpeg)
+    thing = "picture" if isinstance(content, ImageContent) else "vector"
+    if found and not options.skip_bad:
+        copies = listing(map(opposite_labels.describe, found), 200, "\n  ")
+        raise InputError(
+            f"In {content.flag}, each line here is one {thing} with opposite labels:\n  {copies}\n"
+            f"Correct the table. {options.bad_image_hint}"
+        )
+    return {
+        name: f"one {thing} with opposite labels: {opposite_labels.describe(copies)}"
+        for copies in found
+        for name in copies["image_name"]
+    }
+
+
+def _remarks(table: Table) -> list[str]:
+    return [*table.remarks, *table_remarks.of_image_types(table.image_types)]
+
+
+def _description(table: Table, plan: _Plan, rows: pd.DataFrame, faults: dict[str, str]) -> dict[str, Any]:
     """The manifest's fields that tell how `rows` were made."""
     fields = plan.settings | {
         "label_source": table.label_source,
-        "skipped": plan.skipped | broken,
+        "skipped": plan.skipped | faults,
         "request": plan.request,
         "name_column": table.name_columns[0],
         "unnamed_files": plan.unnamed_files,
+        "headings": table.headings,
+        "remarks": _remarks(table),
     }
     if table.diagnoses is not None:
         fields["diagnoses"] = count_words(table.diagnoses.loc[rows.index], rows["target"])

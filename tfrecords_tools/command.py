@@ -30,7 +30,7 @@ def prepare(
     ] = None,
     features: Annotated[Path | None, Option(help="Or your own model's vectors, as .npz or CSV.")] = None,
     masks: Annotated[
-        Path | None, Option(help="A folder or zip of lesion masks, named NAME or NAME_segmentation.")
+        Path | None, Option(help="A folder or zip of lesion masks, named as in NAME or NAME_mask.")
     ] = None,
     size: Annotated[int, Option(help="Side of the stored images, in pixels.")] = 384,
     folds: Annotated[int, Option(help="Number of folds, unless the table has a fold column.")] = 5,
@@ -38,8 +38,14 @@ def prepare(
     geometry: Annotated[Literal["crop", "squash"], Option(help="Centre square, or whole frame.")] = "crop",
     positive: PositiveFlag = "melanoma",
     column: ColumnFlags = None,
-    skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out missing and broken images.")] = False,
+    skip_bad: Annotated[
+        bool,
+        Option("--skip-bad", help="Leave out missing and broken images, and copies with opposite labels."),
+    ] = False,
     diagnosis: DiagnosisFlags = None,
+    image_type: Annotated[
+        str | None, Option(help="Keep only the rows with this image_type, such as dermoscopic.")
+    ] = None,
 ) -> None:
     """Turn a table and its images or features into patient-grouped TFRecords with fixed folds."""
     from tfrecords_tools import preparation
@@ -60,5 +66,6 @@ def prepare(
         columns=parse_columns(column or []),
         diagnoses=parse_diagnoses(diagnosis or []),
         skip_bad=skip_bad,
+        image_type=image_type,
     )
     show_summary(records, out)

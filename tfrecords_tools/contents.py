@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from tfrecords_tools import features, masks, schema, staging, vector_copies
+from tfrecords_tools import features, masks, schema, sources, staging, vector_copies
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.sources import ImageFile
 
@@ -24,6 +25,10 @@ class ImageContent:
     def settings(self) -> dict[str, Any]:
         """The manifest's fields that describe this content."""
         return {"size": self.size, "geometry": self.geometry}
+
+    def find(self, names: Sequence[str]) -> list[ImageFile | None]:
+        """The file of each name, or None."""
+        return sources.match(names, self.files)
 
     def find_masks(self, rows: pd.DataFrame) -> list[ImageFile | None] | None:
         """The mask of each row's `file`, or None if no masks were given."""
@@ -64,12 +69,16 @@ class FeatureContent:
         settings = {"size": 0, "geometry": "crop", "features": self.dimensions}
         return settings | {"feature_names": list(self.names)} if self.names else settings
 
+    def find(self, names: Sequence[str]) -> list[ImageFile | None]:
+        return features.match(names, self.files)
+
     def find_masks(self, rows: pd.DataFrame) -> list[ImageFile | None] | None:
         return None
 
     def stage(self, rows: pd.DataFrame, work: Path) -> pd.DataFrame:
         """Check and copy each row's `file` into the folder `work`, and add where it lies."""
-        staged = staging.stage_with(features.checked, (), rows["file"].tolist(), work, "Checking")
+        check = partial(features.checked, names=self.names)
+        staged = staging.stage_with(check, (), rows["file"].tolist(), work, "Checking")
         rows = _with_places(rows, staged, "features_hash")
         sound = rows[rows["fault"] == ""]
         if sound["features_hash"].duplicated().any():

@@ -30,7 +30,7 @@ class _Layout(NamedTuple):
 
     start: int  # the number of lines above the first row
     separator: str
-    header: list[str]
+    header: list[str]  # as typed
     name_column: str
 
 
@@ -39,16 +39,30 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_\-.]+", "_", name.strip().lower())
 
 
-def read_delimited(path: Path, name_columns: Collection[str]) -> pd.DataFrame:
-    """Read every cell as stripped text, indexed by line number.
+def headings(cells: Iterable[str], keys: Iterable[str]) -> list[str]:
+    """A table's own spelling of each of these `column_key`s that it has, in their order."""
+    by_key = {column_key(heading): heading for heading in cells}
+    return [by_key[key] for key in keys if key in by_key]
 
-    The header is the first line that has one of `name_columns`, the columns that may name the image.
+
+def heading(cells: Iterable[str], *keys: str) -> str:
+    """The first of `headings`, or nothing."""
+    return next(iter(headings(cells, keys)), "")
+
+
+def read_delimited(path: Path, name_columns: Collection[str]) -> pd.DataFrame:
+    """Read every cell as stripped text, indexed by line number, under the headings as they were typed.
+
+    The header is the first line that has one of `name_columns`, the keys of those that may name the image.
     """
     lines = _read_lines(path)
     layout = _find_header(lines, path, name_columns)
-    repeated = [name for name, count in Counter(layout.header).items() if name and count > 1]
+    counts = Counter(map(column_key, layout.header))
+    repeated = dict.fromkeys(name for name in layout.header if name and counts[column_key(name)] > 1)
     if repeated:
-        raise InputError(f"{path} has more than one column called {listing(repeated)}.")
+        raise InputError(
+            f"{path} has more than one column called {listing(repeated, 10, ' or ')}. Rename one."
+        )
     return _parse(lines, layout, path)
 
 
@@ -86,10 +100,9 @@ def _split(line: str, separator: str) -> list[str]:
 def _find_header(lines: Sequence[str], path: Path, name_columns: Collection[str]) -> _Layout:
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], start=1):
         for separator in _SEPARATORS:
-            header = [column_key(cell) for cell in _split(line, separator)]
-            for name in name_columns:
-                if name in header:
-                    return _Layout(number, separator, header, name)
+            header = [cell.strip() for cell in _split(line, separator)]
+            if name := heading(header, *name_columns):
+                return _Layout(number, separator, header, name)
     first = next(line.strip() for line in lines if line.strip())
     raise NoHeaderError(
         f"{path} has no column of image names: expected one of {listing(name_columns)}, and the file "

@@ -35,7 +35,8 @@ KNOWN = (
         "leiomyosarcoma, lymphoma, mycosis fungoides, Merkel cell, Paget, atypical fibroxanthoma, NMSC, MCC, "
         "DFSP, AFX, malignant epidermal, malignant adnexal, malignant soft tissue, "
         "lymphocytic proliferation, at least one malignant proliferation, "
-        "metastasis of internal solid cancer non hematological",
+        "metastasis of internal solid cancer non hematological, leukemia, "
+        "blastic plasmacytoid dendritic cell neoplasm",
     ),
     Diagnosis(
         "AKIEC", False, True,
@@ -99,6 +100,7 @@ _RESPELLINGS = {
     r"haem": "hem",
     r"tumour": "tumor",
     r"café": "cafe",
+    r"leukaem": "leukem",
     r"['’]s\b|not otherwise specified": "",
     r"(?<=\d)\s*mm\b": " millimetres",  # After a number, MM is a thickness and no melanoma.
 }
@@ -117,6 +119,8 @@ _QUALIFIERS = re.compile(
     r"clark|level|stage|millimetres|of|the|on|skin|left|right|upper|lower|back|trunk|chest|face|scalp|neck|"
     r"thin|arm|leg|foot|p?t?(\d+|is|i+|i?v)[a-d]?"
 )
+# A last hyphen means negative, but that of `nodular-melanoma-(nm)` stands for a space.
+_HYPHEN_AS_SPACE = re.compile(r"(?<=\w)-(?=\(\w)")
 _ON_A_NEVUS = re.compile(
     r"\b((arising|associated|originating) )?(in|with|from|ex) (an? )?((congenital|blue|dysplastic) )?nevus"
 )
@@ -140,6 +144,7 @@ class Vocabulary:
 
     def __init__(self, own: Mapping[str, str] | None = None) -> None:
         self.own: dict[str, Diagnosis] = {}
+        self.typed = list(own or {})
         for word, known in (own or {}).items():
             found = _in_phrase(known)
             if not found or not word_key(word):
@@ -171,6 +176,7 @@ def _is_vague(one: Diagnosis) -> bool:
 
 def _in_phrase(text: str) -> Diagnosis | None:
     """The diagnosis in a phrase such as `nodular BCC`, unless the other words put it in doubt."""
+    text = _HYPHEN_AS_SPACE.sub(" ", text)
     key = word_key(text)
     if BY_CODE["MEL"] in _terms(key):
         key = _ON_A_NEVUS.sub("", key)

@@ -4,7 +4,6 @@ import io
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -14,11 +13,12 @@ import pandas as pd
 from ciffnet_support.atomic import atomic_write
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.terminal import note
-from tfrecords_tools import label_guard, limits, sources
-from tfrecords_tools.delimited import NoHeaderError, column_key, numbers
+from tfrecords_tools import label_guard, limits
+from tfrecords_tools.delimited import NoHeaderError, column_key
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.label_columns import as_binary, is_label_column
-from tfrecords_tools.names import image_key
+from tfrecords_tools.names import pair_names, require_distinct
+from tfrecords_tools.numerals import read_numbers
 from tfrecords_tools.schema import FEATURE_TYPE
 from tfrecords_tools.sources import ImageFile
 from tfrecords_tools.staging import Converted
@@ -26,9 +26,8 @@ from tfrecords_tools.table import ALIASES, read_named
 
 _NOT_FEATURES = {
     *(alias for role, aliases in ALIASES.items() if role != "age" for alias in aliases),
-    *("tfrecord", "index", "unnamed:_0", "label", "kfold"),
+    *("tfrecord", "index", "unnamed:_0", "label", "kfold", "id"),
 }
-_OTHER_NAME_COLUMNS = ("id", "name", "path", "file", "image_path", "file_path", "filepath")
 # The arrays of an `.npz`, each with the advice to give if it has the wrong type.
 _ARRAY_CURES = {
     "image_name": "Save them as text, with np.array(names, dtype=str).",
@@ -52,10 +51,8 @@ class Features(NamedTuple):
 
     def without_labels(self, rows: pd.DataFrame) -> "Features":
         """Less the columns that hold the labels of these rows, whatever they are called."""
-        files = self.files()
-        place_of = {file.path: place for place, file in enumerate(files)}
-        matched = sources.match(rows["image_name"].tolist(), files)
-        places = np.array([place_of[file.path] if file else -1 for file in matched])
+        matched = _places(rows["image_name"].tolist(), self.files(), warn=False)  # `match` warns later.
+        places = np.array([-1 if place is None else place for place in matched])
         labels = rows["target"].to_numpy()
         usable = (places >= 0) & (labels >= 0) & np.isfinite(self.vectors).all(axis=1)[places]
         found = label_guard.examine(self.vectors[places[usable]], labels[usable])
@@ -77,6 +74,21 @@ class Features(NamedTuple):
         return self._replace(vectors=vectors, columns=[called[n] for n in kept])
 
 
+def match(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile | None]:
+    """The vector of each name among `Features.files`, or None."""
+    return [None if place is None else files[place] for place in _places(names, files, warn=True)]
+
+
+def _places(names: Sequence[str], files: Sequence[ImageFile], warn: bool) -> list[int | None]:
+    return pair_names(
+        names,
+        [str(file.path) for file in files],
+        "--features",
+        same_content=lambda one, other: files[one].read() == files[other].read(),
+        warn=warn,
+    )
+
+
 def read_features(path: Path, name_column: str | None = None) -> Features:
     if not path.is_file():
         raise InputError(f"--features {path} {'is not a file' if path.exists() else 'does not exist'}.")
@@ -90,9 +102,7 @@ def read_features(path: Path, name_column: str | None = None) -> Features:
         )
     if (repeated := pd.Index(map(column_key, columns)).duplicated()).any():
         raise InputError(f"{path} has more than one feature called {listing(np.array(columns)[repeated])}.")
-    keys = pd.Index(map(image_key, names))
-    if keys.has_duplicates:
-        raise InputError(f"{path} has repeated images: {listing(np.array(names)[keys.duplicated()])}.")
+    require_distinct(names, path)
     with np.errstate(over="ignore"):  # What does not fit becomes infinite, and is then refused by name.
         return Features(path, names, np.ascontiguousarray(values, FEATURE_TYPE), columns)
 
@@ -104,11 +114,13 @@ def write_features(path: Path, names: Sequence[str], vectors: np.ndarray) -> Non
         draft.write_bytes(buffer.getbuffer())
 
 
-def checked(file: ImageFile) -> Converted:
+def checked(file: ImageFile, names: Sequence[str] = ()) -> Converted:
     """A vector as it is stored. It has no `source_hash`, since equal vectors need not be duplicates."""
     data = file.read()
-    if not np.isfinite(np.frombuffer(data, FEATURE_TYPE)).all():
-        return Converted(fault="a feature is blank, NaN, infinite or beyond float32")
+    bad = np.flatnonzero(~np.isfinite(np.frombuffer(data, FEATURE_TYPE)))
+    if len(bad):
+        which = listing((names[n] if names else f"features[:, {n}]" for n in bad), 3)
+        return Converted(fault=f"a feature is blank, NaN, text, infinite or beyond float32 ({which})")
     return Converted(data)
 
 
@@ -162,10 +174,10 @@ def _as_texts(array: np.ndarray) -> list[str]:
 
 def _read_cells(path: Path, name_column: str | None) -> pd.DataFrame:
     """`--column image_name` is for the table of labels too, so this file may call that column otherwise."""
-    for candidate in name_column, *_OTHER_NAME_COLUMNS:
-        with suppress(NoHeaderError):
-            return read_named(path, candidate)
-    raise InputError(f"{path} has no column of image names. Call that column image_name.")
+    try:
+        return read_named(path, name_column)
+    except NoHeaderError:
+        raise InputError(f"{path} has no column of image names. Call that column image_name.") from None
 
 
 def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndarray, list[str]]:
@@ -177,10 +189,11 @@ def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndar
     cells = _read_cells(path, name_column)
     vocabulary = Vocabulary()
     columns = {}
-    for name, column in cells.items():
-        if name in _NOT_FEATURES or column.equals(cells["image_name"]):
+    possible = [name for name in cells if column_key(name) not in _NOT_FEATURES]
+    for name, values in read_numbers(cells[possible], path).items():
+        column = cells[name]
+        if column.equals(cells["image_name"]):
             continue
-        values = numbers(column)
         if is_label_column(name, vocabulary) and (values.isna().all() or as_binary(column).notna().all()):
             continue
         if values.notna().any() and label_guard.is_named_as_a_label(name, values.to_numpy()):

@@ -12,32 +12,33 @@ from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import (
     MISSING,
     NoHeaderError,
+    column_key,
+    heading,
     numbers,
     read_delimited,
     read_without_header,
     spreadsheet_plain,
 )
 from tfrecords_tools.label_columns import as_binary
-from tfrecords_tools.names import image_key
+from tfrecords_tools.names import pair_names, require_distinct
 
-Names = Mapping[str, Sequence[str]]  # the columns that may hold each role, in order of precedence
+Names = Mapping[str, Sequence[str]]  # the keys of the columns that may hold each role, in order of precedence
 
 
 class Joined(NamedTuple):
     cells: pd.DataFrame
     origins: dict[str, Path]  # the first file that has each column
-    name_columns: list[str]  # what each table of images calls their names
+    name_columns: list[str]  # the key of each table of images' column of names
 
 
 def by_image(cells: pd.DataFrame, column: str, path: Path) -> pd.DataFrame:
-    """Index a table's cells by `image_key`, and add its `column` of names as `image_name`."""
+    """Index a table's cells by its `column` of names, and add those as `image_name`."""
     names = spreadsheet_plain(cells[column])
     if (names == "").any():
         raise InputError(f"{path} has no image name on line {listing(names.index[names == ''])}.")
-    keys = names.map(image_key)
-    if keys.duplicated().any():
-        raise InputError(f"{path} has repeated images: {listing(names[keys.duplicated()].unique())}.")
-    return cells.assign(image_name=names).set_axis(keys.to_numpy())
+    require_distinct(names.tolist(), path)
+    cells = cells.drop(columns=heading(cells, "image_name") or [])
+    return cells.assign(image_name=names).set_axis(names.to_numpy())
 
 
 def join_tables(paths: Sequence[Path], names: Names, is_label: Callable[[str], bool]) -> Joined:
@@ -47,8 +48,9 @@ def join_tables(paths: Sequence[Path], names: Names, is_label: Callable[[str], b
     origins = dict.fromkeys(joined.columns, first)
     metadata = {name for role, columns in names.items() if role != "image_name" for name in columns}
     for path, other in others:
+        other = _spelt_as(other, joined)
         if "image_name" in other:
-            keys = joined.index
+            keys = _their_names(joined, other, path)
         else:
             keys, other = _by_lesion_or_patient(joined, other, path, names, is_label)
         absent = ~keys.isin(other.index)
@@ -61,11 +63,24 @@ def join_tables(paths: Sequence[Path], names: Names, is_label: Callable[[str], b
             note(f"Left out {counted(spare, 'row')} of {path}, for which {first} has no image.")
         other = other.loc[keys].set_axis(joined.index)
         for name in joined.columns.intersection(other.columns):
-            if name in metadata or is_label(name):
+            if column_key(name) in metadata or is_label(name):
                 joined[name] = _merged(joined, other[name], path)
         joined = joined.join(other.drop(columns=joined.columns, errors="ignore"))
         origins = dict.fromkeys(other.columns, path) | origins
     return Joined(joined, origins, name_columns)
+
+
+def _spelt_as(other: pd.DataFrame, joined: pd.DataFrame) -> pd.DataFrame:
+    """A column that two tables have keeps the heading that it has in the first."""
+    known = {column_key(name): name for name in joined}
+    return other.rename(columns=lambda name: known.get(column_key(name), name))
+
+
+def _their_names(joined: pd.DataFrame, other: pd.DataFrame, path: Path) -> pd.Index:
+    """What `other` calls each image of `joined`, or nothing where it lacks one."""
+    theirs = other["image_name"].tolist()
+    places = pair_names(joined["image_name"].tolist(), theirs, str(path))
+    return pd.Index(["" if place is None else theirs[place] for place in places])
 
 
 def _read_all(paths: Sequence[Path], names: Names) -> tuple[list[tuple[Path, pd.DataFrame]], list[str]]:
@@ -73,18 +88,14 @@ def _read_all(paths: Sequence[Path], names: Names) -> tuple[list[tuple[Path, pd.
     tables = [(path, _read(path, names)) for path in paths]
     of_images, others, name_columns = [], [], []
     for path, cells in tables:
-        if column := _column(cells, names["image_name"]):
+        if column := heading(cells, *names["image_name"]):
             of_images.append((path, by_image(cells, column, path)))
-            name_columns.append(column)
+            name_columns.append(column_key(column))
         else:
             others.append((path, cells))
     if not of_images:
         read_delimited(paths[0], names["image_name"])  # This raises the error that asks for image names.
     return of_images + others, name_columns
-
-
-def _column(cells: pd.DataFrame, candidates: Sequence[str]) -> str:
-    return next((name for name in candidates if name in cells), "")
 
 
 def _read(path: Path, names: Names) -> pd.DataFrame:
@@ -131,7 +142,7 @@ def _by_lesion_or_patient(
 
 def _id_columns(cells: pd.DataFrame, names: Names) -> dict[str, str]:
     """The columns of `patient_id` and `lesion_id`, of those that the table has."""
-    found = {role: _column(cells, names[role]) for role in ("patient_id", "lesion_id")}
+    found = {role: heading(cells, *names[role]) for role in ("patient_id", "lesion_id")}
     return {role: column for role, column in found.items() if column}
 
 

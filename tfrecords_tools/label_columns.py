@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from ciffnet_support.errors import InputError, listing
-from tfrecords_tools.delimited import MISSING, numbers
+from ciffnet_support.terminal import note
+from tfrecords_tools.delimited import MISSING, column_key, heading, headings, numbers
 from tfrecords_tools.diagnoses import BY_CODE, KNOWN, Vocabulary, word_key
 
 # Each is in order of precedence. `target` and `benign_malignant` mean melanoma in some published tables,
@@ -43,7 +44,8 @@ class LabelColumns(NamedTuple):
 
 
 def is_label_column(name: str, vocabulary: Vocabulary) -> bool:
-    return name in (*VERDICTS, *DIAGNOSES) or vocabulary.exactly(name) is not None
+    key = column_key(name)
+    return key in (*VERDICTS, *DIAGNOSES) or vocabulary.exactly(key) is not None
 
 
 def as_binary(cells: pd.Series) -> pd.Series:
@@ -56,41 +58,54 @@ def as_binary(cells: pd.Series) -> pd.Series:
 def find_label_columns(
     table: pd.DataFrame, vocabulary: Vocabulary, target: str | None, diagnosis: str | None
 ) -> LabelColumns:
-    """A chosen `target` is read alone, and a chosen `diagnosis` is the only one of its kind."""
-    if target:
+    """A chosen `target` is the only verdict, and a chosen `diagnosis` the only one of its kind.
+
+    A `target` that is chosen alone is read alone.
+    """
+    if target and not diagnosis:
         if _holds_diagnoses(table[target], vocabulary):
             return LabelColumns({target: _words(table[target], vocabulary)}, {}, {}, "")
         return LabelColumns({}, {target: _binary(table[target])}, {}, "")
 
-    verdicts = _verdict_names(table, diagnosis)
+    verdicts = [target] if target else _verdict_names(table, diagnosis)
     if diagnosis:
         worded = [diagnosis]
     else:
-        worded = [name for name in DIAGNOSES if name in table]
+        worded = headings(table, DIAGNOSES)
         worded += [name for name in verdicts if _holds_diagnoses(table[name], vocabulary)]
-    found = LabelColumns(
-        diagnoses={name: _words(table[name], vocabulary) for name in worded},
-        verdicts={name: _binary(table[name]) for name in verdicts if name not in worded},
-        melanoma_flags={},
-        one_hot="",
-    )
-    if "is_melanoma" in found.verdicts:
-        found.melanoma_flags["is_melanoma"] = found.verdicts.pop("is_melanoma")
+    diagnoses = {name: _words(table[name], vocabulary) for name in worded}
+    flags = [name for name in verdicts if name not in worded and not _numbers_classes(table[name], diagnoses)]
+    found = LabelColumns(diagnoses, {name: _binary(table[name]) for name in flags}, {}, "")
+    if name := heading(found.verdicts, "is_melanoma"):
+        found.melanoma_flags[name] = found.verdicts.pop(name)
     if not diagnosis:
         found = _with_one_hot(found, table.drop(columns=[*verdicts, *worded]), vocabulary)
     if found.is_empty():
-        for name in _LAST_RESORTS:
-            if name in table and any(map(vocabulary.identify, table[name].unique())):
+        for name in headings(table, _LAST_RESORTS):
+            if any(map(vocabulary.identify, table[name].unique())):
                 found.diagnoses[name] = _words(table[name], vocabulary)
     return found
 
 
 def _verdict_names(table: pd.DataFrame, diagnosis: str | None) -> list[str]:
-    names = [name for name in VERDICTS if name in table and name != diagnosis]
-    if any(name in table for name in (*EITHER_VERDICTS, *DIAGNOSES)):
+    names = [name for name in headings(table, VERDICTS) if name != diagnosis]
+    if heading(table, *EITHER_VERDICTS, *DIAGNOSES):
         # Beside a label, a column such as `malignant` may hold a model's scores.
-        return [name for name in names if name not in _NAMED_VERDICTS or _is_flag(table[name])]
+        return [name for name in names if column_key(name) not in _NAMED_VERDICTS or _is_flag(table[name])]
     return names
+
+
+def _numbers_classes(cells: pd.Series, diagnoses: dict[str, pd.Series]) -> bool:
+    """Whether a column has a number for each diagnosis, and so is no verdict. If so, that is noted."""
+    values = numbers(cells)
+    if values.isin([0, 1]).all() or not (values % 1 == 0).all():
+        return False
+    for name, words in diagnoses.items():
+        named = words != ""
+        if named.any() and (values[named].groupby(words[named].str.lower()).nunique() == 1).all():
+            note(f"Column {cells.name} numbers the classes of column {name}, so it is not read as a verdict.")
+            return True
+    return False
 
 
 def _holds_diagnoses(cells: pd.Series, vocabulary: Vocabulary) -> bool:
@@ -131,11 +146,12 @@ def _with_one_hot(found: LabelColumns, table: pd.DataFrame, vocabulary: Vocabula
     """Read the 0/1 columns that are named after diagnoses as one column, whose words are their names."""
     classes = {}
     for name in table:
-        named = vocabulary.exactly(name)
+        named = vocabulary.exactly(column_key(name))
         if named and named.melanoma is not None:
             classes[name] = named
     alone = found.is_empty()
-    names = [name for name in classes if _is_flag(table[name]) or (alone and name in ("mel", "melanoma"))]
+    always = headings(classes, ("mel", "melanoma")) if alone else []
+    names = [name for name in classes if name in always or _is_flag(table[name])]
     names.sort(key=lambda name: KNOWN.index(classes[name]))  # Of two ticks in a row, the graver counts.
     melanomas = [name for name in names if classes[name] == BY_CODE["MEL"]]
     if not melanomas and not (alone and len(names) > 1):
@@ -144,7 +160,7 @@ def _with_one_hot(found: LabelColumns, table: pd.DataFrame, vocabulary: Vocabula
     if melanomas:
         found.melanoma_flags["+".join(melanomas)] = flags[melanomas].max(axis=1)
     words = flags.fillna(0).idxmax(axis=1).where((flags == 1).any(axis=1), "")
-    if set(names) == {"melanoma", "seborrheic_keratosis"}:
+    if set(map(column_key, names)) == {"melanoma", "seborrheic_keratosis"}:
         words = words.mask((flags == 0).all(axis=1), "nevus")  # ISIC 2017 leaves its third class unwritten.
     words, unknown = _with_unknown_classes(words, table.drop(columns=names))
     if names == melanomas and not unknown:

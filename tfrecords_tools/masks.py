@@ -10,10 +10,9 @@ from PIL import Image
 
 from ciffnet_support.errors import InputError
 from tfrecords_tools import pixels, sources, staging
-from tfrecords_tools.names import FORMATS
+from tfrecords_tools.names import MASK_SUFFIXES, without_mask_suffix
 from tfrecords_tools.sources import ImageFile
 
-_SUFFIX = "_segmentation"
 _MOST_GREY = 0.5  # the share of a mask that may be neither dark nor bright, as its soft edge is
 _ASPECT_TOLERANCE = 0.03
 
@@ -22,19 +21,39 @@ def match(
     names: Sequence[str], images: Sequence[ImageFile | None], files: Sequence[ImageFile]
 ) -> list[ImageFile | None]:
     """Each name's mask, or None. Where images and masks share a folder, an image is not its own mask."""
-    stems = [name.rpartition(".")[0] if name.lower().endswith(FORMATS) else name for name in names]
-    suffixed = sources.match([stem + _SUFFIX for stem in stems], files)
     image_identities = {_identity(image) for image in images if image}
-    plain = sources.match(stems, [file for file in files if _identity(file) not in image_identities])
+    others = [file for file in files if _identity(file) not in image_identities]
+    plain = sources.match(names, others, "--masks")
+    named_as_images = set(plain)
+    others = [file for file in others if file not in named_as_images]
+    by_suffix = [_with_suffix(names, others, suffix) for suffix in MASK_SUFFIXES]
     found = [
-        (with_suffix or without_suffix) if image else None
-        for image, with_suffix, without_suffix in zip(images, suffixed, plain, strict=True)
+        (_the_one(name, suffixed) or unsuffixed) if image else None
+        for name, image, unsuffixed, *suffixed in zip(names, images, plain, *by_suffix, strict=True)
     ]
     if not any(found):
         raise InputError(
-            f"None of the {len(files):,} files in --masks is named as {stems[0]} or {stems[0]}{_SUFFIX} is."
+            f"None of the {len(files):,} files in --masks is named after an image, such as {names[0]}. "
+            f"A mask has its image's name, alone or with one of _{', _'.join(MASK_SUFFIXES)}."
         )
     return found
+
+
+def _with_suffix(names: Sequence[str], files: Sequence[ImageFile], suffix: str) -> list[ImageFile | None]:
+    called = {file: name for file in files if (name := without_mask_suffix(str(file.path), suffix))}
+    return sources.match(names, list(called), "--masks", list(called.values()))
+
+
+def _the_one(name: str, candidates: Sequence[ImageFile | None]) -> ImageFile | None:
+    """An image's mask, among those that were found under each suffix."""
+    masks = [file for file in candidates if file]
+    for other in masks[1:]:
+        if not sources.identical(masks[0], other):
+            raise InputError(
+                f"In --masks, the mask of {name} could be {masks[0].path} or {other.path}, which differ. "
+                "Remove one of them."
+            )
+    return masks[0] if masks else None
 
 
 def _identity(file: ImageFile) -> tuple[str, int, int]:

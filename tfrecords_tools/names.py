@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ciffnet_support.errors import InputError, counted
+from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.terminal import note
 
 # Where one image is there in several formats, as in Kaggle's download, the earlier format wins.
@@ -14,10 +14,11 @@ READ_FORMATS = (".jpg", ".jpeg", ".png", ".bmp", ".dcm", ".dicom", ".jfif", ".jp
 # These are found too, so that the user learns why they are of no use.
 UNREAD_FORMATS = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 FORMATS = READ_FORMATS + UNREAD_FORMATS
+MASK_SUFFIXES = ("segmentation", "lesion", "mask", "seg", "gt")
 _SMALL = "_downsampled"
 _EXTENSIONS = re.compile(rf"({'|'.join(map(re.escape, FORMATS))}){{1,3}}$")
 
-SameContent = Callable[[int, int], bool]  # whether the files at two places of a list have the same bytes
+SameContent = Callable[[int, int], bool]  # whether the entries at two places of a list have the same bytes
 
 
 def image_key(name: str) -> str:
@@ -40,6 +41,38 @@ def distinct_keys(names: Iterable[str]) -> list[str]:
     return [key if key.removesuffix(_SMALL) in present else key.removesuffix(_SMALL) for key in keys]
 
 
+def require_distinct(names: Sequence[str], where: object) -> None:
+    """Refuse a list that has an image twice, under any spellings."""
+    spellings = defaultdict(list)
+    for name, key in zip(names, distinct_keys(names), strict=True):
+        spellings[key].append(name)
+    repeated = [" and ".join(dict.fromkeys(same)) for same in spellings.values() if len(same) > 1]
+    if repeated:
+        raise InputError(
+            f"{where} has repeated images: {listing(repeated)}. Keep one row for each. Letter case and "
+            "extensions do not tell images apart."
+        )
+
+
+def twin_hint(missing: Sequence[str], names: Sequence[str]) -> str:
+    """A sentence on the `missing` names that differ from another name only by `_downsampled`, if any do."""
+    absent = set(missing)
+    matched = {image_key(name): name for name in names if name not in absent}
+    twins = [f"{matched[image_key(name)]} and {name}" for name in missing if image_key(name) in matched]
+    if not twins:
+        return ""
+    return (
+        f"The rows {listing(twins)} name one image, since {_SMALL} marks a smaller copy and only one of "
+        "the two is there. Remove one row, or add the other. "
+    )
+
+
+def without_mask_suffix(name: str, suffix: str) -> str | None:
+    """`a.png` for `a_mask.png` or `a-Mask.png`, where `suffix` is `mask`. None for a name that lacks it."""
+    stem, found = re.subn(rf"(?<=[^/])[_\-. ]{suffix}(?=(\.\w+){{1,3}}$)", "", name, flags=re.IGNORECASE)
+    return stem if found else None
+
+
 def endings(key: str) -> list[str]:
     """A key with fewer and fewer of its folders: `a/b/c`, `b/c` and `c`."""
     parts = key.split("/")
@@ -53,7 +86,9 @@ def pair_names(
     *,
     cure: str = "Give both lists the same folders in their names.",
     same_content: SameContent | None = None,
+    are_files: bool = False,
     shown: Sequence[str] | None = None,
+    warn: bool = True,
 ) -> list[int | None]:
     """For each of `names`, the place in `others` of the same image, or None. No place is given twice.
 
@@ -65,10 +100,16 @@ def pair_names(
         others: The names among which they are looked up.
         where: What messages call `others`, such as a flag or a file.
         cure: The sentence that ends the message about an ambiguous name.
-        same_content: Given only if `others` are files. Namesakes with the same content are one image.
+        same_content: If given, namesakes with the same content are one image.
+        are_files: Whether `others` are files, among which spelling and format choose, as in Kaggle's folders.
         shown: What messages call each of `others`, if that is not its name.
+        warn: Whether to warn of names that are paired although their folders differ.
     """
-    return _Pairing(names, others, where, cure, same_content, shown or others).places()
+    pairing = _Pairing(names, others, where, cure, same_content, are_files, shown or others)
+    places = pairing.places()
+    if warn:
+        pairing.warn_of_other_folders(places)
+    return places
 
 
 def _spelling(name: str) -> str:
@@ -80,9 +121,8 @@ def _key_with_suffix(name: str) -> str:
 
 
 class _Rank(NamedTuple):
-    """How well another name fits a name. The lowest rank wins, and the fields count in this order."""
+    """How well a file fits a name. The lowest rank wins, and the fields count in this order."""
 
-    other_folders: bool
     unreadable: bool
     other_path: bool
     other_file_name: bool
@@ -99,6 +139,7 @@ class _Pairing:
         where: str,
         cure: str,
         same_content: SameContent | None,
+        are_files: bool,
         shown: Sequence[str],
     ) -> None:
         self.names = names
@@ -106,6 +147,7 @@ class _Pairing:
         self.where = where
         self.cure = cure
         self.same_content = same_content
+        self.are_files = are_files
         self.shown = shown
         self.keys = distinct_keys(names)
         # Where `names` tell `a_downsampled` from `a`, the others must be told apart in the same way.
@@ -130,9 +172,13 @@ class _Pairing:
         """The one of `places` that fits a name best."""
         if len(places) == 1:
             return places[0]
-        ranks = [self._rank(row, place) for place in places]
-        best = min(ranks)
-        first, *namesakes = (place for place, rank in zip(places, ranks, strict=True) if rank == best)
+        if self.are_files:
+            ranks = [self._rank(row, place) for place in places]
+            best = min(ranks)
+            places = [place for place, rank in zip(places, ranks, strict=True) if rank == best]
+        else:
+            places = [place for place in places if self.other_keys[place] == self.keys[row]] or places
+        first, *namesakes = places
         for other in namesakes:
             if not (self.same_content and self.same_content(first, other)):
                 raise self._two_others(row, first, other)
@@ -144,8 +190,6 @@ class _Pairing:
         stem, dot, extension = other_file_name.rpartition(".")
         extension = dot + extension.lower()
         return _Rank(
-            # A file has no folders only because the flag points at its own, which makes it no likelier.
-            other_folders=self.same_content is None and self.keys[row] != self.other_keys[place],
             unreadable=extension in UNREAD_FORMATS,
             other_path=name != other,
             other_file_name=file_name != other_file_name,
@@ -174,13 +218,14 @@ class _Pairing:
         shared = {}
         for row, key in enumerate(self.keys):
             ending = next((one for one in endings(key) if one in self.others_by_ending), None)
-            if row not in found and ending is not None:
+            if row not in found and ending is not None and ending != key:
                 shared[row] = ending
         # Folders that agree for some images mean something, so others that differ are other images.
         folders_agree = any("/" in self.keys[row] for row in found) or any(
             "/" in ending and self._is_whole_key(ending) for ending in shared.values()
         )
         names_by_ending = _by_ending(self.keys)
+        owners = {place: row for row, place in found.items()}
         paired = {}
         for row, ending in shared.items():
             places = self.others_by_ending[ending]
@@ -193,15 +238,19 @@ class _Pairing:
                 continue
             if len(rivals) > 1:
                 raise self._two_names(rivals[0], rivals[1], places[0])
-            paired[row] = self._best(row, places)
-        self._warn_of_other_folders(paired)
+            paired[row] = place = self._best(row, places)
+            if owners.setdefault(place, row) != row:
+                raise self._two_names(owners[place], row, place)
         return paired
 
     def _is_whole_key(self, ending: str) -> bool:
         return any(self.other_keys[place] == ending for place in self.others_by_ending[ending])
 
-    def _warn_of_other_folders(self, paired: dict[int, int]) -> None:
-        rows = [row for row, place in paired.items() if self.other_keys[place] not in endings(self.keys[row])]
+    def warn_of_other_folders(self, places: Sequence[int | None]) -> None:
+        paired = {row: place for row, place in enumerate(places) if place is not None}
+        rows = [
+            row for row, place in paired.items() if _folders_differ(self.keys[row], self.other_keys[place])
+        ]
         if rows:
             row = min(rows, key=self.names.__getitem__)
             note(
@@ -222,6 +271,10 @@ class _Pairing:
             f"In {self.where}, {self.shown[place]} could be the image {first} or {second}. Give it the "
             "folders that tell which, or remove one of those rows if they are one image."
         )
+
+
+def _folders_differ(key: str, other: str) -> bool:
+    return key != other and key not in endings(other) and other not in endings(key)
 
 
 def _by_ending(keys: Sequence[str]) -> dict[str, list[int]]:

@@ -41,6 +41,7 @@ def prepare(
     columns: Mapping[str, str] | None = None,
     diagnoses: Mapping[str, str] | None = None,
     skip_bad: bool = False,
+    image_type: str | None = None,
 ) -> Records:
     """Write patient-grouped records with fixed folds. The arguments are the flags of `ciffnet prepare`."""
     if (images is None) == (features is None) or out is None:
@@ -50,7 +51,9 @@ def prepare(
     options = Options(positive, folds, seed, skip_bad, _SKIP_HINT)
     _check_values(size, geometry, options)
     guard_outputs(folders={"--out": out}, inputs=[images, features, masks, *as_paths(table)])
-    parsed = read_table(table, positive, columns, diagnoses=diagnoses, drop_marked=True)
+    parsed = read_table(
+        table, positive, columns, diagnoses=diagnoses, drop_marked=True, image_type=image_type
+    )
     _check_name_column(parsed, columns or {})
     if "fold" in parsed.rows:
         # The table alone shows most faults in its folds, so they are found before the slow resizing.

@@ -5,9 +5,7 @@ Names from a table are only ever looked up among the files found here, so none c
 
 import os
 import threading
-import unicodedata
 import zipfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,7 +15,7 @@ from typing import Any, NamedTuple
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import limits
 from tfrecords_tools.example import RECORD_HEAD, RECORD_TAIL, DamagedRecord, find_bytes, payloads
-from tfrecords_tools.names import FORMATS, READ_FORMATS, image_key
+from tfrecords_tools.names import FORMATS, READ_FORMATS, endings, image_key, pair_names
 
 _TFRECORDS = (".tfrec", ".tfrecord", ".tfrecords")
 _HDF5 = (".hdf5", ".h5")
@@ -170,17 +168,31 @@ def _hdf5(store: Path) -> Iterator[list[ImageFile]]:
         yield images
 
 
-def match(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile | None]:
-    """Find the file of each name, or None. A name may carry folders, to tell namesakes apart."""
-    outside = [name for name in names if _points_outside(name)]
-    if outside:
-        raise InputError(f"Image names may not point outside --images: {listing(outside)}.")
-    fitting = defaultdict(list)
-    keys = set(map(image_key, names))
-    for file in files:
-        for key in keys.intersection(_endings(file)):
-            fitting[key].append(file)
-    return [_best(name, fitting[image_key(name)]) for name in names]
+def match(
+    names: Sequence[str],
+    files: Sequence[ImageFile],
+    flag: str = "--images",
+    called: Sequence[str] | None = None,
+) -> list[ImageFile | None]:
+    """Find the file of each name, or None. `called` has the files' names, if those are not their paths."""
+    paths = [str(file.path) for file in files]
+    places = pair_names(
+        names,
+        called or paths,
+        flag,
+        cure=f"Give {flag} only one of them, or put the folder in the table's names.",
+        same_content=lambda one, other: identical(files[one], files[other]),
+        are_files=True,
+        shown=paths,
+    )
+    return [None if place is None else files[place] for place in places]
+
+
+def outside_hint(missing: Sequence[str]) -> str:
+    """A sentence for names that look like paths to other places, or nothing if none does."""
+    if not any(map(_points_outside, missing)):
+        return ""
+    return "Names may not point outside --images: they are only looked up among its files. "
 
 
 def _points_outside(name: str) -> bool:
@@ -190,48 +202,19 @@ def _points_outside(name: str) -> bool:
 
 
 def unnamed(names: Sequence[str], files: Sequence[ImageFile]) -> list[ImageFile]:
-    """The files that no name fits."""
+    """The files that no name fits, whichever of the two has more folders."""
     keys = set(map(image_key, names))
-    return [file for file in files if keys.isdisjoint(_endings(file))]
+    shortened = {ending for key in keys for ending in endings(key)}
+    file_keys = (image_key(str(file.path)) for file in files)
+    return [
+        file
+        for file, key in zip(files, file_keys, strict=True)
+        if key not in shortened and keys.isdisjoint(endings(key))
+    ]
 
 
-def _endings(file: ImageFile) -> list[str]:
-    """The keys that fit a file: `a/b/c`, `b/c` and `c`."""
-    parts = image_key(str(file.path)).split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-def _best(name: str, fits: Sequence[ImageFile]) -> ImageFile | None:
-    if len(fits) < 2:
-        return fits[0] if fits else None
-    ranks = [_preference(name, file) for file in fits]
-    best = min(ranks)
-    first, *namesakes = (file for file, rank in zip(fits, ranks, strict=True) if rank == best)
-    for other in namesakes:
-        if not _identical(first, other):
-            raise InputError(
-                f"The image {name} could be {first.path} or {other.path}, which differ. Point --images at "
-                "one folder, or put the folder in the table's names."
-            )
-    return first
-
-
-def _identical(one: ImageFile, other: ImageFile) -> bool:
+def identical(one: ImageFile, other: ImageFile) -> bool:
     try:
         return one.size == other.size <= limits.IMAGE_BYTES and one.read() == other.read()
     except Exception as error:  # Archives raise all kinds.
         raise InputError(f"{one.path} or {other.path} cannot be read: {error}") from None
-
-
-def _preference(name: str, file: ImageFile) -> tuple[bool, bool, bool, bool, int]:
-    """A rank that is lowest for the readable file that is spelt most like the name, in the best format."""
-    spelled = PurePosixPath(unicodedata.normalize("NFC", name.replace("\\", "/")))
-    path = PurePosixPath(unicodedata.normalize("NFC", str(file.path)))
-    suffix = path.suffix.lower()
-    return (
-        suffix not in READ_FORMATS,
-        spelled != path,
-        spelled.name != path.name,
-        spelled.name != path.stem,
-        FORMATS.index(suffix) if suffix in FORMATS else len(FORMATS),
-    )

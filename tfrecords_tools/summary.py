@@ -18,6 +18,8 @@ def show_summary(records: Records, out: Path) -> None:
     _show_labels(records)
     _show_patients(records.rows)
     _show_files(records.manifest)
+    for remark in records.manifest.remarks:
+        say(remark)
     if not records.labelled:
         say(f"Next: ciffnet predict --run RUN --out submission.csv --records {out}")
         return

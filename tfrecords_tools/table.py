@@ -1,17 +1,26 @@
 """Users' tables, of any ISIC layout, as one frame with our column names."""
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
+from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
-from tfrecords_tools import labels, limits
-from tfrecords_tools.delimited import MISSING, column_key, numbers, read_delimited
+from tfrecords_tools import labels, limits, table_remarks
+from tfrecords_tools.delimited import (
+    MISSING,
+    NoHeaderError,
+    column_key,
+    heading,
+    headings,
+    numbers,
+    read_delimited,
+)
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.joining import Joined, by_image, join_tables, numbered_by_patient
 from tfrecords_tools.label_columns import is_label_column
@@ -29,6 +38,9 @@ ALIASES = {
     ),
     "fold": ("fold",),
 }
+# Files of features or scores may call their names so too. In a table, these are often something else.
+OTHER_NAME_COLUMNS = ("id", "name", "path", "file", "image_path", "file_path", "filepath")
+_DESCRIBED_ROLES = ("age", "sex", "site")
 _LABEL_ROLES = ("target", "diagnosis")
 _UNKNOWN = MISSING | {"-1", "-1.0", "unknown"}
 
@@ -41,6 +53,10 @@ class Table(NamedTuple):
     diagnoses: pd.DataFrame | None = None  # each row's `word` and `code`, if the table has diagnoses
     name_columns: Sequence[str] = ("image_name",)  # what each table calls its images' names
     marked: Sequence[str] = ()  # the images that `drop_marked` left out
+    of_other_types: Sequence[str] = ()  # those that `image_type` left out
+    headings: Mapping[str, str] = {}  # what the tables call age, sex and site, as typed
+    remarks: Sequence[str] = ()  # what a summary should say of the tables
+    image_types: Mapping[str, int] = {}  # the number of rows of each
 
 
 def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
@@ -74,22 +90,26 @@ def read_table(
     *,
     diagnoses: Mapping[str, str] | None = None,
     drop_marked: bool = False,
+    image_type: str | None = None,
 ) -> Table:
     """Read and join tables. The first that names images gives the rows, and the others add columns.
 
     With `positive=None`, labels and folds are not read. `diagnoses` maps the tables' own words to known
     ones. `drop_marked` leaves out the duplicates that Kaggle's common tables mark with `tfrecord` = -1.
+    `image_type` keeps only the rows that have this in the column of that name.
     """
     files = as_paths(paths)
     _check_arguments(files, positive, {"columns": columns, "diagnoses": diagnoses})
     chosen = _chosen_columns(columns or {})
     vocabulary = Vocabulary(diagnoses)
     joined = _join(files, chosen, vocabulary)
-    cells = joined.cells.set_axis(joined.cells["image_name"].to_numpy())
+    cells = joined.cells
+    chosen = {role: heading(cells, column_key(name)) or name for role, name in chosen.items()}
     marked: list[str] = []
     if drop_marked:
         cells, marked = _without_marked(cells)
     try:
+        cells, of_other_types = _of_type(cells, image_type)
         rows = _metadata(cells, chosen)
         if positive:
             found = labels.read_labels(
@@ -103,52 +123,79 @@ def read_table(
             rows["fold"] = _folds(folds)
     except InputError as error:
         raise InputError(f"{listing(files)}: {error}") from None
+    described = {role: _column(cells, role, chosen) for role in _DESCRIBED_ROLES}
+    own_headings = {role: str(column.name) for role, column in described.items() if (column != "").any()}
     return Table(
         rows=_with_patients(rows.reset_index(drop=True)),
         label_source=found.source,
         diagnoses=None if found.diagnoses is None else found.diagnoses.reset_index(drop=True),
         name_columns=joined.name_columns,
         marked=marked,
+        of_other_types=of_other_types,
+        headings=own_headings,
+        remarks=[*found.remarks, *table_remarks.of_rows(rows, own_headings)],
+        image_types=_image_types(cells).value_counts().sort_index().to_dict(),
     )
 
 
 def _candidates(chosen: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """The columns that may hold each role of ALIASES, with the user's choice first."""
+    """The keys of the columns that may hold each role of ALIASES, with the user's choice first."""
     return {
-        role: (chosen[role], *aliases) if role in chosen else aliases for role, aliases in ALIASES.items()
+        role: (column_key(chosen[role]), *aliases) if role in chosen else aliases
+        for role, aliases in ALIASES.items()
     }
 
 
 def _chosen_label_columns(chosen: Mapping[str, str]) -> set[str]:
-    return {chosen[role] for role in _LABEL_ROLES if role in chosen}
+    return {column_key(chosen[role]) for role in _LABEL_ROLES if role in chosen}
 
 
 def _join(files: Sequence[Path], chosen: Mapping[str, str], vocabulary: Vocabulary) -> Joined:
     def is_label(name: str) -> bool:
-        return name in _chosen_label_columns(chosen) or is_label_column(name, vocabulary)
+        return column_key(name) in _chosen_label_columns(chosen) or is_label_column(name, vocabulary)
 
     joined = join_tables(files, _candidates(chosen), is_label)
     present = joined.cells.columns
     for role, name in chosen.items():
-        if name not in present and role != "image_name":
+        if not heading(present, column_key(name)) and role != "image_name":
             raise InputError(f"--column {role}={name}: no such column among {listing(present, 30)}.")
     return joined
 
 
 def _without_marked(cells: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     """The rows that are not marked as duplicates, and the names of those that are."""
-    if "tfrecord" not in cells:
+    if not (name := heading(cells, "tfrecord")):
         return cells, []
-    marked = numbers(cells["tfrecord"]) == -1
+    marked = numbers(cells[name]) == -1
     if marked.all():  # Then -1 cannot mean a duplicate, and would leave no rows.
         return cells, []
     return cells[~marked], cells.index[marked].tolist()
 
 
+def _image_types(cells: pd.DataFrame) -> pd.Series:
+    name = heading(cells, "image_type")
+    return cells[name].replace("", "(none)") if name else pd.Series(dtype=str)
+
+
+def _of_type(cells: pd.DataFrame, image_type: str | None) -> tuple[pd.DataFrame, list[str]]:
+    """The rows of one type of image, and the names of the others."""
+    if image_type is None:
+        return cells, []
+    types = _image_types(cells)
+    kept = types.str.lower() == image_type.strip().lower()
+    if not kept.any():
+        found = f"the types are {listing(map(repr, sorted(types.unique())))}"
+        raise InputError(
+            f"--image-type {image_type}: {found if len(types) else 'there is no column image_type'}."
+        )
+    note(f"Left out {counted((~kept).sum(), 'row')} whose type is not {image_type}.")
+    return cells[kept], cells.index[~kept].tolist()
+
+
 def _without_metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
     """The columns that may hold labels."""
     metadata = set().union(*_candidates(chosen).values()) - _chosen_label_columns(chosen)
-    return cells.drop(columns=list(metadata), errors="ignore")
+    return cells.drop(columns=headings(cells, metadata))
 
 
 def _check_arguments(files: Sequence[Path], positive: object, mappings: Mapping[str, object]) -> None:
@@ -173,24 +220,28 @@ def _chosen_columns(columns: Mapping[str, str]) -> dict[str, str]:
     for alias, name in columns.items():
         if not (role := roles.get(column_key(alias))):
             raise InputError(f"--column: {alias!r} is not one of {listing([*ALIASES, *_LABEL_ROLES])}.")
-        if chosen.setdefault(role, column_key(name)) != column_key(name):
+        if column_key(chosen.setdefault(role, name)) != column_key(name):
             raise InputError(f"--column gives {role} both {chosen[role]} and {name}. Keep one.")
-    if all(role in chosen for role in _LABEL_ROLES):
-        raise InputError("--column target=NAME decides alone. Give either it or --column diagnosis=NAME.")
+    for (role, name), (other_role, other) in combinations(chosen.items(), 2):
+        # An image's name may well stand for its patient or its lesion, but a label stands for nothing else.
+        if column_key(name) == column_key(other) and {role, other_role} & set(_LABEL_ROLES):
+            raise InputError(f"--column gives {name} as both {role} and {other_role}. Keep one.")
     return chosen
 
 
 def _column(cells: pd.DataFrame, role: str, chosen: Mapping[str, str]) -> pd.Series:
     """A role's first column that has any values, with blanks for the unknown ones."""
-    names = [chosen[role]] if role in chosen else [alias for alias in ALIASES[role] if alias in cells]
+    names = [chosen[role]] if role in chosen else headings(cells, ALIASES[role])
     columns = {name: cells[name].mask(cells[name].str.lower().isin(_UNKNOWN), "") for name in names}
     filled = [name for name, column in columns.items() if (column != "").any()]
     if not filled:
         return pd.Series("", index=cells.index, name=role)
     column = columns[filled[0]]
-    if filled[0] in _SITE_LEVELS:  # The archive spreads a site over levels, any of which may be blank.
+    if (
+        column_key(filled[0]) in _SITE_LEVELS
+    ):  # The archive spreads a site over levels, any of which may be blank.
         for name in filled:
-            if name in _SITE_LEVELS:
+            if column_key(name) in _SITE_LEVELS:
                 column = column.mask(column == "", columns[name])
     return column
 
@@ -232,11 +283,16 @@ def _with_patients(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def read_named(path: Path, name_column: str | None = None) -> pd.DataFrame:
-    """One table's cells, indexed by `image_key`, with its column of names called `image_name`."""
-    chosen = {"image_name": column_key(name_column)} if name_column else {}
-    candidates = _candidates(chosen)["image_name"]
-    cells = read_delimited(path, candidates)
-    return by_image(cells, next(name for name in candidates if name in cells), path)
+    """A file of features or scores, indexed by its column of names, which becomes `image_name`."""
+    candidates = _candidates({"image_name": name_column} if name_column else {})["image_name"]
+    try:
+        cells = read_delimited(path, candidates)
+    except NoHeaderError:
+        candidates = (*candidates, *OTHER_NAME_COLUMNS)
+        cells = read_delimited(path, candidates)
+    column = heading(cells, *candidates)
+    named = by_image(cells, column, path)
+    return named if column_key(column) == "image_name" else named.drop(columns=column)
 
 
 def _numeric(cells: pd.Series) -> pd.Series:

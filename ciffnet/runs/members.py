@@ -14,7 +14,7 @@ from ciffnet.runs.folder import Run
 from ciffnet.runs.named_files import Files, NamedFile, named
 from ciffnet_support.errors import InputError, counted, listing
 from tfrecords_tools.labels import Positive
-from tfrecords_tools.names import image_key
+from tfrecords_tools.names import distinct_keys
 
 _DESCRIBING = ["image_name", "label", "patient_id", "count", "sex", "age", "site"]
 
@@ -170,7 +170,7 @@ def _on_shared_images(
 
     `labelled` has the keys of a table's images, which count as left out even if no member scored them.
     """
-    keyed = [frame.set_index(frame["image_name"].map(image_key).to_numpy()) for frame in frames]
+    keyed = [frame.set_index(pd.Index(distinct_keys(frame["image_name"]))) for frame in frames]
     keys = [frame.index for frame in keyed]
     shared = reduce(pd.Index.intersection, keys)
     every = reduce(pd.Index.union, keys, shared if labelled is None else labelled)

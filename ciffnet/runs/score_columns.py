@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ciffnet_support.errors import InputError, listing
-from tfrecords_tools.delimited import MISSING, column_key, numbers
+from tfrecords_tools.delimited import MISSING, column_key, heading, numbers
+from tfrecords_tools.label_advice import column_flag
 from tfrecords_tools.labels import Positive
 
 _SCORE_NAMES = ("prediction", "probability", "score", "pred", "target")
@@ -37,11 +38,13 @@ def choose(
     copies = [name for name in cells if _repeats_labels(name, values[name], labels)]
     if asked is None:
         return [_recognise(path, cells, values, copies, positive)]
-    whole = column_key(asked)
-    names = [whole] if whole in cells else [column_key(name) for name in asked.split("+")]
-    if not set(names) <= set(cells):
+    parts = [asked] if heading(cells, column_key(asked)) else asked.split("+")
+    names = [heading(cells, column_key(part)) for part in parts]
+    if not all(names):
         raise InputError(f"--column score={asked}: {path} has no such column among {listing(cells, 30)}.")
-    if _repeats_labels(whole, np.sum([values[name] for name in names], axis=0), labels):
+    if len(set(names)) < len(names):
+        raise InputError(f"--column score={asked} names a column twice. Name each once.")
+    if _repeats_labels(asked, np.sum([values[name] for name in names], axis=0), labels):
         raise InputError(f"--column score={asked}: {path} has the labels there. Name a column of scores.")
     return names
 
@@ -60,14 +63,14 @@ def _recognise(
     of_class = _named_after_class(graded, positive)
     if not graded:
         found = _columns_of_calls(others)
-    elif named := of_class + [name for name in graded if name in _SCORE_NAMES]:
+    elif named := of_class + [name for name in graded if column_key(name) in _SCORE_NAMES]:
         all_equal = all(np.array_equal(values[name], values[named[0]]) for name in named)
         found = named[:1] if all_equal else named
     elif len(graded) == 1 and (len(others) == 1 or not _is_whole(values[graded[0]])):
         found = graded  # Beside other columns, whole numbers may as well be row numbers or codes.
     else:
         found = []
-    if len(found) == 1 and not _OTHER_CLASS.search(found[0]):
+    if len(found) == 1 and not _OTHER_CLASS.search(column_key(found[0])):
         if not of_class:
             _require_rising_with_calls(path, cells[others], found[0])
         return found[0]
@@ -94,10 +97,10 @@ def _named_after_class(names: list[str], positive: Positive) -> list[str]:
 
 def _columns_of_calls(names: list[str]) -> list[str]:
     """Those that may hold yes-or-no calls, which serve as scores where the file has nothing finer."""
-    if named := [name for name in names if name in _SCORE_NAMES and name != "target"]:
+    if named := [name for name in names if column_key(name) in set(_SCORE_NAMES) - {"target"}]:
         return named
     # Beside other columns `target` may be a label, but alone it is a submission's score.
-    if len(names) == 1 and (names[0] == "target" or not _is_label_name(names[0])):
+    if len(names) == 1 and (column_key(names[0]) == "target" or not _is_label_name(names[0])):
         return names
     return []
 
@@ -121,7 +124,7 @@ def _require_rising_with_calls(path: Path, cells: pd.DataFrame, chosen: str) -> 
     """Beside a predicted class, a probability may be that of whichever class was predicted."""
     scores = numbers(cells[chosen]).to_numpy()
     for name in cells:
-        if name == chosen or not _CALL_NAME.search(name):
+        if name == chosen or not _is_call_name(name):
             continue
         calls = _yes_or_no(cells[name])
         if not _holds_classes(name, calls.to_numpy()):
@@ -129,7 +132,8 @@ def _require_rising_with_calls(path: Path, cells: pd.DataFrame, chosen: str) -> 
         if _agreement((calls == 1).to_numpy(), scores) < _LEAST_AGREEMENT:
             raise InputError(
                 f"Column {chosen} of {path} is not higher where {name} says positive, so it may be the "
-                f"confidence in either class. If it is the positive's score, say --column score={chosen}."
+                f"confidence in either class. If it is the positive's score, say "
+                f"{column_flag('score', chosen)}."
             )
 
 
@@ -148,11 +152,15 @@ def _yes_or_no(cells: pd.Series) -> pd.Series:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", name)
+    return re.findall(r"[a-z0-9]+", name.lower())
 
 
 def _is_label_name(name: str) -> bool:
-    return bool(_LABEL_NAME.search(name)) and not _CALL_NAME.search(name)
+    return bool(_LABEL_NAME.search(column_key(name))) and not _is_call_name(name)
+
+
+def _is_call_name(name: str) -> bool:
+    return bool(_CALL_NAME.search(column_key(name)))
 
 
 def _is_whole(values: np.ndarray) -> bool:
@@ -161,7 +169,7 @@ def _is_whole(values: np.ndarray) -> bool:
 
 def _holds_classes(name: str, values: np.ndarray) -> bool:
     """Whether these are codes of true or predicted classes, as opposed to a scale."""
-    most = _MOST_CLASSES if _LABEL_NAME.search(name) or _CALL_NAME.search(name) else 2
+    most = _MOST_CLASSES if _is_label_name(name) or _is_call_name(name) else 2
     return _is_whole(values) and len(np.unique(values[np.isfinite(values)])) <= most
 
 

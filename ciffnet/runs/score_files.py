@@ -16,10 +16,13 @@ import pandas as pd
 from ciffnet.runs import score_columns
 from ciffnet.runs.folder import Run
 from ciffnet_support.errors import InputError, listing
+from ciffnet_support.terminal import note
 from tfrecords_tools import limits
-from tfrecords_tools.delimited import column_key, numbers, spreadsheet_plain
+from tfrecords_tools.delimited import NoHeaderError, column_key, heading, headings, numbers
+from tfrecords_tools.joining import by_image
 from tfrecords_tools.labels import Positive
-from tfrecords_tools.names import image_key
+from tfrecords_tools.names import distinct_keys, pair_names, stem_key, twin_hint
+from tfrecords_tools.numerals import read_numbers
 from tfrecords_tools.table import ALIASES, read_named, read_table
 
 # Columns under these names describe an image, so they cannot hold its score.
@@ -35,7 +38,7 @@ class ScoreFile(NamedTuple):
 
 class Labels(NamedTuple):
     rows: pd.DataFrame
-    keys: pd.Index  # each row's `image_key`
+    keys: pd.Index  # the rows' `distinct_keys`
     positive: Positive
     columns: dict[str, str]  # by role, which may also be a file's `score`
 
@@ -56,9 +59,12 @@ def read_labels(
     of_table = {role: name for role, name in named.items() if role != "score"}
     table = read_table(tables, positive, of_table, diagnoses=diagnoses)
     if not table.label_source:
-        raise InputError(f"{tables[0]} has no labels. Name their column with --column target=NAME.")
+        cure = " ".join(["Name their column with --column target=NAME.", *table.remarks])
+        raise InputError(f"{listing(tables)} has no labels. {cure}")
+    for remark in table.remarks:
+        note(remark)
     rows = with_lesion_counts(table.rows.rename(columns={"target": "label"}))
-    return Labels(rows, pd.Index(rows["image_name"].map(image_key)), positive, named)
+    return Labels(rows, pd.Index(distinct_keys(rows["image_name"])), positive, named)
 
 
 def from_file(
@@ -73,53 +79,67 @@ def from_file(
     return beside_labels(path, read_labels(tables, positive, columns, diagnoses), allow_missing)
 
 
-def read_submission(path: Path, positive: Positive) -> pd.Series:
-    """A file of test scores, by image name."""
-    cells = read_named(path)
-    cells = cells.set_axis(cells["image_name"].to_numpy()).drop(columns=list(_DESCRIBING), errors="ignore")
+def read_submission(path: Path, positive: Positive, columns: Mapping[str, str] | None = None) -> pd.Series:
+    """A file of test scores, by image name. `columns` are those that were named for its member's file."""
+    named = {column_key(role): name for role, name in (columns or {}).items()}
+    cells = read_named(path, _name_column(named))
     unknown_labels = np.full(len(cells), -1)
-    [column] = score_columns.choose(path, cells, unknown_labels, positive, None)
-    return pd.Series(_finite(cells[column], path), cells.index)
+    asked = named.get("score")
+    candidates = cells.drop(columns=headings(cells, _DESCRIBING))
+    # A submission in Kaggle's form calls its only column `target`, whatever its member's file calls it.
+    if list(map(column_key, candidates)) == ["target"]:
+        asked = None
+    used = score_columns.choose(path, cells if asked else candidates, unknown_labels, positive, asked)
+    return pd.Series(_sum_of(cells, used, path), cells.index)
 
 
 def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
     """Read a file of scores, and join it to a table that has been read."""
-    cells = _read_cells(path, table)
-    scored = table.keys.isin(cells.index)
+    names = table.rows["image_name"].tolist()
+    cells = _without_header(path, set(map(stem_key, names)))
+    if cells is None:
+        cells = _with_header(path, _name_column(table.columns))
+    places = _places_in_file(names, cells["image_name"].tolist(), path)
+    scored = places >= 0
     missing = table.rows[~scored]
     if len(missing) and not allow_missing:
         raise InputError(
             f"{path} has no row for {len(missing):,} of the table's {len(table.rows):,} images: "
-            f"{listing(missing['image_name'])}. To leave them out, add --allow-missing."
+            f"{listing(missing['image_name'])}. {twin_hint(missing['image_name'].tolist(), names)}"
+            "To leave them out, add --allow-missing."
         )
     rows = table.rows[scored].copy()
-    cells = cells.loc[table.keys[scored]].set_axis(rows["image_name"].to_numpy())
+    cells = cells.iloc[places[scored]]
     labels = rows["label"].to_numpy()
 
     asked = table.columns.get("score")
     candidates = cells if asked else _without_descriptions(cells, labels, table.columns)
     used = score_columns.choose(path, candidates, labels, table.positive, asked)
-    rows["score"] = np.sum([_finite(cells[name], path) for name in used], axis=0)
+    rows["score"] = _sum_of(cells, used, path)
     score_columns.require_same_labels(path, cells.drop(columns=used), labels, rows["score"].to_numpy())
     # The file's own folds come before the table's, since they tell which model gave each score.
-    if "fold" in cells and ("fold" not in rows or numbers(cells["fold"]).notna().all()):
-        rows["fold"] = _finite(cells["fold"], path).astype(int)
+    fold = heading(cells, column_key(table.columns.get("fold", "fold")), "fold")
+    if fold and ("fold" not in rows or numbers(cells[fold]).notna().all()):
+        rows["fold"] = _folds(cells[fold], path)
     rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
     return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()))
 
 
-def _read_cells(path: Path, table: Labels) -> pd.DataFrame:
-    """The file's cells as text, by `image_key`. Each of its images must be in the table."""
-    cells = _without_header(path, set(table.keys))
-    if cells is None:
-        cells = _with_header(path, column_key(table.columns.get("image_name", "")))
-    extra = cells["image_name"][~cells.index.isin(table.keys)]
-    if len(extra):
+def _name_column(named: Mapping[str, str]) -> str | None:
+    """The column that the user named for the images, under any alias of that role."""
+    return next((named[role] for role in ALIASES["image_name"] if role in named), None)
+
+
+def _places_in_file(names: Sequence[str], scored: Sequence[str], path: Path) -> np.ndarray:
+    """The file's row for each of the table's `names`, or -1. Each of its images must be in the table."""
+    places = pair_names(names, scored, str(path))
+    taken = set(places)
+    if extra := [name for place, name in enumerate(scored) if place not in taken]:
         raise InputError(
             f"{path} has extra rows, which the table lacks: {listing(extra)}. Remove them, or give the "
             "--table that has their labels."
         )
-    return cells
+    return np.array([-1 if place is None else place for place in places])
 
 
 def _without_descriptions(cells: pd.DataFrame, labels: np.ndarray, named: Mapping[str, str]) -> pd.DataFrame:
@@ -129,21 +149,19 @@ def _without_descriptions(cells: pd.DataFrame, labels: np.ndarray, named: Mappin
     }
     # A file that describes its images is a table, so a `target` of 0 and 1 holds labels and not a model's
     # calls. One that equals our labels stays, since `score_columns.choose` knows it and can say so.
-    is_table = any(name in cells for name in ("sex", "diagnosis", *ALIASES["age"]))
-    if is_table and "target" in cells:
-        stated = numbers(cells["target"])
+    is_table = heading(cells, "sex", "diagnosis", *ALIASES["age"])
+    if is_table and (target := heading(cells, "target")):
+        stated = numbers(cells[target])
         if stated.isin([0, 1]).all() and (stated != labels).any():
             describing.add("target")
-    return cells.drop(columns=list(describing), errors="ignore")
+    return cells.drop(columns=headings(cells, describing))
 
 
-def _with_header(path: Path, name_column: str) -> pd.DataFrame:
+def _with_header(path: Path, name_column: str | None) -> pd.DataFrame:
     try:
-        return read_named(path, name_column or None)
-    except InputError as error:
-        if "--column image_name" in str(error):
-            raise InputError(f"{error} With no header, line 1 must name one of the table's images.") from None
-        raise
+        return read_named(path, name_column)
+    except NoHeaderError as error:
+        raise InputError(f"{error} With no header, line 1 must name one of the table's images.") from None
 
 
 def _without_header(path: Path, keys: Collection[str]) -> pd.DataFrame | None:
@@ -156,7 +174,7 @@ def _without_header(path: Path, keys: Collection[str]) -> pd.DataFrame | None:
     except UnicodeDecodeError:
         return None
     for separator in ",;\t| ":
-        names_an_image = [image_key(cell.strip(' \n"')) in keys for cell in first.split(separator)]
+        names_an_image = [stem_key(cell.strip(' \n"')) in keys for cell in first.split(separator)]
         if any(names_an_image):
             return _numbered_columns(path, separator, names_an_image.index(True))
     return None
@@ -170,16 +188,28 @@ def _numbered_columns(path: Path, separator: str, name_place: int) -> pd.DataFra
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not a readable table: {error}. Save it as 'CSV UTF-8'.") from None
     cells = pd.DataFrame([line for line in lines if any(line)]).fillna("")
-    names = spreadsheet_plain(cells.pop(name_place))
+    cells.index += 1
+    names = cells.pop(name_place)
     cells = cells.loc[:, (cells != "").any()].rename(columns=lambda place: f"column_{place + 1}")
-    keys = names.map(image_key)
-    if keys.duplicated().any():
-        raise InputError(f"{path} has repeated images: {listing(names[keys.duplicated()].unique())}.")
-    return cells.assign(image_name=names).set_axis(keys.to_numpy())
+    return by_image(cells.assign(image_name=names), "image_name", path)
+
+
+def _sum_of(cells: pd.DataFrame, columns: Sequence[str], path: Path) -> np.ndarray:
+    """The columns are added in one order, so that the order in which they were named changes no digit."""
+    return np.asarray(np.sum([_finite(cells[name], path) for name in sorted(columns)], axis=0))
+
+
+def _folds(cells: pd.Series, path: Path) -> np.ndarray:
+    folds = _finite(cells, path)
+    if (odd := folds % 1 != 0).any():
+        raise InputError(
+            f"Column {cells.name} of {path} needs a fold number for {listing(cells.index[odd])}."
+        )
+    return folds.astype(int)
 
 
 def _finite(cells: pd.Series, path: Path) -> np.ndarray:
-    values = numbers(cells).to_numpy()
+    values = read_numbers(cells.to_frame(), path)[cells.name].to_numpy()
     bad = cells[~np.isfinite(values)]
     if len(bad):
         found = listing(f"{name} has {cell!r}" for name, cell in bad.items())

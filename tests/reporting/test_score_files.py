@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
 from ciffnet.cli.evaluate import evaluate
-from ciffnet.runs.score_files import from_file
+from ciffnet.runs.score_files import from_file, read_submission
 
 CASES = Path(__file__).parent / "cases"
 TABLE = CASES / "labels.csv"
@@ -26,7 +26,7 @@ def read(folder, columns, score=None, positive="melanoma", **saving):
     [
         ("label-beside-score", "oof_mel"),
         ("probability-and-prediction", "probability"),
-        ("per-class", "mel"),
+        ("per-class", "MEL"),
         ("no-header", "column_2"),
     ],
 )
@@ -51,9 +51,9 @@ def test_the_cases_give_the_right_auc_and_name_their_column(name, column, capsys
         ({"target": CALL, "probability": SCORE}, "probability"),
         ({"target": SCORE, "label": LABEL, "masked": 1 - SCORE}, "target"),
         ({"prob_nv": 1 - SCORE, "prob_mel": SCORE, "MEL": LABEL}, "prob_mel"),
-        ({"P(benign)": 1 - SCORE, "P(malignant)": SCORE}, "p(malignant)"),
+        ({"P(benign)": 1 - SCORE, "P(malignant)": SCORE}, "P(malignant)"),
         ({"non_melanoma": 1 - SCORE, "melanoma": SCORE}, "melanoma"),
-        ({"MEL": SCORE, "NV": 1 - SCORE, "pred": SCORE}, "mel"),
+        ({"MEL": SCORE, "NV": 1 - SCORE, "pred": SCORE}, "MEL"),
         ({"pred": SCORE, "mel_thick_mm": 1 - SCORE}, "pred"),
     ],
 )
@@ -155,3 +155,27 @@ def test_a_public_out_of_fold_file(sample_data):
     own = pd.read_csv(path)
     assert result["auc"] == pytest.approx(roc_auc_score(own["target"], own["pred"]))
     assert (result["score_column"], result["left_out"], result["positives"]) == ("pred", 434, 581)
+
+
+def test_a_submission_is_read_by_its_members_columns(tmp_path):
+    submission = pd.DataFrame({"Photo": CLEAN["image_name"], "target": 1 - SCORE, "Mine": SCORE})
+    submission.to_csv(tmp_path / "both.csv", index=False)
+    CLEAN[["image_name"]].assign(target=SCORE).to_csv(tmp_path / "kaggle.csv", index=False)
+    for name in "both", "kaggle":
+        found = read_submission(
+            tmp_path / f"{name}.csv", "melanoma", {"image_name": "photo", "score": "mine"}
+        )
+        assert found.to_dict() == dict(zip(CLEAN["image_name"], SCORE, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("columns", "score", "message"),
+    [
+        ({"MEL": SCORE}, "MEL+mel", "names a column twice"),
+        ({"pred": SCORE, "Fold": 0.5}, None, "Column Fold .* needs a fold number for img00"),
+        ({"My Score": SCORE.mask(SCORE.index == 2)}, None, "Column My Score .* img02 has ''"),
+    ],
+)
+def test_odd_columns_are_refused_as_typed(tmp_path, columns, score, message):
+    with pytest.raises(api.InputError, match=message):
+        read(tmp_path, columns, score)

@@ -31,7 +31,7 @@ LAYOUTS = {
     "ISIC 2018": (["image,MEL,NV,BCC,AKIEC;a,1,0,0,0;b,0,0,0,1;c,0,1,0,0"], "100", "110"),
     "HAM10000": (["image_id,dx;a,mel;b,akiec;c,nv"], "100", "110"),
     "ISIC 2019": (["image,MEL,AK,SCC,UNK;a,1,0,0,0;b,0,1,0,0;c,0,0,1,0"], "100", "101"),
-    "ISIC 2019, outliers": (["image,MEL,NV,UNK,weight;a,1,0,0,1;b,0,0,1,1"], "10", "'unk' .1 row."),
+    "ISIC 2019, outliers": (["image,MEL,NV,UNK,weight;a,1,0,0,1;b,0,0,1,1"], "10", "'UNK' .1 row."),
     "ISIC 2019 on Kaggle": (
         ["image_name,diagnosis,benign_malignant,target;a,MEL,malignant,1;b,BCC,benign,0;c,NV,benign,0"],
         "100",
@@ -48,7 +48,7 @@ LAYOUTS = {
     "MILK10k, labels first": ([MILK_LABELS, MILK_IMAGES, MILK_SUPPLEMENT], "1100", "1110"),
     "Derm7pt": (["diagnosis,derm;melanoma (in situ),A/a.jpg;miscellaneous,A/b.jpg"], "10", "'miscellaneous'"),
     "PH2's sheet": (["Image Name,Common Nevus,Atypical Nevus,Melanoma;a,X,,;b,,X,;c,,,X"], "001", "001"),
-    "an unknown class": (["image,MEL,NV,XYZ;a,1,0,0;b,0,0,1;c,0,1,0"], "100", "'xyz'"),
+    "an unknown class": (["image,MEL,NV,XYZ;a,1,0,0;b,0,0,1;c,0,1,0"], "100", "'XYZ'"),
     "history is no class": (["image,target,family_hx_mm,mel_ulcer,scar;a,0,1,1,1;b,1,0,0,0"], "01", "01"),
     "scores are no labels": (["image,target,melanoma,malignant;a,0,0.6,0.7;b,1,0.2,0.3"], "01", "01"),
     "unknown words follow a verdict": (["image,dx,target;a,Melanom,1;b,Muttermal,0"], "10", "10"),

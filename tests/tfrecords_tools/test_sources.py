@@ -10,6 +10,7 @@ import pytest
 
 from ciffnet_support.errors import InputError
 from tfrecords_tools import command, sources
+from tfrecords_tools import names as naming
 from tfrecords_tools.preparation import prepare, prepare_for_scoring
 from tfrecords_tools.schema import content_hash
 
@@ -44,8 +45,8 @@ def test_identical_namesakes_are_one_image_and_others_are_refused(tmp_path):
 
 
 def test_matching_does_work_in_proportion_to_the_names(monkeypatch):
-    calls, key = [], sources.image_key
-    monkeypatch.setattr(sources, "image_key", lambda name: calls.append(name) or key(name))
+    calls, key = [], naming._spelling
+    monkeypatch.setattr(naming, "_spelling", lambda name: calls.append(name) or key(name))
     names = [f"p{n}/1.jpg" for n in range(500)]
     files = [sources.ImageFile(PurePosixPath("all", name), 0, 0, bytes) for name in names]
     assert sources.match(names, files) == files and len(calls) <= 4 * len(names)

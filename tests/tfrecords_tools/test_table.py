@@ -76,7 +76,7 @@ def test_tables_join_by_name_and_columns_can_be_named(read):
         (["image,target\na,maybe"], "a has 'maybe'"),
         (["image,target\na,2"], "a has '2'"),
         (["image,target\na,1\nb,"], "no label in target: b"),
-        (["image,target\na,1\nA.jpg,0"], "repeated images: A.jpg"),
+        (["image,target\na,1\nA.jpg,0"], "repeated images: a and A.jpg"),
         (["image,target\n,1"], "no image name on line 2"),
         (["image,target\na,1,3"], "line 2: 3 cells"),
         (["image,target,Target\na,1,0"], "more than one column called target"),

@@ -1,0 +1,59 @@
+"""What is odd about a table that can be read all the same."""
+
+import shlex
+from collections.abc import Mapping
+
+import pandas as pd
+
+from ciffnet_support.errors import counted, listing
+
+_OLDEST = 120
+
+
+def of_rows(rows: pd.DataFrame, headings: Mapping[str, str]) -> list[str]:
+    """`rows` are as in a `Table`, but with blanks for unknown patients."""
+    found = [_odd_ages(rows["age"], headings), _respelt_patients(rows["patient_id"]), _divided_lesions(rows)]
+    return [remark for remark in found if remark]
+
+
+def of_image_types(counts: Mapping[str, int]) -> list[str]:
+    if len(counts) < 2:
+        return []
+    types = listing(f"{name} ({count:,})" for name, count in counts.items())
+    dermoscopic = [name for name in counts if name.lower().startswith("dermoscop")]
+    example = dermoscopic[0] if dermoscopic else max(counts, key=counts.__getitem__)
+    return [
+        f"Warning: the images are of {len(counts)} types: {types}. To keep one, prepare them into another "
+        f"--out with a flag such as --image-type {shlex.quote(example)}."
+    ]
+
+
+def _odd_ages(ages: pd.Series, headings: Mapping[str, str]) -> str:
+    odd = ages[(ages < 0) | (ages > _OLDEST)]
+    if odd.empty:
+        return ""
+    return (
+        f"Warning: column {headings['age']} has ages of {odd.min():g} to {odd.max():g} for "
+        f"{counted(len(odd), 'image')}. Ages must be in years, and blank if unknown."
+    )
+
+
+def _respelt_patients(patients: pd.Series) -> str:
+    """One patient under two spellings may lie in two folds."""
+    ids = pd.Series(sorted(patients.unique()), dtype=str)
+    plain = ids.str.lower().str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+    alike = plain.duplicated(keep=False)
+    if not alike.any():
+        return ""
+    pairs = listing(" and ".join(same) for _, same in ids[alike].groupby(plain[alike]))
+    return f"Warning: these are taken for different patients: {pairs}. If they are one, spell them alike."
+
+
+def _divided_lesions(rows: pd.DataFrame) -> str:
+    named = rows[rows["lesion_id"] != ""]
+    labels = named.groupby("lesion_id")["target"].nunique()
+    if not (labels > 1).any():
+        return ""
+    return (
+        f"Warning: these lesions have both positive and negative images: {listing(labels.index[labels > 1])}."
+    )
