@@ -119,7 +119,7 @@ def checked(file: ImageFile, names: Sequence[str] = ()) -> Converted:
     data = file.read()
     bad = np.flatnonzero(~np.isfinite(np.frombuffer(data, FEATURE_TYPE)))
     if len(bad):
-        which = listing((names[n] if names else f"features[:, {n}]" for n in bad), 3)
+        which = listing((names[n] if names else f"features[:, {n}]" for n in bad.tolist()), 3)
         return Converted(fault=f"a feature is blank, NaN, text, infinite or beyond float32 ({which})")
     return Converted(data)
 

@@ -20,7 +20,7 @@ from ciffnet_support.terminal import note
 from tfrecords_tools import limits
 from tfrecords_tools.delimited import NoHeaderError, column_key, heading, headings, numbers
 from tfrecords_tools.joining import by_image
-from tfrecords_tools.labels import Positive
+from tfrecords_tools.labels import UNLABELLED, Positive
 from tfrecords_tools.names import distinct_keys, pair_names, stem_key, twin_hint
 from tfrecords_tools.numerals import read_numbers
 from tfrecords_tools.table import ALIASES, read_named, read_table
@@ -79,18 +79,28 @@ def from_file(
     return beside_labels(path, read_labels(tables, positive, columns, diagnoses), allow_missing)
 
 
-def read_submission(path: Path, positive: Positive, columns: Mapping[str, str] | None = None) -> pd.Series:
-    """A file of test scores, by image name. `columns` are those that were named for its member's file."""
-    named = {column_key(role): name for role, name in (columns or {}).items()}
+def read_submission(path: Path, positive: Positive) -> pd.Series:
+    """A file of test scores, by image name."""
+    return read_test_scores(path, positive, {})[1]
+
+
+def read_test_scores(path: Path, positive: Positive, columns: Mapping[str, str]) -> tuple[str, pd.Series]:
+    """The heading of a file's test scores, and those by image name. `columns` are its member's."""
+    named = {column_key(role): name for role, name in columns.items()}
     cells = read_named(path, _name_column(named))
-    unknown_labels = np.full(len(cells), -1)
+    candidates = cells.drop(columns=headings(cells, _describing(named)))
     asked = named.get("score")
-    candidates = cells.drop(columns=headings(cells, _DESCRIBING))
-    # A submission in Kaggle's form calls its only column `target`, whatever its member's file calls it.
-    if list(map(column_key, candidates)) == ["target"]:
+    if asked and _is_plain_submission(candidates, asked):
         asked = None
+    unknown_labels = np.full(len(cells), UNLABELLED)
     used = score_columns.choose(path, cells if asked else candidates, unknown_labels, positive, asked)
-    return pd.Series(_sum_of(cells, used, path), cells.index)
+    return "+".join(used), pd.Series(_sum_of(cells, used, path), cells.index)
+
+
+def _is_plain_submission(candidates: pd.DataFrame, asked: str) -> bool:
+    """Whether a file has one column of numbers under another name, as Kaggle's `target` is for `pred`."""
+    numeric = [name for name in candidates if numbers(candidates[name]).notna().any()]
+    return len(numeric) == 1 and not heading(candidates, *map(column_key, [asked, *asked.split("+")]))
 
 
 def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
@@ -142,11 +152,15 @@ def _places_in_file(names: Sequence[str], scored: Sequence[str], path: Path) -> 
     return np.array([-1 if place is None else place for place in places])
 
 
+def _describing(named: Mapping[str, str]) -> set[str]:
+    """The keys of the columns that cannot hold a score. `named` has the user's own headings, by role."""
+    own = {column_key(name) for role, name in named.items() if role not in ("target", "score")}
+    return _DESCRIBING | own
+
+
 def _without_descriptions(cells: pd.DataFrame, labels: np.ndarray, named: Mapping[str, str]) -> pd.DataFrame:
-    """The columns that may hold the score. `named` has the user's own names of columns, by role."""
-    describing = _DESCRIBING | {
-        column_key(name) for role, name in named.items() if role not in ("target", "score")
-    }
+    """The columns that may hold the score."""
+    describing = _describing(named)
     # A file that describes its images is a table, so a `target` of 0 and 1 holds labels and not a model's
     # calls. One that equals our labels stays, since `score_columns.choose` knows it and can say so.
     is_table = heading(cells, "sex", "diagnosis", *ALIASES["age"])

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
 from ciffnet.cli.evaluate import evaluate
-from ciffnet.runs.score_files import from_file, read_submission
+from ciffnet.runs.score_files import from_file, read_test_scores
 
 CASES = Path(__file__).parent / "cases"
 TABLE = CASES / "labels.csv"
@@ -162,7 +162,7 @@ def test_a_submission_is_read_by_its_members_columns(tmp_path):
     submission.to_csv(tmp_path / "both.csv", index=False)
     CLEAN[["image_name"]].assign(target=SCORE).to_csv(tmp_path / "kaggle.csv", index=False)
     for name in "both", "kaggle":
-        found = read_submission(
+        _, found = read_test_scores(
             tmp_path / f"{name}.csv", "melanoma", {"image_name": "photo", "score": "mine"}
         )
         assert found.to_dict() == dict(zip(CLEAN["image_name"], SCORE, strict=True))
