@@ -25,7 +25,7 @@ def test_lesion_count_alone_scores_0_721(sample_data, tmp_path):
 
 def test_the_whole_tables_folds_are_even_and_part_no_duplicates(sample_data):
     rows = read_table([sample_data / "isic2020/tables/ISIC_2020_Training_GroundTruth_v2.csv"]).rows.assign(
-        source_hash="", jpeg_hash=""
+        source_hash="", jpeg_hash="", copy_hash=""
     )
     rows["fold"] = assign_folds(rows, 5, 0)
     folds = rows.groupby("fold")

@@ -206,7 +206,7 @@ def numbers(cells: pd.Series) -> pd.Series:
 
     def parse(cell: str) -> float:
         try:
-            return float(cell.replace(",", "."))
+            return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
         except ValueError:
             return float("nan")
 

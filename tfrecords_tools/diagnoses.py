@@ -99,6 +99,7 @@ _RESPELLINGS = {
     r"seborrh?o?eic": "seborrheic",
     r"haem": "hem",
     r"tumour": "tumor",
+    r"^\s*-(?=\d)": "minus ",  # As a code for a class, -1 is not 1.
     r"café": "cafe",
     r"leukaem": "leukem",
     r"['’]s\b|not otherwise specified": "",

@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -22,11 +22,12 @@ from tfrecords_tools.numerals import read_numbers
 from tfrecords_tools.schema import FEATURE_TYPE
 from tfrecords_tools.sources import ImageFile
 from tfrecords_tools.staging import Converted
-from tfrecords_tools.table import ALIASES, read_named
+from tfrecords_tools.table import ALIASES, OTHER_NAME_COLUMNS, read_named
 
 _NOT_FEATURES = {
     *(alias for role, aliases in ALIASES.items() if role != "age" for alias in aliases),
-    *("tfrecord", "index", "unnamed:_0", "label", "kfold", "id"),
+    *("tfrecord", "index", "unnamed:_0", "label", "kfold"),
+    *OTHER_NAME_COLUMNS,
 }
 # The arrays of an `.npz`, each with the advice to give if it has the wrong type.
 _ARRAY_CURES = {
@@ -89,13 +90,16 @@ def _places(names: Sequence[str], files: Sequence[ImageFile], warn: bool) -> lis
     )
 
 
-def read_features(path: Path, name_column: str | None = None) -> Features:
+def read_features(path: Path, name_column: str | None = None, not_features: Collection[str] = ()) -> Features:
+    """`not_features` are the keys of further columns that describe the images, such as their patients."""
     if not path.is_file():
         raise InputError(f"--features {path} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.suffix.lower() == ".npy":
         raise InputError(f"{path} has no image names. Save np.savez(FILE, image_name=..., features=...).")
     is_archive = path.suffix.lower() == ".npz"
-    names, values, columns = _from_archive(path) if is_archive else _from_table(path, name_column)
+    names, values, columns = (
+        _from_archive(path) if is_archive else _from_table(path, name_column, not_features)
+    )
     if not 1 <= values.shape[1] <= limits.FEATURE_DIMENSIONS:
         raise InputError(
             f"{path} has {values.shape[1]} features per image, and needs 1 to {limits.FEATURE_DIMENSIONS}."
@@ -180,7 +184,9 @@ def _read_cells(path: Path, name_column: str | None) -> pd.DataFrame:
         raise InputError(f"{path} has no column of image names. Call that column image_name.") from None
 
 
-def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndarray, list[str]]:
+def _from_table(
+    path: Path, name_column: str | None, not_features: Collection[str]
+) -> tuple[list[str], np.ndarray, list[str]]:
     if path.stat().st_size > limits.FEATURE_TABLE_BYTES:
         raise InputError(
             f"{path} is over the limit of {limits.FEATURE_TABLE_BYTES >> 20} MiB for a table of features. "
@@ -189,7 +195,8 @@ def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndar
     cells = _read_cells(path, name_column)
     vocabulary = Vocabulary()
     columns = {}
-    possible = [name for name in cells if column_key(name) not in _NOT_FEATURES]
+    describing = _NOT_FEATURES.union(not_features)
+    possible = [name for name in cells if column_key(name) not in describing]
     for name, values in read_numbers(cells[possible], path).items():
         column = cells[name]
         if column.equals(cells["image_name"]):
@@ -199,7 +206,7 @@ def _from_table(path: Path, name_column: str | None) -> tuple[list[str], np.ndar
         if values.notna().any() and label_guard.is_named_as_a_label(name, values.to_numpy()):
             continue
         if values.isna().all():
-            raise InputError(f"Column {name} of {path} has no numbers. Remove it.")
+            raise InputError(f"Column {name} of {path} has no plain numbers. Convert or remove it.")
         columns[name] = values.to_numpy()
     unused = [name for name in cells if name not in columns and not cells[name].equals(cells["image_name"])]
     if unused:

@@ -65,6 +65,7 @@ def find_label_columns(
     if target and not diagnosis:
         if _holds_diagnoses(table[target], vocabulary):
             return LabelColumns({target: _words(table[target], vocabulary)}, {}, {}, "")
+        _require_positive_ones(table[target], vocabulary)
         return LabelColumns({}, {target: _binary(table[target])}, {}, "")
 
     verdicts = [target] if target else _verdict_names(table, diagnosis)
@@ -85,6 +86,17 @@ def find_label_columns(
             if any(map(vocabulary.identify, table[name].unique())):
                 found.diagnoses[name] = _words(table[name], vocabulary)
     return found
+
+
+def _require_positive_ones(cells: pd.Series, vocabulary: Vocabulary) -> None:
+    """In a column of ticks such as `is_benign`, a 1 marks a negative."""
+    named = vocabulary.exactly(column_key(str(cells.name)).removeprefix("is_"))
+    says_the_class = cells.str.lower().isin(["benign", "malignant", "melanoma", "mel"]).any()
+    if named and named.melanoma is False and not named.malignant and not says_the_class:
+        raise InputError(
+            f"By its name, column {cells.name} marks negatives, so it would reverse the labels. "
+            "Name a column that marks the positives, or rename this one if it does."
+        )
 
 
 def _verdict_names(table: pd.DataFrame, diagnosis: str | None) -> list[str]:

@@ -13,12 +13,12 @@ import pandas as pd
 from ciffnet_support.errors import InputError
 from tfrecords_tools.delimited import numbers
 
-_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_EITHER_WAY = re.compile(r"[+−-]?[1-9]\d{0,2}[.,]\d{3}")
 _ANY_SEPARATOR = re.compile(r"[,'’\s]|\.\d{3}\.")
-_PLAIN = {mark: re.compile(rf"[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for mark in ".,"}
+_PLAIN = {mark: re.compile(rf"[+−-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for mark in ".,"}
 # For each decimal mark, a number whose thousands are set apart by something else.
 _GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'’\s])\d{{3}}(\1\d{{3}})*([{mark}]\d+)?")
+    mark: re.compile(rf"[+−-]?[1-9]\d{{0,2}}([{other}'’\s])\d{{3}}(\1\d{{3}})*([{mark}]\d+)?")
     for mark, other in (".,", ",.")
 }
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from numbers import Integral
 from pathlib import Path
 from typing import get_args
 
@@ -61,7 +62,7 @@ def prepare(
     elif not parsed.label_source:
         options = options._replace(folds=1)
     if features:
-        return build(parsed, _feature_content(Path(features), parsed), Path(out), options)
+        return build(parsed, _feature_content(Path(features), parsed, columns), Path(out), options)
     with ExitStack() as opened:
         files = opened.enter_context(open_source(Path(images or "")))
         mask_files = opened.enter_context(open_source(Path(masks), "--masks")) if masks else None
@@ -82,7 +83,7 @@ def prepare_for_scoring(
     with ExitStack() as opened:
         content: ImageContent | FeatureContent
         if features:
-            content = _feature_content(Path(features), parsed)
+            content = _feature_content(Path(features), parsed, columns)
         else:
             content = ImageContent(opened.enter_context(open_source(Path(images or ""))), size, geometry)
         if not content.files:
@@ -97,6 +98,9 @@ def prepare_for_scoring(
 
 
 def _check_values(size: int, geometry: Geometry, options: Options) -> None:
+    for flag, value in ("--size", size), ("--folds", options.folds), ("--seed", options.seed):
+        if not isinstance(value, Integral):
+            raise InputError(f"{flag} must be a whole number, not {value!r}.")
     if not limits.SMALLEST_SIZE <= size <= limits.LARGEST_SIZE:
         raise InputError(f"--size must be from {limits.SMALLEST_SIZE} to {limits.LARGEST_SIZE}, not {size}.")
     if options.folds < 1 or options.seed < 0:
@@ -107,8 +111,11 @@ def _check_values(size: int, geometry: Geometry, options: Options) -> None:
         raise InputError("--geometry must be crop or squash, and --positive melanoma or malignant.")
 
 
-def _feature_content(path: Path, table: Table | None) -> FeatureContent:
-    features = read_features(path, table.name_columns[0] if table else None)
+def _feature_content(path: Path, table: Table | None, columns: Mapping[str, str] | None) -> FeatureContent:
+    # Of the columns that have a role in the table, only the age is a measurement.
+    named = (columns or {}).items()
+    describing = {column_key(name) for role, name in named if column_key(role) not in ALIASES["age"]}
+    features = read_features(path, table.name_columns[0] if table else None, describing)
     if table:
         features = features.without_labels(table.rows)
     return FeatureContent(features.files(), features.vectors.shape[1], features.columns)

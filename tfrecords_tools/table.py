@@ -38,8 +38,8 @@ ALIASES = {
     ),
     "fold": ("fold",),
 }
-# Files of features or scores may call their names so too. In a table, these are often something else.
-OTHER_NAME_COLUMNS = ("id", "name", "path", "file", "image_path", "file_path", "filepath")
+# Files of features or scores may call their names so too. The last may be a mere row number.
+OTHER_NAME_COLUMNS = ("image_path", "file_path", "filepath", "path", "file", "name", "id")
 _DESCRIBED_ROLES = ("age", "sex", "site")
 _LABEL_ROLES = ("target", "diagnosis")
 _UNKNOWN = MISSING | {"-1", "-1.0", "unknown"}

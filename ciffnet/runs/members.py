@@ -14,7 +14,7 @@ from ciffnet.runs.folder import Run
 from ciffnet.runs.named_files import Files, NamedFile, named
 from ciffnet_support.errors import InputError, counted, listing
 from tfrecords_tools.labels import Positive
-from tfrecords_tools.names import distinct_keys
+from tfrecords_tools.names import pair_names
 
 _DESCRIBING = ["image_name", "label", "patient_id", "count", "sex", "age", "site"]
 
@@ -88,7 +88,7 @@ def read_members(
     labelled = None
     if files:
         table = score_files.read_labels(tables, positive, columns, diagnoses)
-        labelled = table.keys
+        labelled = pd.Index(table.rows["image_name"])
         read = [score_files.beside_labels(file.path, table, allow_missing) for file in files]
         frames += [one.rows for one in read]
         by_column = pd.Series(names[len(runs) :]).groupby([one.column for one in read])
@@ -168,9 +168,16 @@ def _on_shared_images(
 ) -> tuple[list[pd.DataFrame], int]:
     """The frames on the images that they all have, in one order, and how many images that leaves out.
 
-    `labelled` has the keys of a table's images, which count as left out even if no member scored them.
+    `labelled` has the names of a table's images, which count as left out even if no member scored them.
     """
-    keyed = [frame.set_index(pd.Index(distinct_keys(frame["image_name"]))) for frame in frames]
+    known = [] if labelled is None else labelled.tolist()
+    keyed = []
+    for name, frame in zip(names, frames, strict=True):
+        own = frame["image_name"].tolist()
+        places = pair_names(own, known, f"the images that {name} is compared with")
+        spelt = [image if place is None else known[place] for image, place in zip(own, places, strict=True)]
+        known += [image for image, place in zip(own, places, strict=True) if place is None]
+        keyed.append(frame.set_axis(spelt))
     keys = [frame.index for frame in keyed]
     shared = reduce(pd.Index.intersection, keys)
     every = reduce(pd.Index.union, keys, shared if labelled is None else labelled)

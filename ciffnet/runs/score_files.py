@@ -21,7 +21,7 @@ from tfrecords_tools import limits
 from tfrecords_tools.delimited import NoHeaderError, column_key, heading, headings, numbers
 from tfrecords_tools.joining import by_image
 from tfrecords_tools.labels import UNLABELLED, Positive
-from tfrecords_tools.names import distinct_keys, pair_names, stem_key, twin_hint
+from tfrecords_tools.names import pair_names, stem_key, twin_hint
 from tfrecords_tools.numerals import read_numbers
 from tfrecords_tools.table import ALIASES, read_named, read_table
 
@@ -38,7 +38,6 @@ class ScoreFile(NamedTuple):
 
 class Labels(NamedTuple):
     rows: pd.DataFrame
-    keys: pd.Index  # the rows' `distinct_keys`
     positive: Positive
     columns: dict[str, str]  # by role, which may also be a file's `score`
 
@@ -64,7 +63,7 @@ def read_labels(
     for remark in table.remarks:
         note(remark)
     rows = with_lesion_counts(table.rows.rename(columns={"target": "label"}))
-    return Labels(rows, pd.Index(distinct_keys(rows["image_name"])), positive, named)
+    return Labels(rows, positive, named)
 
 
 def from_file(

@@ -171,3 +171,19 @@ def test_oddities_are_remarked_on(read, text, remark):
 def test_errors_spell_names_as_typed(read, texts, columns, message):
     with pytest.raises(InputError, match=message):
         read(*texts, columns=columns)
+
+
+@pytest.mark.parametrize(("negative", "positive"), [("-1", "1"), ("1", "2")])
+def test_other_codes_can_be_mapped_but_not_by_halves(read, negative, positive):
+    text = f"image,target\na,{positive}\nb,{negative}"
+    with pytest.raises(InputError, match="--diagnosis WORD=KNOWN"):
+        read(text)
+    with pytest.raises(InputError, match=f"--diagnosis {positive}=KNOWN"):
+        read(text, diagnoses={negative: "benign"})
+    assert read(text, diagnoses={negative: "benign", positive: "MEL"}).rows["target"].tolist() == [1, 0]
+
+
+def test_a_column_that_marks_negatives_is_no_target(read):
+    with pytest.raises(InputError, match="Is Benign marks negatives"):
+        read("image,Is Benign\na,0\nb,1", columns={"target": "is_benign"})
+    assert read("image,benign\na,malignant", columns={"target": "benign"}).rows["target"].tolist() == [1]

@@ -114,3 +114,26 @@ def test_namesakes_among_scores_are_refused():
     scores.loc[12] = ["Old/IMG01.jpg", 0.7]
     with pytest.raises(InputError, match="img01 could be Old/IMG01.jpg or data/test/nevus/img01.jpg"):
         api.evaluate(predictions=scores, table=LABELS)
+
+
+def test_row_numbers_and_named_patients_are_no_features(tmp_path):
+    features = pd.read_csv(CASES / "features/id-column.csv").rename(columns={"ID": "Path"})
+    subjects = {"Subject": LABELS.index // 2}
+    records = api.prepare(
+        features=features.assign(ID=LABELS.index, **subjects),
+        table=LABELS.assign(**subjects),
+        out=tmp_path / "out",
+        columns={"patient_id": "subject"},
+    )
+    assert records.manifest.feature_names == ["asymmetry", "border", "colour"]
+
+
+def test_models_are_compared_on_twins_and_on_names_with_folders():
+    table = pd.read_csv(CASES / "tables/small-twin.csv")
+    right = table[["image_name"]].assign(pred=table["target"] + table.index / 100)
+    wrong = right.assign(image_name="Val/" + table["image_name"] + ".PNG", pred=-right["pred"])[::-1]
+    result = api.compare(predictions={"right": right, "wrong": wrong}, table=table)
+    assert result["images"] == 13 and {one["name"]: one["auc"] for one in result["models"]} == {
+        "right": 1,
+        "wrong": 0,
+    }
