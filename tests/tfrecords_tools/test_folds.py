@@ -11,6 +11,7 @@ def random_rows(rng, patients, twins):
     unique = np.arange(len(patient)).astype(str)
     rows = pd.DataFrame(
         {"patient_id": patient.astype(str), "lesion_id": "", "source_hash": unique, "jpeg_hash": unique}
+        | {"copy_hash": ""}
     )
     for column in ("lesion_id", "source_hash", "jpeg_hash"):
         for pair in range(twins):
