@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 from ciffnet.blending import likeness, metadata_checks
 from ciffnet.blending.blends import Blends
 from ciffnet.blending.pairing import Pair, pair
-from ciffnet.blending.submissions import Submission, read_scores, side_by_side
+from ciffnet.blending.submissions import Submission, side_by_side
 from ciffnet.inference.prediction import predict
 from ciffnet.runs.members import Members, read_members
 from ciffnet.runs.named_files import Files, paths_of
-from ciffnet.runs.score_files import with_lesion_counts
+from ciffnet.runs.score_files import read_test_scores, with_lesion_counts
 from ciffnet_support.atomic import write_json, write_text
 from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.outputs import guard_outputs
@@ -22,7 +22,7 @@ from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import column_key, to_csv
 from tfrecords_tools.labels import Positive
-from tfrecords_tools.names import image_key
+from tfrecords_tools.names import pair_names
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import read_table
 
@@ -122,7 +122,7 @@ def _submissions(
     names = list(members.scores)
     of_files = []  # These are read first, since a run takes long to score.
     for member, one in zip(names[len(runs) :], pairs, strict=True):
-        column, scores = read_scores(one.submission.path, members.positive, columns)
+        column, scores = read_test_scores(one.submission.path, members.positive, columns)
         of_files.append(Submission(member, one.source, column, one.by, scores))
     of_runs = []
     for member, run in zip(names, runs, strict=False):
@@ -147,15 +147,14 @@ def _read_test_rows(
 
 def _rows_of(image_names: pd.Index, test: _TestRows) -> pd.DataFrame:
     """The rows of these images, in their order. Lesion counts are from all the rows."""
-    keyed = with_lesion_counts(test.rows).set_axis(test.rows["image_name"].map(image_key).to_numpy())
-    keys = image_names.map(image_key)
-    absent = image_names[~keys.isin(keyed.index)]
+    places = pair_names(image_names.tolist(), test.rows["image_name"].tolist(), test.where)
+    absent = image_names[pd.isna(places)]
     if len(absent):
         raise InputError(
             f"These scored images have no row in {test.where}: {listing(absent)}. Give the --test-table of "
             "the submissions' images."
         )
-    return keyed.loc[keys].reset_index(drop=True)
+    return with_lesion_counts(test.rows).iloc[places].reset_index(drop=True)
 
 
 def _about_unscored(scored: pd.DataFrame, test: _TestRows) -> list[str]:

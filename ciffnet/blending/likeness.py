@@ -21,7 +21,7 @@ _CLEAR_CORRELATION = 0.2
 
 
 def doubts(submissions: Sequence[Submission], scores: pd.DataFrame, members: Members) -> list[str]:
-    """`scores` has the `submissions` side by side, by `image_key`."""
+    """`scores` has the `submissions` side by side."""
     found = list(_about_images(submissions[0], members))
     if len(scores) < _FEWEST_IMAGES:
         return found

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from ciffnet.runs.members import has_no_patient
+from ciffnet.runs.lone_images import has_no_patient
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import label_guard, metadata
 from tfrecords_tools.profile import Profile

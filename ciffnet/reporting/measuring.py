@@ -14,7 +14,7 @@ from ciffnet.evaluation.metrics import auc
 from ciffnet.evaluation.operating_point import calibration_at
 from ciffnet.reporting import notes
 from ciffnet.reporting.external import External, score_external
-from ciffnet.runs import score_files
+from ciffnet.runs import lone_images, score_files
 from ciffnet.runs.control_advice import lack_of_control
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import baseline_predictions, control_predictions, dice_of, models_of
@@ -47,7 +47,7 @@ class Evaluation(NamedTuple):
 
 def of_file(name: str, file: ScoreFile, options: Options) -> Evaluation:
     """Evaluate anyone's scores. Their only control is the lesion count."""
-    rows = file.rows
+    rows = lone_images.numbered(file.rows)
     scores = {"model": rows["score"].to_numpy(), "count_only": -rows["count"].to_numpy()}
     result = {
         "name": name,
@@ -65,7 +65,7 @@ def of_file(name: str, file: ScoreFile, options: Options) -> Evaluation:
 def of_run(run: Run, phase: int | None, test: PathLike | None, options: Options) -> Evaluation:
     """Evaluate a run out of fold, or on `test` records. Without a `phase`, it is the furthest reached."""
     phase = max(run.trained("all", phase).values())
-    rows = score_files.from_run(run, phase)
+    rows = lone_images.numbered(score_files.from_run(run, phase))
     chosen = run.trained("all", phase)
     calibration = calibration_at(run, chosen, options.sensitivity, options.prevalence)
     sensitivity = options.sensitivity or run.config.sensitivity
@@ -82,7 +82,7 @@ def of_run(run: Run, phase: int | None, test: PathLike | None, options: Options)
     else:
         external = score_external(run, chosen, Records(test))
         result |= _about_test(external, rows)
-        rows = external.rows
+        rows = lone_images.numbered(external.rows)
         result |= _ranking(rows, options) | _acting_as_the_run_would(rows, calibration, sensitivity, options)
         no_context = rows["no_context"].to_numpy() if "no_context" in rows else None
         scores = _model_and_controls(rows, no_context) | _with_other_contexts(rows)

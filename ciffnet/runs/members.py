@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ciffnet.runs import score_files
+from ciffnet.runs import lone_images, score_files
 from ciffnet.runs.folder import Run
 from ciffnet.runs.named_files import Files, NamedFile, named
 from ciffnet_support.errors import InputError, counted, listing
@@ -102,12 +102,9 @@ def read_members(
     rows = max(frames, key=_detail)[_DESCRIBING]
     scores = pd.DataFrame({name: frame["score"] for name, frame in by_name.items()})
     folds = pd.DataFrame({name: frame.get("fold", 0) for name, frame in by_name.items()}, rows.index)
-    return _with_lone_images_numbered(Members(rows, scores, folds, notes, positive))
-
-
-def has_no_patient(rows: pd.DataFrame) -> pd.Series:
-    """Marks the images for which the table named no patient, so that each is a patient of its own."""
-    return rows["patient_id"].str.startswith("image:")
+    members = Members(rows, scores, folds, notes, positive)
+    known = pd.concat([scores[members.by_content], folds[members.by_content]], axis=1)
+    return members._replace(rows=lone_images.numbered(rows, known))
 
 
 def _require_different(paths: Sequence[Path]) -> None:
@@ -123,23 +120,6 @@ def _detail(rows: pd.DataFrame) -> tuple[int, int, int]:
     """How well a member describes the images. Runs from different tables may know more or less."""
     known = rows["age"].notna().sum() + (rows[["sex", "site"]].fillna("") != "").to_numpy().sum()
     return -rows["patient_id"].nunique(), int(known), int(rows["count"].sum())
-
-
-def _with_lone_images_numbered(members: Members) -> Members:
-    """Number the patients of images that have none by what is known of them, and not by their names.
-
-    Resamples and parts are drawn in the order of the patients' ids, so renaming images would change them.
-    """
-    rows, names = members.rows, members.by_content
-    known = pd.concat(
-        [members.scores[names], members.folds[names], rows[["label", "age", "sex", "site"]]],
-        axis=1,
-        ignore_index=True,
-    )
-    lone = known[has_no_patient(rows)].sort_values(list(known)).index
-    patients = rows["patient_id"].copy()
-    patients[lone] = [f"image:{number:09}" for number in range(len(lone))]
-    return members._replace(rows=rows.assign(patient_id=patients))
 
 
 def _agreed_positive(runs: Sequence[Run], asked: Positive | None) -> Positive:

@@ -78,11 +78,6 @@ def from_file(
     return beside_labels(path, read_labels(tables, positive, columns, diagnoses), allow_missing)
 
 
-def read_submission(path: Path, positive: Positive) -> pd.Series:
-    """A file of test scores, by image name."""
-    return read_test_scores(path, positive, {})[1]
-
-
 def read_test_scores(path: Path, positive: Positive, columns: Mapping[str, str]) -> tuple[str, pd.Series]:
     """The heading of a file's test scores, and those by image name. `columns` are its member's."""
     named = {column_key(role): name for role, name in columns.items()}

@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 from ciffnet.blending.likeness import doubts
-from ciffnet.blending.submissions import Submission, read_scores, side_by_side
+from ciffnet.blending.submissions import Submission, side_by_side
 from ciffnet.runs.members import read_members
+from ciffnet.runs.score_files import read_test_scores
 
 
 def test_true_pairings_raise_no_doubt_and_most_swaps_do(sample_data):
@@ -16,7 +17,8 @@ def test_true_pairings_raise_no_doubt_and_most_swaps_do(sample_data):
         pytest.skip("The sample data has no public scores")
     members = read_members([], files, [sample_data / "isic2020/tables/train.csv"], None, None, None, True)
     read = [
-        read_scores(file.with_name(file.name.replace("oof", "submission")), "melanoma", {}) for file in files
+        read_test_scores(file.with_name(file.name.replace("oof", "submission")), "melanoma", {})
+        for file in files
     ]
     true = [
         Submission(f.stem, f.name, column, "order", one) for f, (column, one) in zip(files, read, strict=True)

@@ -179,3 +179,16 @@ def test_a_submission_is_read_by_its_members_columns(tmp_path):
 def test_odd_columns_are_refused_as_typed(tmp_path, columns, score, message):
     with pytest.raises(api.InputError, match=message):
         read(tmp_path, columns, score)
+
+
+def test_renaming_images_that_have_no_patients_changes_no_figure():
+    rng = np.random.default_rng(0)
+    labels = (rng.random(120) < 0.3).astype(int)
+    scores = 1 / (1 + np.exp(-rng.normal(labels)))
+
+    def figures(numbers):
+        table = pd.DataFrame({"image_name": [f"lesion{n}" for n in numbers], "target": labels})
+        found = api.evaluate(predictions=table.assign(target=scores), table=table, resamples=100)
+        return [*found["auc_ci"], found["at_sensitivity"]["specificity"], found["risk"]["brier"]]
+
+    assert figures(rng.permutation(120)) == pytest.approx(figures(range(120)), abs=1e-9)

@@ -59,6 +59,12 @@ def test_a_model_whose_batch_size_changed_midway_is_trained_afresh(run):
     assert evaluate("NEW")["verdict"]["answer"] != "untested"
 
 
+def test_a_batch_size_that_was_changed_before_the_control_began_leaves_it_equal(run):
+    api.train(run=run, epochs=(0, 1, 0), accumulate=2, phase=1)
+    api.train(run=run, accumulate=1, controls=True, phase=2)
+    assert evaluate(run)["verdict"]["answer"] != "untested"
+
+
 def test_a_fine_tuned_model_needs_a_control_that_was_fine_tuned_alike(run):
     api.train(run=run, phase=2, controls=True)
     table, vectors = odd_vectors(40, 4, seed=1)
