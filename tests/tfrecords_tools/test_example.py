@@ -16,7 +16,7 @@ def example(images, names):
     made.features.feature["image_name"].bytes_list.value.extend(names)
     made.features.feature["target"].int64_list.value.append(-1)
     made.features.feature["age"].float_list.value.append(45)
-    return made.SerializeToString()
+    return made.SerializeToString(deterministic=True)
 
 
 def write(folder, *payloads):

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data.batches import pairs
+from ciffnet.data.samplers.pairs import Pairs
 from ciffnet.data.diagnoses import allowed_classes
 from ciffnet.layers import Zoom
 from ciffnet.models.architectures import mb_dcnn, rival, taxonomies
@@ -38,7 +38,8 @@ def plain(backbone, images):
 
 def test_half_of_the_pairs_differ_in_class_however_rare_positives_are():
     labels = (np.arange(640) % 64 == 0).astype(int)
-    drawn = pd.concat(map(pd.DataFrame, pairs(np.arange(640), labels, Config(), RNG)))
+    pairs = Pairs(np.arange(640), pd.DataFrame({"target": labels}), Config())
+    drawn = pd.concat(map(pd.DataFrame, pairs.draw(RNG)))
     assert (drawn["label"] != drawn["partner_label"]).mean() == 0.5
     assert set(drawn["primary"]) | set(drawn["partner"]) == set(range(640))
     assert (labels[drawn["partner"]] == drawn["partner_label"]).all()
