@@ -2,6 +2,7 @@ import keras
 from keras import ops
 
 from ciffnet.layers.base import Shape, Tensor, serialisable
+from ciffnet.layers.peak import peak
 from ciffnet.layers.se import SE
 
 
@@ -23,7 +24,7 @@ class CBAM(SE):
 
     def call(self, inputs: Tensor) -> Tensor:
         from_mean = self._channel_logits(ops.mean(inputs, axis=(1, 2)))
-        from_maximum = self._channel_logits(ops.max(inputs, axis=(1, 2)))
+        from_maximum = self._channel_logits(peak(inputs, (1, 2))[:, 0, 0])
         gated = inputs * ops.sigmoid(from_mean + from_maximum)[:, None, None]
-        summary = ops.stack([ops.mean(gated, axis=-1), ops.max(gated, axis=-1)], axis=-1)
+        summary = ops.concatenate([ops.mean(gated, axis=3, keepdims=True), peak(gated, [3])], axis=3)
         return gated * ops.sigmoid(self.spatial(summary))

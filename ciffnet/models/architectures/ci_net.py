@@ -6,6 +6,7 @@ from keras import layers, ops
 from ciffnet.config import Config
 from ciffnet.layers import Gain, Zoom
 from ciffnet.layers.base import Tensor
+from ciffnet.layers.peak import peak
 from ciffnet.models.architectures import rival
 from ciffnet.models.architectures.rival import Rival, Tensors, Through, pooled
 from ciffnet.models.network import mean_probability
@@ -93,11 +94,9 @@ def _convolve(x: Tensor, filters: int, kernel: int, name: str) -> Tensor:
 def _gate(x: Tensor, width: int, axes: tuple[int, ...], name: str) -> Tensor:
     for n, (filters, kernel) in enumerate([(width, 1), (width, 3), (2 * width, 3)]):
         x = _convolve(x, filters, kernel, f"{name}_{n}")
-    mean, peak = (
-        ops.sigmoid(pool(layers.Dense(2 * width, name=f"{name}_{kind}")(x), axis=axes, keepdims=True))
-        for kind, pool in (("mean", ops.mean), ("peak", ops.max))
-    )
-    return mean + peak
+    means = ops.mean(layers.Dense(2 * width, name=f"{name}_mean")(x), axis=axes, keepdims=True)
+    peaks = peak(layers.Dense(2 * width, name=f"{name}_peak")(x), axes)
+    return ops.sigmoid(means) + ops.sigmoid(peaks)
 
 
 def _compare(first: Tensor, second: Tensor, width: int) -> Tensor:

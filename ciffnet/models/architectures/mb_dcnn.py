@@ -10,6 +10,7 @@ from keras import layers, ops
 from ciffnet.config import Config
 from ciffnet.layers import InputScaling
 from ciffnet.layers.base import Tensor
+from ciffnet.layers.peak import peak
 from ciffnet.models.architectures import rival
 from ciffnet.models.architectures.rival import Rival, Tensors, Through, pooled
 from ciffnet.models.loss import ClassWeights
@@ -64,7 +65,7 @@ class MbDcnn(Rival):
         logits = rival.activation_map(self.parts["classifier"], self.guided(images, through))
         predicted_class = ops.sign(ops.mean(logits, axis=(1, 2), keepdims=True))
         towards = ops.relu(logits * predicted_class)
-        activation = towards / (ops.max(towards, axis=(1, 2), keepdims=True) + 1e-6)
+        activation = towards / (peak(towards, (1, 2)) + 1e-6)
         backbone, pyramid, decoder = (self.parts[_ENHANCED + part] for part in _SEGMENTER)
         x = self.parts["merge"](
             [pyramid(through(backbone, images), training=training), activation], training=training

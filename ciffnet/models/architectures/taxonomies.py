@@ -6,6 +6,7 @@ from keras import layers, ops
 
 from ciffnet.config import Config
 from ciffnet.layers.base import Tensor
+from ciffnet.layers.peak import peak
 from ciffnet.models.architectures import rival
 from ciffnet.models.architectures.rival import Rival, Tensors, Through
 from ciffnet.models.loss import ClassWeights
@@ -92,10 +93,10 @@ class Decoder:
     def __init__(self, maps: Tensor, units: int) -> None:
         depth = maps.shape[-1]
         self.maps = layers.Reshape((-1, depth), name="places")(maps)
-        mean, peak = ops.mean(self.maps, axis=1), ops.max(self.maps, axis=1)
+        mean, highest = ops.mean(self.maps, axis=1), peak(self.maps, [1])[:, 0]
         self.start = [layers.Dense(units, "tanh", name=f"first_{name}")(mean) for name in ("output", "cell")]
         squeeze = layers.Dense(max(depth // _REDUCTION, 1), "relu", name="squeeze")
-        self.squeezed = squeeze(mean) + squeeze(peak)
+        self.squeezed = squeeze(mean) + squeeze(highest)
         sizes = {"gate_state": self.squeezed.shape[-1], "gate": depth, "query": depth, "place": 1}
         self.dense = {name: layers.Dense(size, name=name) for name, size in sizes.items()}
         self.embed = layers.Dense(_EMBEDDING, use_bias=False, name="embed")
