@@ -7,7 +7,7 @@ import numpy as np
 
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import pixels, sources
-from tfrecords_tools.delimited import numbers, read_delimited
+from tfrecords_tools.delimited import column_key, numbers, read_delimited
 
 COMMON, DYSPLASTIC, MELANOMA = 0, 1, 2
 _TABLE = "ph2_dataset.txt"
@@ -28,7 +28,7 @@ class PH2(NamedTuple):
 
 def read_ph2(folder: Path) -> PH2:
     table = _find_table(folder)
-    cells = read_delimited(table, ["name"])
+    cells = read_delimited(table, ["name"]).rename(columns=column_key)
     if "clinical_diagnosis" not in cells:
         raise InputError(f"{table} has no column Clinical Diagnosis.")
     cells = cells[cells["name"].str.fullmatch(r"(?i)IMD\d+")]  # A legend follows the rows.

@@ -91,7 +91,7 @@ class Loop:
             weights.restore(self.trained, self.best, self.checkpoint)
         if self.history and not self.chosen_epoch:
             note(
-                f"Warning: {self.label} keeps its starting weights, since no epoch had a lower val_loss than "
+                f"{self.label} keeps its starting weights, since no epoch had a lower val_loss than "
                 f"their {self.start_loss:.4f}. A lower rate or more epochs may do better."
             )
         return self.history

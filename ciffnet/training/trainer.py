@@ -3,6 +3,7 @@
 import copy
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import keras
@@ -37,7 +38,8 @@ class Trainer:
     ) -> None:
         self.run, self.engine, self.callbacks = run, engine, callbacks
         if engine.chief:
-            with engine.building():
+            # In the scope of several workers, building would wait for the others to take part.
+            with engine.building() if engine.workers == 1 else nullcontext():
                 networks.store_backbone(run)
         engine.exchange()
         passes = Passes(engine, run.config)

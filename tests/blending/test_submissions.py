@@ -52,7 +52,7 @@ def test_the_named_column_of_image_names_is_read_in_submissions_too(given, blend
         (lambda scores: scores["b5"] * 0 + 0.5, r"Column score of submission\['b5'\] is 0.5 for every image"),
         (lambda scores: scores["b3"][::-1], "hold the same scores, though b3 and b5 differ"),
         (lambda scores: scores["b5"][1:], "differ in these images: test_0"),
-        (lambda scores: scores["b5"].mask(scores["b5"].index == "test_7"), "finite score .* test_7 has ''"),
+        (lambda scores: scores["b5"].mask(scores["b5"].index == "test_7"), "finite numbers.* test_7 has ''"),
         (lambda scores: pd.concat([scores["b5"], scores["b5"][:1]]), "repeated images: test_0"),
         (lambda scores: scores["b5"][:0], "no rows"),
         (lambda scores: scores["b5"].reset_index(drop=True), "no column of image names"),

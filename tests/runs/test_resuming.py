@@ -95,8 +95,8 @@ def test_a_folder_that_is_no_run_is_left_alone(cohort):
 
 
 def test_a_newer_format_is_refused_by_name(run):
-    (run / "run.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(api.InputError, match="run format version 3"):
+    (run / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(api.InputError, match="run format version 99"):
         api.evaluate(run)
 
 

@@ -77,7 +77,7 @@ def test_callbacks_learn_the_fold_and_phase_and_a_spoilt_phase_keeps_its_start(t
 
     recipe = {"monitor": "fold", "width": 8, "bfus": 1, "fold": 1, "callbacks": for_each}
     api.train(records.path, tmp_path / "run", epochs=(1, 1, 0), **recipe)
-    assert "Warning: Fold 1 phase 2 keeps its starting weights" in capsys.readouterr().err
+    assert "Fold 1 phase 2 keeps its starting weights" in capsys.readouterr().err
     run = api.train(records.path, tmp_path / "run", epochs=(1, 2, 0), **recipe)  # from the checkpoint
     for phase in (1, 2):
         assert pd.read_csv(tmp_path / f"fold1-phase{phase}.csv")[["fold", "phase"]].values.tolist() == [

@@ -44,7 +44,10 @@ def workers(records, run):
 def test_two_workers_agree_score_each_image_once_and_resume(cohort, tmp_path):
     records, path = cohort / "records", tmp_path / "run"
     with workers(records, path) as (chief, other):
-        assert any("phase 2 epoch 2/" in line for line in chief.stderr)
+        said = ""
+        while "phase 2 epoch 2/" not in said:
+            assert (line := chief.stderr.readline()), said
+            said += line
         other.kill()
         log = chief.communicate(timeout=180)[1]
         assert chief.returncode == 1 and "Lost a worker" in log and "Traceback" not in log

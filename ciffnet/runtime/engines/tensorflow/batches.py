@@ -51,4 +51,4 @@ class Replicas:
 
     def _gather(self, result: Placed) -> Any:
         spread = self.run(lambda own: tf.nest.map_structure(tf.identity, own), result)
-        return self.strategy.gather(spread, 0)
+        return tf.nest.map_structure(lambda one: self.strategy.gather(one, 0), spread)
