@@ -77,6 +77,9 @@ class Config(BaseModel):
     pooling: tuple[Statistic, ...] = _structure(
         get_args(Statistic), "every stage", "What is taken at each depth"
     )
+    beside: tuple[str, ...] = _structure(
+        (), "every stage", "More backbones, with their own pretrained weights, pooled at the same `depths`"
+    )
     metadata: bool = _structure(False, "every stage", "Age, sex and site as inputs")
     metadata_dropout: Rate = _setting(0.1, "every stage", "Chance that each of them is unknown in training")
     diagnosis_weight: float = _setting(0.0, "extractor", "Of the loss of a second head, over diagnoses", ge=0)
@@ -232,10 +235,15 @@ def check_backbone(config: Config) -> None:
     """Refuse an image backbone or weights that cannot be found, before any slow work."""
     name, weights = config.backbone, config.weights
     known = (*APPLICATIONS, "tiny")
-    if name not in known and "://" not in name and not Path(name).is_dir():
+    for one in name, *config.beside:
+        if one not in known and "://" not in one and not Path(one).is_dir():
+            raise InputError(
+                f"Unknown backbone {one!r}. Use {listing(known, len(known))}, hf://OWNER/NAME or a "
+                "folder that KerasHub or timm saved."
+            )
+    if config.beside and not config.depths:
         raise InputError(
-            f"Unknown backbone {name!r}. Use {listing(known, len(known))}, hf://OWNER/NAME or a "
-            "KerasHub preset folder."
+            "The setting beside needs depths of 1 or more. To leave it out, give --set beside=[]."
         )
     if weights == "noisy-student" and not (name in known and name.startswith("efficientnet-")):
         raise InputError(f"Noisy-student weights exist for efficientnet-b0 to -b7 only, not for {name}.")
@@ -277,6 +285,6 @@ def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"--set needs KEY=VALUE, such as cff=false, not {pair!r}.")
         is_list = key in Config.model_fields and isinstance(Config.model_fields[key].default, tuple)
-        parts = [part.strip(" '\"") for part in value.strip("[]").split(",")]
+        parts = [part.strip(" '\"") for part in value.strip("[]").split(",")] if value != "[]" else []
         settings[key] = parts if is_list else value.strip("'\"")
     return settings

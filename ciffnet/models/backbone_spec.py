@@ -43,6 +43,7 @@ class BackboneSpec(BaseModel):
     pooling: tuple[str, ...] = ()
     pooled: int = 0
     keeps_map: bool = True
+    beside: list["BackboneSpec"] = []  # more backbones, whose pooled values follow its own
     order: tuple[int, ...] = ()  # in which the neck hands named features on, if not as they come
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 
 from ciffnet.config import FEATURES, Config
 from ciffnet.layers import InputScaling, PatchGrid, Summarise
+from ciffnet.layers.base import Tensor
 from ciffnet.models import applications, timm_models
 from ciffnet.models.applications import REGISTRY
 from ciffnet.models.backbone_spec import TORCH, BackboneSpec
@@ -29,13 +30,29 @@ def fetch_configured(
         raise InputError("The setting pooling needs mean, centre or spread.")
     pooled = {"depths": config.depths, "pooling": config.pooling, "keeps_map": not config.only_averages}
     return fetch_backbone(
-        config.backbone, config.weights, config.size or 384, **(pooled if config.depths else {})
+        config.backbone,
+        config.weights,
+        config.size or 384,
+        config.beside,
+        **(pooled if config.depths else {}),
     )
 
 
-def fetch_backbone(name: str, weights: str, size: int, **pooled: Any) -> tuple[keras.Model, BackboneSpec]:
+def fetch_backbone(
+    name: str, weights: str, size: int, beside: Sequence[str] = (), **pooled: Any
+) -> tuple[keras.Model, BackboneSpec]:
     """Build a backbone with its starting weights, and describe it. `pooled` goes into the spec."""
-    spec = BackboneSpec(name=name, size=size, scaling=TORCH, **pooled)
+    spec, *spec.beside = (
+        BackboneSpec(name=one, size=size, scaling=TORCH, **pooled) for one in (name, *beside)
+    )
+    cores = [_fetch_core(spec, weights)]
+    cores += [_fetch_core(other, "none" if weights == "none" else "imagenet") for other in spec.beside]
+    return _wrap(cores, spec, "backbone"), spec
+
+
+def _fetch_core(spec: BackboneSpec, weights: str) -> keras.Model:
+    """The model that `spec` names, from scaled pixels to its last map. It fills in `spec`."""
+    name, size = spec.name, spec.size
     path = None if weights in ("imagenet", "noisy-student", "none") else weights
     try:
         if name == "tiny":
@@ -60,7 +77,7 @@ def fetch_backbone(name: str, weights: str, size: int, **pooled: Any) -> tuple[k
         raise InputError(
             f"Could not build {name} at {size} px with weights {weights}: {reason}\n{cure}"
         ) from None
-    return _wrap(core, spec, "backbone"), spec
+    return core
 
 
 def rebuild_backbone(spec: BackboneSpec, name: str = "backbone") -> keras.Model:
@@ -68,17 +85,19 @@ def rebuild_backbone(spec: BackboneSpec, name: str = "backbone") -> keras.Model:
     if spec.is_identity:
         vectors = keras.Input(spec.input_shape, name="vectors")
         return keras.Model(vectors, keras.layers.Identity(dtype="float32")(vectors), name=name)
+    return _wrap([_rebuild_core(one) for one in (spec, *spec.beside)], spec, name)
+
+
+def _rebuild_core(spec: BackboneSpec) -> keras.Model:
     if spec.hub_class:
-        core = hub_class(spec)(**spec.hub_config)
-    elif spec.name == "tiny":
-        core = _tiny(spec.size)
-    elif spec.timm_architecture:
-        core = timm_models.build(spec.timm_architecture, spec.size)
-    elif spec.noisy_student:
-        core = applications.from_stem(applications.as_in_keras(spec.name, spec.size), spec.name)
-    else:
-        core = applications.unscaled(spec.name, spec.size)
-    return _wrap(core, spec, name)
+        return hub_class(spec)(**spec.hub_config)
+    if spec.name == "tiny":
+        return _tiny(spec.size)
+    if spec.timm_architecture:
+        return timm_models.build(spec.timm_architecture, spec.size)
+    if spec.noisy_student:
+        return applications.from_stem(applications.as_in_keras(spec.name, spec.size), spec.name)
+    return applications.unscaled(spec.name, spec.size)
 
 
 def freeze_statistics(backbone: keras.Model) -> None:
@@ -91,10 +110,27 @@ def freeze_statistics(backbone: keras.Model) -> None:
                 variable.trainable = True
 
 
-def _wrap(core: keras.Model, spec: BackboneSpec, name: str) -> keras.Model:
-    """Put the scaling before `core` and the pooling after it, and give `spec` the shapes that result."""
+def _wrap(cores: Sequence[keras.Model], spec: BackboneSpec, name: str) -> keras.Model:
+    """Join the core of `spec` and those beside it into one model, and give `spec` the shapes that result."""
     images = keras.Input((spec.size, spec.size, 3), name="images")
-    x = InputScaling(**spec.scaling, name="scaling")(images)
+    maps, parts = _through(cores[0], spec, images, "")
+    if not spec.depths:
+        return keras.Model(images, maps, name=name)
+    for number, (core, other) in enumerate(zip(cores[1:], spec.beside, strict=True), 1):
+        suffix = f"_beside_{number}"
+        core.name += suffix  # Two may be of one architecture.
+        parts += _through(core, other, images, suffix)[1]
+    spec.pooled = sum(part.shape[-1] for part in parts)
+    if spec.keeps_map:
+        parts.append(keras.layers.Flatten(name="flat_map")(maps))
+    return keras.Model(images, keras.layers.Concatenate(name="all_depths")(parts), name=name)
+
+
+def _through(
+    core: keras.Model, spec: BackboneSpec, images: Tensor, suffix: str
+) -> tuple[Tensor, list[Tensor]]:
+    """The last map, and what is pooled at each depth. `suffix` ends the new layers' names."""
+    x = InputScaling(**spec.scaling, name=f"scaling{suffix}")(images)
     side = core.inputs[0].shape[1] or spec.size
     if side != spec.size:
         x = keras.ops.image.resize(x, (side, side))  # to whole patches
@@ -104,17 +140,13 @@ def _wrap(core: keras.Model, spec: BackboneSpec, name: str) -> keras.Model:
         earlier, x = [], core(dict.fromkeys(core.input, x) if isinstance(core.input, dict) else x)
     maps, patches = x, side // (token_stride(spec) or 1)
     if len(getattr(x, "shape", ())) == 3 and token_stride(spec) and x.shape[1] >= patches**2:
-        maps = PatchGrid(patches, name="grid")(x)
+        maps = PatchGrid(patches, name=f"grid{suffix}")(x)
     if len(getattr(maps, "shape", ())) != 4:
         raise InputError(f"{spec.name} gives neither one feature map nor patch tokens.")
     spec.map_shape = tuple(maps.shape[1:])
-    if not spec.depths:
-        return keras.Model(images, maps, name=name)
-    parts = [Summarise(spec.pooling, patches, name=f"depth_{n}")(one) for n, one in enumerate([*earlier, x])]
-    spec.pooled = sum(part.shape[-1] for part in parts)
-    if spec.keeps_map:
-        parts.append(keras.layers.Flatten(name="flat_map")(maps))
-    return keras.Model(images, keras.layers.Concatenate(name="all_depths")(parts), name=name)
+    depths = [*earlier, x] if spec.depths else []
+    pools = (Summarise(spec.pooling, patches, name=f"depth_{n}{suffix}") for n in range(len(depths)))
+    return maps, [pool(one) for pool, one in zip(pools, depths, strict=True)]
 
 
 def _tiny(size: int) -> keras.Model:

@@ -27,14 +27,15 @@ class Cut(NamedTuple):
 
     before: keras.Model
     after: Callable[[list[Tensor]], Tensor]
-    as_grid: Callable[[Tensor], Tensor]
+    as_grids: list[Callable[[Tensor], Tensor]]  # for each of the maps
 
     @classmethod
     def of(cls, backbone: keras.Model) -> "Cut":
         if not (pools := summaries(backbone)):
-            return cls(backbone, lambda maps: maps[0], lambda maps: maps)
+            return cls(backbone, lambda maps: maps[0], [lambda maps: maps])
         pooled = [pool.input for pool in pools]
-        return cls(keras.Model(backbone.input, pooled), keras.Model(pooled, backbone.output), pools[0].as_map)
+        halves = keras.Model(backbone.input, pooled), keras.Model(pooled, backbone.output)
+        return cls(*halves, [pool.as_map for pool in pools])
 
     def maps(self, images: Tensor) -> list[Tensor]:
         return list(keras.tree.flatten(self.before(images, training=False)))
@@ -90,8 +91,9 @@ class Evidence:
         self.network.encode(images, "primary", False, noting)
         shares = []
         for key, gradients in zip(maps, self.engine.gradient(logits, list(maps.values())), strict=True):
-            for tensors in zip(maps[key], blank[key], gradients, strict=True):
-                shares.append(_share(*(ops.cast(self.cuts[key].as_grid(one), "float32") for one in tensors)))
+            as_grids = self.cuts[key].as_grids
+            for as_grid, *tensors in zip(as_grids, maps[key], blank[key], gradients, strict=True):
+                shares.append(_share(*(ops.cast(as_grid(one), "float32") for one in tensors)))
         return sum(shares)
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from PIL import Image
 
 from ciffnet.api import InputError
-from ciffnet.config import APPLICATIONS, Config, check_backbone
+from ciffnet.config import APPLICATIONS, Config, check_backbone, parse_settings
 from ciffnet.models.backbones import REGISTRY, TORCH, BackboneSpec, fetch_backbone, rebuild_backbone
 from ciffnet.models.depths import at_depths
 from ciffnet.runs import weights as weights_by_name
@@ -286,3 +286,22 @@ def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
     assert_alike(model(IMAGES), np.reshape(expected(IMAGES / 255), (2, 4, 4, 8)))
     with pytest.raises(InputError, match="40 px.*--size 16, 32 or another multiple of 16"):
         fetch_backbone(str(tmp_path), "imagenet", 40)
+
+
+def test_backbones_side_by_side_give_what_each_gives_alone(tmp_path):
+    hub = pytest.importorskip("keras_hub")
+    sizes = {"num_layers": 2, "hidden_dim": 8, "num_heads": 2, "intermediate_dim": 8}
+    core = hub.models.ViTBackbone(
+        image_shape=(32, 32, 3), patch_size=(8, 8), mlp_dim=sizes.pop("intermediate_dim"), **sizes
+    )
+    core.save_to_preset(str(tmp_path))
+    pooled = {"depths": 2, "pooling": ("class", "mean"), "keeps_map": False}
+    keras.utils.set_random_seed(0)
+    first = fetch_backbone("tiny", "imagenet", 32, **pooled)[0]
+    second = fetch_backbone(str(tmp_path), "imagenet", 32, **pooled)[0]
+    keras.utils.set_random_seed(0)
+    both = restored(*fetch_backbone("tiny", "imagenet", 32, [str(tmp_path)], **pooled))
+    assert_alike(both(IMAGES), np.hstack([first(IMAGES), second(IMAGES)]))
+    with pytest.raises(InputError, match=r"beside needs depths.*--set beside=\[\]"):
+        check_backbone(Config(beside=("tiny",)))
+    assert Config(beside=("tiny",)).updated(parse_settings(["beside=[]"])) == Config()

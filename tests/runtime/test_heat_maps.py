@@ -28,7 +28,7 @@ def test_under_average_pooling_it_is_the_class_activation_map_less_a_blank_image
     np.testing.assert_allclose(found, expected / expected.max((1, 2), keepdims=True), atol=1e-3)
 
 
-@pytest.mark.parametrize("settings", [{}, {"depths": 2, "metadata": True}])
+@pytest.mark.parametrize("settings", [{}, {"depths": 2, "beside": ["tiny"], "metadata": True}])
 @pytest.mark.parametrize("part", ["backbone", "classifier"])
 def test_it_changes_with_the_weights(cohort, settings, part):
     records, network = (

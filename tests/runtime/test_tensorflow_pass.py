@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from ciffnet.models.backbones import fetch_backbone, rebuild_backbone
 from ciffnet.runtime.backbone_pass import Plan
 from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
 from tests.making import scramble
@@ -98,3 +99,13 @@ def test_a_cpu_never_convolves_a_single_image(count, monkeypatch):
     monkeypatch.setattr(tf.nn, "conv2d", lambda x, *more: batches.append(x.shape[0]) or convolve(x, *more))
     tf.function(TensorFlowPass(backbone(), on_cpu=True).predict, autograph=False)(IMAGES[:count])
     assert min(batches) == 2
+
+
+@pytest.mark.parametrize("plan", [Plan(), Plan(recomputed=99)])
+def test_backbones_side_by_side_get_the_gradients_of_keras(plan):
+    pooled = {"depths": 2, "pooling": ("mean", "spread")}
+    ours, spec = fetch_backbone("tiny", "none", IMAGES.shape[1], ["tiny", "tiny"], **pooled)
+    theirs = rebuild_backbone(spec)
+    theirs.set_weights(ours.get_weights())
+    tuned, expected = TensorFlowPass(ours, on_cpu=True), step(theirs, lambda x: theirs(x, training=True))
+    assert_alike(step(ours, lambda x: tuned.train(x, plan)), expected)

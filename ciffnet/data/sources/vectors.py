@@ -25,6 +25,7 @@ WITHOUT_IMAGES: dict[str, Any] = {
     "mksa": False,
     "comparator": "none",
     "depths": 0,
+    "beside": (),
     "views": 1,
     **dict.fromkeys(AUGMENTATIONS, False),
 }

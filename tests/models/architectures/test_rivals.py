@@ -13,8 +13,8 @@ from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data.samplers.pairs import Pairs
 from ciffnet.data.diagnoses import allowed_classes
+from ciffnet.data.samplers.pairs import Pairs
 from ciffnet.layers import Zoom
 from ciffnet.models.architectures import mb_dcnn, rival, taxonomies
 from ciffnet.models.builders import new_network
