@@ -23,6 +23,8 @@ ARCHITECTURES = {
 }
 # The start of an application's name, and the weights that timm has for all of its sizes.
 _USUAL_TAGS = {"efficientnet-": "ns_jft_in1k", "efficientnetv2-": "in1k", "convnext-": "fb_in22k"}
+# These change only the classifier, the training, or shapes, which are checked. timm saves some by itself.
+_HARMLESS_ARGUMENTS = {"in_chans", "num_classes", "global_pool", "drop_rate", "drop_path_rate"}
 _MOMENTUM = 0.9  # timm's. With Keras's 0.99, BatchNorm's statistics lag behind a short fine-tuning.
 
 
@@ -47,10 +49,10 @@ def fetch(spec: BackboneSpec, place: str, pretrained: bool, path: str | None) ->
         _require_known(place.removeprefix(_ON_THE_HUB).partition(".")[0], place)
     config = _config(place)
     _require_known(config["architecture"], place)
-    if config.get("model_args"):
+    if changes := sorted(set(config.get("model_args", ())) - _HARMLESS_ARGUMENTS):
         raise InputError(
             f"{place} changes timm's {config['architecture']} by the model_args "
-            f"{listing(config['model_args'])}, which ciffnet cannot follow."
+            f"{listing(changes)}, which ciffnet cannot follow."
         )
     spec.timm_architecture = config["architecture"]
     spec.scaling = normalising(config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"])

@@ -76,8 +76,10 @@ def test_a_folder_that_does_not_fit_is_never_half_loaded(tmp_path):
     with pytest.raises(InputError, match=faults):
         fetch_backbone(str(folder), "imagenet", SIZE)
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"model_args": {"act_layer": "relu"}}))
-    with pytest.raises(InputError, match="model_args act_layer"):
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_args": {"act_layer": "relu", "num_classes": 2}})
+    )
+    with pytest.raises(InputError, match="model_args act_layer, which"):
         fetch_backbone(str(folder), "imagenet", SIZE)
 
 

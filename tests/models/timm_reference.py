@@ -57,6 +57,8 @@ def save_random(architecture, folder):
         if tensor.ndim == 1:
             is_a_scale = name.endswith(("weight", "running_var"))
             tensor.uniform_(*((0.7, 1.0) if is_a_scale else (-0.1, 0.1)))
+        if name.endswith("bn3.weight") and architecture.endswith("_l"):
+            tensor *= 0.5  # Else its 79 blocks blow rounding errors up, until timm disagrees with itself.
     timm.models.save_for_hf(model, folder, safe_serialization=True)
     np.save(Path(folder, "maps.npy"), maps_of(model))
 
