@@ -1,12 +1,15 @@
 """Finding the inputs that hold the label. A model that is given one has an AUC that means nothing."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.special import ndtr
 from scipy.stats import fisher_exact
 
+from tfrecords_tools import metadata
 from tfrecords_tools.delimited import column_key
 
 _MOST_CLASSES = 50  # A column with more values than this is a measurement.
@@ -57,6 +60,19 @@ def examine(inputs: np.ndarray, labels: np.ndarray) -> Findings:
     recodings |= _one_hot_negatives(few_valued, positive)
     suspects = {number: auc for number, auc in found.suspects.items() if number not in recodings}
     return Findings(sorted(recodings), suspects)
+
+
+def examine_metadata(
+    rows: pd.DataFrame, labels: pd.Series, headings: Mapping[str, str]
+) -> tuple[list[str], list[tuple[str, float]]]:
+    """Of age, sex and site, under their `headings`: those that hold the labels, and suspects with AUCs."""
+    called = [headings.get(name, name) for name in ("age", *metadata.CATEGORIES)]
+    columns = [rows["age"].fillna(-1)]
+    columns += [
+        metadata.category_of(rows[name], name).factorize(sort=True)[0] for name in metadata.CATEGORIES
+    ]
+    found = examine(np.column_stack(columns), labels.to_numpy())
+    return [called[n] for n in found.labels], [(called[n], auc) for n, auc in found.suspects.items()]
 
 
 def is_named_as_a_label(name: str, column: np.ndarray) -> bool:

@@ -17,19 +17,16 @@ def about_training(rows: pd.DataFrame, where: str, headings: Mapping[str, str]) 
     """Warnings about what the blend cannot use or should not. A column that is the label is refused."""
     if not _known(rows):
         return []
-    columns = [rows["age"].fillna(-1)]
-    columns += [metadata.category_of(rows[name], name).factorize(sort=True)[0] for name in ("sex", "site")]
-    called = [headings.get(name, name) for name in _BLANKS]
-    found = label_guard.examine(np.column_stack(columns), rows["label"].to_numpy())
-    if found.labels:
+    leaks, suspects = label_guard.examine_metadata(rows, rows["label"], headings)
+    if leaks:
         raise InputError(
-            f"In {where}, column {listing(called[n] for n in found.labels)} gives the labels away, by its "
+            f"In {where}, column {listing(leaks)} gives the labels away, by its "
             "values or by its blanks. Remove that column, or give --no-metadata."
         )
     return metadata.oddities(rows, where, headings) + [
-        f"in {where}, column {called[n]} alone has an AUC of {auc:.3f}. If it was filled in with knowledge "
+        f"in {where}, column {name} alone has an AUC of {auc:.3f}. If it was filled in with knowledge "
         "of the labels, give --no-metadata."
-        for n, auc in found.suspects.items()
+        for name, auc in suspects
     ]
 
 

@@ -31,9 +31,8 @@ class BackboneSpec(BaseModel):
     name: str
     size: int
     scaling: dict[str, Any]
-    noisy_student: bool = (
-        False  # Up to format version 2, its weights have the `efficientnet` package's names.
-    )
+    # Only up to format version 2, where such weights have the `efficientnet` package's names.
+    noisy_student: bool = False
     timm_architecture: str = ""
     hub_class: str = ""
     hub_config: dict[str, Any] = {}

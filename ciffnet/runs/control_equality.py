@@ -7,7 +7,8 @@ import numpy as np
 
 from ciffnet.config import Config
 from ciffnet.runs import course, folder
-from ciffnet.runs.folder import RecordsNote, Run
+from ciffnet.runs.folder import Run
+from ciffnet.runs.records_note import RecordsNote
 from ciffnet.runs.request import existing
 from ciffnet_support.errors import counted, listing
 

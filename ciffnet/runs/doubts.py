@@ -1,7 +1,5 @@
 """Holding records against what a run was trained on. All that scores or trains on them goes through here."""
 
-import numpy as np
-
 from ciffnet.config import Config
 from ciffnet.runs.folder import Run, profile_of
 from ciffnet.runs.request import Request
@@ -19,12 +17,11 @@ def about_scoring(run: Run, records: Records, where: str, uses_context: bool) ->
 def about_training(request: Request, config: Config, uses_context: bool) -> list[str]:
     """Warnings about a run's records, alone and beside those of its parent, and about its `--extra`."""
     records = request.records
-    where = f"the records {records.path}"
-    found = _against(None, records, where, config, uses_context=False)
-    if request.parent and request.parent.profile:
-        found = _against(request.parent.profile, records, where, config, uses_context)
+    parents = request.parent.profile if request.parent else None
+    found = _against(parents, records, f"the records {records.path}", config, uses_context)
+    own = profile_of(records) if request.extras else None
     for extra in request.extras:  # Its patients are never context.
-        found += _against(profile_of(records), extra, f"--extra {extra.path}", config, uses_context=False)
+        found += _against(own, extra, f"--extra {extra.path}", config, uses_context=False)
     if config.metadata:
         for one in records, *request.extras:
             found += _labels_in_metadata(one)
@@ -47,19 +44,15 @@ def _against(
 
 def _labels_in_metadata(records: Records) -> list[str]:
     """Refuse an age, sex or site that holds the labels, and warn of one that comes close."""
-    fields = ["age", *metadata.CATEGORIES]
-    called = [records.manifest.headings.get(name, name) for name in fields]
-    columns = [records.rows["age"].fillna(-1)]
-    for name in metadata.CATEGORIES:
-        columns.append(metadata.category_of(records.rows[name], name).factorize(sort=True)[0])
-    found = label_guard.examine(np.column_stack(columns), records.rows["target"].to_numpy())
-    if found.labels:
+    rows = records.rows
+    leaks, suspects = label_guard.examine_metadata(rows, rows["target"], records.manifest.headings)
+    if leaks:
         raise InputError(
-            f"In {records.path}, column {listing(called[n] for n in found.labels)} gives the labels away, by "
+            f"In {records.path}, column {listing(leaks)} gives the labels away, by "
             "its values or by its blanks. Prepare the records without it, or give --set metadata=false."
         )
     return [
-        f"Warning: in {records.path}, column {called[n]} alone has an AUC of {auc:.3f}. If it was filled in "
+        f"Warning: in {records.path}, column {name} alone has an AUC of {auc:.3f}. If it was filled in "
         "with knowledge of the labels, give --set metadata=false."
-        for n, auc in found.suspects.items()
+        for name, auc in suspects
     ]

@@ -35,22 +35,15 @@ def named(files: Files) -> list[NamedFile]:
 
 
 def takes_data_by_model(function: Callable[..., Result]) -> Callable[..., Result]:
-    """As `takes_data`, but a dict of scores reaches the function as a dict of files, with its keys."""
+    """As `takes_data`, but the keys of a dict of scores are checked, and become the models' names."""
+    with_files = takes_data(function)
 
     @wraps(function)
     def with_data(*args: Any, **kwargs: Any) -> Result:
-        keys = {
-            argument: _keys(argument, kwargs[argument])
-            for argument in ("predictions", "submission")
-            if isinstance(kwargs.get(argument), Mapping)
-        }
-
-        @wraps(function)
-        def with_files(*args: Any, **kwargs: Any) -> Result:
-            keyed = {name: dict(zip(keys[name], paths_of(kwargs[name]), strict=True)) for name in keys}
-            return function(*args, **kwargs | keyed)
-
-        return takes_data(with_files)(*args, **kwargs)
+        for argument in "predictions", "submission":
+            if isinstance(given := kwargs.get(argument), Mapping):
+                kwargs[argument] = dict(zip(_keys(argument, given), given.values(), strict=True))
+        return with_files(*args, **kwargs)
 
     return with_data
 

@@ -10,7 +10,8 @@ from ciffnet.config import Config, check_backbone
 from ciffnet.data.sources import source_of
 from ciffnet.models import architectures
 from ciffnet.runs import fine_tuning, folder
-from ciffnet.runs.folder import Description, RecordsNote, Run
+from ciffnet.runs.folder import Description, Run
+from ciffnet.runs.records_note import RecordsNote
 from ciffnet.runs.request import Request, existing
 from ciffnet_support.errors import InputError, listing
 

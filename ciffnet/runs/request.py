@@ -8,7 +8,8 @@ from typing import Any
 
 from ciffnet.config import Config
 from ciffnet.runs import folder
-from ciffnet.runs.folder import RecordsNote, Run
+from ciffnet.runs.folder import Run
+from ciffnet.runs.records_note import RecordsNote
 from ciffnet_support.errors import InputError
 from ciffnet_support.paths import PathLike
 from tfrecords_tools.records import Records

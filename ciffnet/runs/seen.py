@@ -5,7 +5,8 @@ from collections.abc import Collection
 import numpy as np
 
 from ciffnet.data import leakage
-from ciffnet.runs.folder import RecordsNote, Run
+from ciffnet.runs.folder import Run
+from ciffnet.runs.records_note import RecordsNote
 from ciffnet_support.errors import InputError
 from tfrecords_tools.records import Records
 

@@ -11,7 +11,8 @@ from ciffnet.data import leakage
 from ciffnet.data.splits import all_rows, make_split
 from ciffnet.data.synthetic import generate
 from ciffnet.inference.submission import remark
-from ciffnet.runs.folder import Description, RecordsNote, Run
+from ciffnet.runs.folder import Description, Run
+from ciffnet.runs.records_note import RecordsNote
 
 
 def prepared(folder, rows, size=32):

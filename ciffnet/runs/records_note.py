@@ -1,0 +1,85 @@
+"""What a run remembers of a record set, and other records held to the same rules."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ciffnet_support.errors import InputError, counted, listing
+from ciffnet_support.terminal import note
+from tfrecords_tools.delimited import column_key
+from tfrecords_tools.labels import Positive
+from tfrecords_tools.pixels import Geometry
+from tfrecords_tools.records import Records
+
+
+class RecordsNote(BaseModel):
+    """What a run knows of a record set, so that it can score and export without it."""
+
+    places: list[str]  # relative to the run, and absolute: either folder may move
+    fingerprint: str
+    size: int
+    geometry: Geometry
+    positive: Positive
+    folds: int
+    images: int | None = None
+    features: int = 0
+    feature_names: list[str] = []  # in the order in which the run takes them
+    details_fingerprint: str = ""
+
+    @classmethod
+    def of(cls, records: Records, run: Path) -> "RecordsNote":
+        kept = records.manifest.model_dump(include=set(cls.model_fields))
+        return cls(
+            places=_places(records.path, run),
+            fingerprint=records.fingerprint,
+            details_fingerprint=records.details_fingerprint,
+            **kept,
+        )
+
+    def moved(self, origin: Path, run: Path) -> "RecordsNote":
+        """This note of the run in `origin`, as another run holds it."""
+        place = next((origin / one for one in self.places if (origin / one).is_dir()), Path(self.places[-1]))
+        return self.model_copy(update={"places": _places(place, run)})
+
+    def conformed(self, other: Records, called: str = "") -> Records:
+        """Other records as a run on these takes them, with their features in its order.
+
+        Images that were cut or labelled by another rule, and other features, are refused.
+        """
+        called, theirs = called or str(other.path), other.manifest
+        by_name = self.feature_names and theirs.feature_names
+        if self.features != theirs.features and not by_name:
+            held = [counted(n, "feature") if n else "images" for n in (theirs.features, self.features)]
+            raise InputError(f"The run's records hold {held[1]}, but {called} has {held[0]}.")
+        self._check_rules(other)
+        ordered = other.with_features(self.feature_names, called)
+        if by_name and theirs.features > self.features:
+            taken = set(map(column_key, self.feature_names))
+            spare = listing(name for name in theirs.feature_names if column_key(name) not in taken)
+            note(f"Warning: the run has no use for these features of {called}: {spare}.")
+        elif self.feature_names and not by_name:
+            note(f"{called} does not name its features, so they are taken as {listing(self.feature_names)}.")
+        elif theirs.feature_names and not by_name:
+            note(
+                f"The run does not know its features' names, so those of {called} are taken in their order: "
+                f"{listing(theirs.feature_names)}."
+            )
+        return ordered
+
+    def _check_rules(self, other: Records) -> None:
+        for key in ("geometry", "positive") if other.labelled else ("geometry",):
+            ours, theirs = getattr(self, key), getattr(other.manifest, key)
+            if ours != theirs:
+                raise InputError(
+                    f"{other.path} was prepared with --{key} {theirs}, and the run's records with "
+                    f"--{key} {ours}. Prepare them alike."
+                )
+
+
+def _places(records: Path, run: Path) -> list[str]:
+    place = records.resolve()
+    try:
+        return [os.path.relpath(place, run.resolve()), str(place)]
+    except ValueError:  # On Windows, no relative path leads from one drive to another.
+        return [str(place)] * 2
