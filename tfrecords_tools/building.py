@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from ciffnet_support.atomic import atomic_write, partial_folder, remove_drafts, require_unused
+from ciffnet_support.atomic import atomic_write, partial_folder, remove_drafts, require_unused, write_json
 from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.terminal import note
-from tfrecords_tools import opposite_labels, schema, sources, staging, table_remarks
+from tfrecords_tools import flow, kept_file, opposite_labels, schema, sources, staging, table_remarks
 from tfrecords_tools.contents import Content, ImageContent
-from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.delimited import column_key, heading, to_csv
 from tfrecords_tools.folds import assign_folds
 from tfrecords_tools.labels import Positive, count_words
 from tfrecords_tools.names import twin_hint
@@ -63,7 +63,8 @@ def build(table: Table, content: Content, out: Path, options: Options) -> Record
             raise InputError("Every image has a copy with the opposite label, so none is left.")
         rows["fold"] = assign_folds(rows, options.folds, options.seed)
         with atomic_write(out) as draft:
-            write_record_set(rows, work, draft, _description(table, plan, rows, broken | doubtful))
+            description = _description(table, plan, rows, broken, doubtful)
+            write_record_set(rows, table.kept, work, draft, description)
     return Records(out)
 
 
@@ -120,6 +121,8 @@ def _already_built(out: Path, plan: _Plan, table: Table) -> Records | None:
     if records.manifest.request not in (plan.request, *plan.older_requests):
         return None
     records.verify()
+    if not _keeps_columns(records, table):
+        return None
     # Files that no row names are not in the digest, so their number may have changed.
     records.manifest.unnamed_files = plan.unnamed_files
     note(f"{out} is already prepared from these inputs.")
@@ -131,6 +134,29 @@ def _already_built(out: Path, plan: _Plan, table: Table) -> Records | None:
             f"Warning: {out} has copies with opposite labels: {copies}. Correct the table, and prepare anew."
         )
     return records
+
+
+def _keeps_columns(records: Records, table: Table) -> bool:
+    """Add the kept columns that finished records lack, unless one that they have has changed.
+
+    It spares a user who thinks of another column the resizing, and runs go on finding their records.
+    """
+    if table.kept.columns.empty:
+        return True
+    manifest, names = records.manifest, records.rows["image_name"]
+    asked = table.kept.set_axis(table.rows["image_name"]).loc[names].set_axis(names.index)
+    stored = records.kept_columns(manifest.kept)
+    spelling = {name: heading(manifest.kept, column_key(name)) for name in asked}
+    if any(asked[name].tolist() != stored[theirs].tolist() for name, theirs in spelling.items() if theirs):
+        return False
+    if new := [name for name, theirs in spelling.items() if not theirs]:
+        manifest.kept_sha256 = kept_file.write(records.path, names, stored.join(asked[new]))
+        manifest.kept += new
+        manifest.unused_columns = [name for name in table.unused if name not in manifest.kept]
+        manifest.tables = _checksums(table.files)
+        write_json(records.path / schema.MANIFEST, manifest.model_dump())
+        note(f"Added {listing(new)} to the kept columns of {records.path}.")
+    return True
 
 
 @contextmanager
@@ -187,16 +213,37 @@ def _remarks(table: Table) -> list[str]:
     return [*table.remarks, *table_remarks.of_image_types(table.image_types)]
 
 
-def _description(table: Table, plan: _Plan, rows: pd.DataFrame, faults: dict[str, str]) -> dict[str, Any]:
+def _checksums(files: Sequence[Path]) -> dict[str, str]:
+    """Folders are left out, since their names may be private. Tables of one name are numbered."""
+    names = [file.name for file in files]
+    return {
+        file.name if names.count(file.name) == 1 else f"{file.name} ({number})": schema.file_sha256(file)
+        for number, file in enumerate(files, start=1)
+    }
+
+
+def _description(
+    table: Table, plan: _Plan, rows: pd.DataFrame, broken: dict[str, str], doubtful: dict[str, str]
+) -> dict[str, Any]:
     """The manifest's fields that tell how `rows` were made."""
+    exclusions = {
+        flow.MARKED_DUPLICATES: table.marked,
+        flow.OTHER_TYPE: table.of_other_types,
+        flow.MISSING: [name for name, reason in plan.skipped.items() if reason != schema.MARKED_DUPLICATE],
+        flow.UNREADABLE: broken,
+        flow.OPPOSITE_LABELS: doubtful,
+    }
     fields = plan.settings | {
         "label_source": table.label_source,
-        "skipped": plan.skipped | faults,
+        "skipped": plan.skipped | broken | doubtful,
         "request": plan.request,
         "name_column": table.name_columns[0],
         "unnamed_files": plan.unnamed_files,
         "headings": table.headings,
         "remarks": _remarks(table),
+        "unused_columns": table.unused,
+        "flow": flow.steps(pd.concat([table.rows, table.left_out], join="inner"), exclusions),
+        "tables": _checksums(table.files),
     }
     if table.diagnoses is not None:
         fields["diagnoses"] = count_words(table.diagnoses.loc[rows.index], rows["target"])

@@ -46,6 +46,10 @@ def prepare(
     image_type: Annotated[
         str | None, Option(help="Keep only the rows with this image_type, such as dermoscopic.")
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Store this column too, or all that fit, as in 'tbp_*'. Repeatable."),
+    ] = None,
 ) -> None:
     """Turn a table and its images or features into patient-grouped TFRecords with fixed folds."""
     from tfrecords_tools import preparation
@@ -67,5 +71,6 @@ def prepare(
         diagnoses=parse_diagnoses(diagnosis or []),
         skip_bad=skip_bad,
         image_type=image_type,
+        keep=keep or [],
     )
     show_summary(records, out)

@@ -19,6 +19,7 @@ from tfrecords_tools.delimited import (
     read_without_header,
     spreadsheet_plain,
 )
+from tfrecords_tools.kept import matching
 from tfrecords_tools.label_columns import as_binary
 from tfrecords_tools.names import pair_names, require_distinct
 
@@ -41,8 +42,13 @@ def by_image(cells: pd.DataFrame, column: str, path: Path) -> pd.DataFrame:
     return cells.assign(image_name=names).set_axis(names.to_numpy())
 
 
-def join_tables(paths: Sequence[Path], names: Names, is_label: Callable[[str], bool]) -> Joined:
-    """The first table of images gives the rows. The others add columns, by image, lesion or patient."""
+def join_tables(
+    paths: Sequence[Path], names: Names, is_label: Callable[[str], bool], keep: Sequence[str] = ()
+) -> Joined:
+    """The first table of images gives the rows. The others add columns, by image, lesion or patient.
+
+    Tables must agree on the columns that are read: those with a role, labels, and those that `keep` means.
+    """
     parts, name_columns = _read_all(paths, names)
     (first, joined), *others = parts
     origins = dict.fromkeys(joined.columns, first)
@@ -62,8 +68,10 @@ def join_tables(paths: Sequence[Path], names: Names, is_label: Callable[[str], b
         if spare := (~other.index.isin(keys)).sum():
             note(f"Left out {counted(spare, 'row')} of {path}, for which {first} has no image.")
         other = other.loc[keys].set_axis(joined.index)
-        for name in joined.columns.intersection(other.columns):
-            if column_key(name) in metadata or is_label(name):
+        shared = joined.columns.intersection(other.columns)
+        kept = {name for wanted in keep for name in matching(wanted, shared)} - {"image_name"}
+        for name in shared:
+            if column_key(name) in metadata or is_label(name) or name in kept:
                 joined[name] = _merged(joined, other[name], path)
         joined = joined.join(other.drop(columns=joined.columns, errors="ignore"))
         origins = dict.fromkeys(other.columns, path) | origins

@@ -23,7 +23,7 @@ _GROUPED = {
 }
 
 
-def read_numbers(cells: pd.DataFrame, path: Path) -> dict[str, pd.Series]:
+def read_numbers(cells: pd.DataFrame, path: Path | str) -> dict[str, pd.Series]:
     """Each column as floats. A cell that is no number becomes NaN."""
     if not any(_ANY_SEPARATOR.search("_".join(column.tolist())) for _, column in cells.items()):
         return {name: numbers(column) for name, column in cells.items()}
@@ -45,7 +45,7 @@ def _marks_shown(cells: Iterable[str]) -> set[str]:
     return marks
 
 
-def _read(cells: pd.Series, marks: set[str], path: Path) -> pd.Series:
+def _read(cells: pd.Series, marks: set[str], path: Path | str) -> pd.Series:
     def without_separators(cell: str) -> str:
         if _EITHER_WAY.fullmatch(cell) and len(marks) != 1:
             if marks or "," in cell:

@@ -43,6 +43,7 @@ def prepare(
     diagnoses: Mapping[str, str] | None = None,
     skip_bad: bool = False,
     image_type: str | None = None,
+    keep: str | Sequence[str] = (),
 ) -> Records:
     """Write patient-grouped records with fixed folds. The arguments are the flags of `ciffnet prepare`."""
     if (images is None) == (features is None) or out is None:
@@ -53,7 +54,7 @@ def prepare(
     _check_values(size, geometry, options)
     guard_outputs(folders={"--out": out}, inputs=[images, features, masks, *as_paths(table)])
     parsed = read_table(
-        table, positive, columns, diagnoses=diagnoses, drop_marked=True, image_type=image_type
+        table, positive, columns, diagnoses=diagnoses, drop_marked=True, image_type=image_type, keep=keep
     )
     _check_name_column(parsed, columns or {})
     if "fold" in parsed.rows:

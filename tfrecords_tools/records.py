@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from ciffnet_support.atomic import read_versioned
 from ciffnet_support.errors import InputError, listing
-from tfrecords_tools import folds, schema
+from tfrecords_tools import folds, kept_file, schema
 from tfrecords_tools.delimited import column_key, from_csv
 from tfrecords_tools.sources import read_span
 
@@ -86,6 +86,16 @@ class Records:
         content = self.rows[["sex", "age", "site", "diagnosis", "mask_hash"]]
         return schema.content_hash(content.to_csv(index=False, lineterminator="\n").encode())
 
+    @cached_property
+    def kept(self) -> pd.DataFrame:
+        """The text of the columns that `--keep` stored, row for row with `rows`."""
+        return self.kept_columns(self.manifest.kept)
+
+    def kept_columns(self, wanted: Sequence[str]) -> pd.DataFrame:
+        """Some columns of `kept`. The text of them all can take a gigabyte, so this holds on to none."""
+        manifest = self.manifest
+        return kept_file.read(self.path, manifest.kept, manifest.kept_sha256, self.rows["image_name"], wanted)
+
     def jpeg(self, position: int) -> bytes:
         """The JPEG of `rows.iloc[position]`, checked against its checksum."""
         if self.manifest.features:
@@ -149,6 +159,8 @@ class Records:
         for name in self.rows["shard"].unique():
             if schema.file_sha256(self.path / name) != self.manifest.shards[name].sha256:
                 raise self._damaged(name, "fails its checksum")
+        if self.manifest.kept:
+            kept_file.verify(self.path, self.manifest.kept_sha256)
 
     def in_table_order(self) -> np.ndarray:
         """The positions in `rows`, in the order of the user's table."""

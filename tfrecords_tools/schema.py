@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ciffnet_support.errors import InputError
 from tfrecords_tools import example, limits
 from tfrecords_tools.delimited import column_key
+from tfrecords_tools.flow import Step
 from tfrecords_tools.labels import Positive, WordCount
 from tfrecords_tools.pixels import Geometry
 
@@ -55,12 +56,17 @@ class Manifest(BaseModel):
     request: str  # a digest of what `prepare` was given, by which it knows that it is done
     index_sha256: str
     shards: dict[str, Shard]
+    kept: list[str] = []  # the headings of the columns in kept.csv, if there is one
+    kept_sha256: str = ""
     # These describe the inputs, and change nothing in how the records are read. Early records lack them.
     name_column: str = "image_name"
     diagnoses: list[WordCount] = []
     unnamed_files: int = 0
     headings: dict[str, str] = {}  # what the table calls age, sex and site
     remarks: list[str] = []  # what the summary says of the table
+    unused_columns: list[str] = []
+    flow: list[Step] = []
+    tables: dict[str, str] = {}  # the SHA-256 of each table, by its file's name
 
 
 class Patient(NamedTuple):

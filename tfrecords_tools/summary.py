@@ -1,5 +1,6 @@
 """What `prepare` tells its user about a finished record set."""
 
+import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -18,6 +19,7 @@ def show_summary(records: Records, out: Path) -> None:
     _show_labels(records)
     _show_patients(records.rows)
     _show_files(records.manifest)
+    _show_columns(records.manifest)
     for remark in records.manifest.remarks:
         say(remark)
     if not records.labelled:
@@ -75,6 +77,16 @@ def _show_patients(rows: pd.DataFrame) -> None:
         )
     if twins := rows["lesion"].duplicated(keep=False).sum():
         say(f"{twins} images are duplicates: twins share a fold and are never each other's context.")
+
+
+def _show_columns(manifest: Manifest) -> None:
+    if manifest.kept:
+        say(f"Kept {counted(len(manifest.kept), 'column')}: {listing(manifest.kept, 60)}.")
+    if unused := manifest.unused_columns:
+        say(
+            f"Not used, and not stored: {listing(unused, 60)}. To have one as a model's input, or to report "
+            f"results by it, add a flag such as --keep {shlex.quote(unused[0])}."
+        )
 
 
 def _show_files(manifest: Manifest) -> None:

@@ -1,6 +1,8 @@
 """Users' tables, of any ISIC layout, as one frame with our column names."""
 
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import redirect_stderr, suppress
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -23,6 +25,7 @@ from tfrecords_tools.delimited import (
 )
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.joining import Joined, by_image, join_tables, numbered_by_patient
+from tfrecords_tools.kept import find_columns
 from tfrecords_tools.label_columns import is_label_column
 
 _SITE_LEVELS = tuple(f"anatom_site_{level}" for level in range(1, 6))
@@ -57,6 +60,10 @@ class Table(NamedTuple):
     headings: Mapping[str, str] = {}  # what the tables call age, sex and site, as typed
     remarks: Sequence[str] = ()  # what a summary should say of the tables
     image_types: Mapping[str, int] = {}  # the number of rows of each
+    kept: pd.DataFrame = pd.DataFrame()  # the cells of the columns that `keep` names, row for row with `rows`
+    unused: Sequence[str] = ()  # the headings of the columns that are neither read nor kept
+    left_out: pd.DataFrame | None = None  # image_name, patient_id and target of `marked` and `of_other_types`
+    files: Sequence[Path] = ()
 
 
 def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
@@ -91,32 +98,39 @@ def read_table(
     diagnoses: Mapping[str, str] | None = None,
     drop_marked: bool = False,
     image_type: str | None = None,
+    keep: str | Sequence[str] = (),
+    keep_flag: str = "--keep",
 ) -> Table:
     """Read and join tables. The first that names images gives the rows, and the others add columns.
 
     With `positive=None`, labels and folds are not read. `diagnoses` maps the tables' own words to known
     ones. `drop_marked` leaves out the duplicates that Kaggle's common tables mark with `tfrecord` = -1.
-    `image_type` keeps only the rows that have this in the column of that name.
+    `image_type` keeps only the rows that have this in the column of that name. `keep` has names or
+    patterns of further columns to give as they are, and messages call it `keep_flag`.
     """
     files = as_paths(paths)
+    keep = _as_names(keep)
     _check_arguments(files, positive, {"columns": columns, "diagnoses": diagnoses})
     chosen = _chosen_columns(columns or {})
     vocabulary = Vocabulary(diagnoses)
-    joined = _join(files, chosen, vocabulary)
+    joined = _join(files, chosen, vocabulary, keep)
     cells = joined.cells
+    kept = find_columns(keep, list(cells), keep_flag, listing(files))
     chosen = {role: heading(cells, column_key(name)) or name for role, name in chosen.items()}
     marked: list[str] = []
     if drop_marked:
         cells, marked = _without_marked(cells)
+
+    def labels_of(cells: pd.DataFrame) -> labels.Labels:
+        if not positive:
+            return labels.unlabelled(len(cells))
+        candidates = _without_metadata(cells, chosen)
+        return labels.read_labels(candidates, positive, chosen, vocabulary, joined.origins)
+
     try:
         cells, of_other_types = _of_type(cells, image_type)
         rows = _metadata(cells, chosen)
-        if positive:
-            found = labels.read_labels(
-                _without_metadata(cells, chosen), positive, chosen, vocabulary, joined.origins
-            )
-        else:
-            found = labels.unlabelled(len(rows))
+        found = labels_of(cells)
         rows["target"] = found.values
         folds = _column(cells, "fold", chosen)
         if positive and (folds != "").any():
@@ -135,7 +149,46 @@ def read_table(
         headings=own_headings,
         remarks=[*found.remarks, *table_remarks.of_rows(rows, own_headings)],
         image_types=_image_types(cells).value_counts().sort_index().to_dict(),
+        kept=cells[kept].reset_index(drop=True),
+        unused=[name for name in _unread(cells, chosen, joined.name_columns, vocabulary) if name not in kept],
+        left_out=_left_out(joined.cells, [*marked, *of_other_types], chosen, labels_of),
+        files=files,
     )
+
+
+def _as_names(keep: str | Sequence[str]) -> list[str]:
+    names = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
+    if not all(isinstance(name, str) and name.strip() for name in names):
+        raise InputError(f"`keep` needs the name of a column, or a list of names, not {keep!r}.")
+    return names
+
+
+def _unread(
+    cells: pd.DataFrame, chosen: Mapping[str, str], name_columns: Sequence[str], vocabulary: Vocabulary
+) -> list[str]:
+    """The columns that have no role and hold no labels."""
+    read = {"image_name", "tfrecord", "image_type", *name_columns, *map(column_key, chosen.values())}
+    read |= {column_key(str(_column(cells, role, chosen).name)) for role in ALIASES if role != "image_name"}
+    if read.intersection(_SITE_LEVELS):
+        read.update(_SITE_LEVELS)
+    return [name for name in cells if column_key(name) not in read and not is_label_column(name, vocabulary)]
+
+
+def _left_out(
+    cells: pd.DataFrame,
+    names: Sequence[str],
+    chosen: Mapping[str, str],
+    labels_of: Callable[[pd.DataFrame], labels.Labels],
+) -> pd.DataFrame | None:
+    """These rows are only counted, so a fault in their labels is no error. It makes their targets NaN."""
+    if not names:
+        return None
+    patients = _column(cells, "patient_id", chosen)
+    patients = patients.mask(patients == "", "image:" + cells["image_name"])
+    rows = pd.DataFrame({"image_name": cells["image_name"], "patient_id": patients, "target": np.nan})
+    with suppress(InputError), redirect_stderr(io.StringIO()):  # The notes on labels were given already.
+        rows["target"] = labels_of(cells).values
+    return rows.loc[list(names)]
 
 
 def _candidates(chosen: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
@@ -150,11 +203,13 @@ def _chosen_label_columns(chosen: Mapping[str, str]) -> set[str]:
     return {column_key(chosen[role]) for role in _LABEL_ROLES if role in chosen}
 
 
-def _join(files: Sequence[Path], chosen: Mapping[str, str], vocabulary: Vocabulary) -> Joined:
+def _join(
+    files: Sequence[Path], chosen: Mapping[str, str], vocabulary: Vocabulary, keep: Sequence[str]
+) -> Joined:
     def is_label(name: str) -> bool:
         return column_key(name) in _chosen_label_columns(chosen) or is_label_column(name, vocabulary)
 
-    joined = join_tables(files, _candidates(chosen), is_label)
+    joined = join_tables(files, _candidates(chosen), is_label, keep)
     present = joined.cells.columns
     for role, name in chosen.items():
         if not heading(present, column_key(name)) and role != "image_name":
@@ -267,7 +322,8 @@ def _metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
 def one_patient(names: Sequence[str]) -> Table:
     """The table of a folder that holds one patient's images."""
     blank = {"lesion_id": "", "sex": "", "age": np.nan, "site": "", "target": labels.UNLABELLED}
-    return Table(_with_patients(pd.DataFrame({"image_name": names, "patient_id": "patient", **blank})), "")
+    rows = _with_patients(pd.DataFrame({"image_name": names, "patient_id": "patient", **blank}))
+    return Table(rows, "", kept=rows[[]])
 
 
 def _with_patients(rows: pd.DataFrame) -> pd.DataFrame:

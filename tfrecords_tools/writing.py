@@ -9,17 +9,20 @@ import pandas as pd
 
 from ciffnet_support.atomic import write_json, write_text
 from ciffnet_support.terminal import progress
-from tfrecords_tools import schema
+from tfrecords_tools import kept_file, schema
 from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.sources import read_span
 
 _SHARD_BYTES = 128 << 20
 
 
-def write_record_set(rows: pd.DataFrame, work: Path, out: Path, description: Mapping[str, object]) -> None:
+def write_record_set(
+    rows: pd.DataFrame, kept: pd.DataFrame, work: Path, out: Path, description: Mapping[str, object]
+) -> None:
     """Write `rows`, which are sorted by patient and staged in `work`, to the new folder `out`.
 
-    `description` has the manifest's fields that cannot be counted from the rows.
+    `kept` has the further columns to store, by the index of `rows`. `description` has the manifest's fields
+    that cannot be counted from the rows.
     """
     out.mkdir()
     rows = rows.assign(shard=_shard_names(rows))
@@ -44,6 +47,9 @@ def write_record_set(rows: pd.DataFrame, work: Path, out: Path, description: Map
         "index_sha256": schema.file_sha256(out / schema.INDEX),
         "shards": shards,
     }
+    if len(kept.columns):
+        checksum = kept_file.write(out, rows["image_name"], kept.loc[rows.index])
+        contents |= {"kept": list(kept), "kept_sha256": checksum}
     manifest = schema.Manifest.model_validate({**description, **contents})
     write_json(out / schema.MANIFEST, manifest.model_dump())
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +14,9 @@ from pydantic import BaseModel, ValidationError, model_validator
 from ciffnet import __version__
 from ciffnet.config import Config
 from ciffnet.runs.records_note import RecordsNote
-from ciffnet_support.atomic import read_versioned, write_json, write_text
+from ciffnet_support.atomic import atomic_write, read_versioned, write_json, write_text
 from ciffnet_support.errors import InputError, listing
+from tfrecords_tools import kept_file
 from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.profile import Profile
 from tfrecords_tools.records import Records
@@ -75,6 +77,11 @@ class Run:
     def save(self, records: Records) -> None:
         columns = ["image_name", "patient_id", "fold", "target", "sex", "age", "site"]
         write_text(self.path / "images.csv", to_csv(records.rows[columns]))
+        if records.manifest.kept:
+            with atomic_write(self.path / kept_file.NAME) as draft:
+                shutil.copyfile(kept_file.verify(records.path, records.manifest.kept_sha256), draft)
+        else:
+            (self.path / kept_file.NAME).unlink(missing_ok=True)
         write_json(self.path / _PROFILE, profile_of(records).model_dump())
         write_json(self.path / DESCRIPTION, self.description.model_dump())
 
@@ -103,6 +110,16 @@ class Run:
         if not is_whole:
             raise _damaged(path, "it lacks some of the run's images")
         return rows
+
+    @cached_property
+    def kept(self) -> pd.DataFrame:
+        """The text of the records' kept columns, row for row with `images`."""
+        return self.kept_columns(self.description.records.kept)
+
+    def kept_columns(self, wanted: Sequence[str]) -> pd.DataFrame:
+        """Some columns of `kept`, without the time and memory that the others take."""
+        known = self.description.records
+        return kept_file.read(self.path, known.kept, known.kept_sha256, self.images["image_name"], wanted)
 
     def find(
         self, known: RecordsNote, given: str | os.PathLike[str] | None = None, flag: str = "--records"

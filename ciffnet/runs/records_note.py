@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import column_key
+from tfrecords_tools.flow import Step
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.records import Records
@@ -26,15 +27,21 @@ class RecordsNote(BaseModel):
     features: int = 0
     feature_names: list[str] = []  # in the order in which the run takes them
     details_fingerprint: str = ""
+    kept: list[str] = []  # the headings of the kept columns, of which a run on these records has a copy
+    kept_sha256: str = ""
+    # These tell where the records came from. No comparison of runs looks at them.
+    index_sha256: str = ""
+    tables: dict[str, str] = {}
+    flow: list[Step] = []
 
     @classmethod
     def of(cls, records: Records, run: Path) -> "RecordsNote":
-        kept = records.manifest.model_dump(include=set(cls.model_fields))
+        copied = records.manifest.model_dump(include=set(cls.model_fields))
         return cls(
             places=_places(records.path, run),
             fingerprint=records.fingerprint,
             details_fingerprint=records.details_fingerprint,
-            **kept,
+            **copied,
         )
 
     def moved(self, origin: Path, run: Path) -> "RecordsNote":

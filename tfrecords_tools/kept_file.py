@@ -1,0 +1,66 @@
+"""The file of kept columns. It lies beside the index, so that their names never collide with its own."""
+
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from ciffnet_support.atomic import atomic_write
+from ciffnet_support.errors import InputError
+from tfrecords_tools.schema import file_sha256
+
+NAME = "kept.csv"
+# As in `spreadsheet_safe`, but a negative number is no formula.
+_FORMULA = re.compile(r"(?!-[\d.,]+([eE][+-]?\d+)?$)'*[=+\-@]")
+_GUARDED = re.compile(r"'+[=+\-@]")
+_FIRST_OF_A_FORMULA = frozenset("'=+-@")
+
+
+def write(folder: Path, names: pd.Series, cells: pd.DataFrame) -> str:
+    """Store `cells`, whose rows are those of the images `names`, and return the file's SHA-256."""
+    columns = [_guarded(["image_name", *names.tolist()])]
+    columns += [_guarded([heading, *column.tolist()]) for heading, column in cells.items()]
+    with atomic_write(folder / NAME) as draft, draft.open("w", encoding="utf-8", newline="") as handle:
+        csv.writer(handle, lineterminator="\n").writerows(zip(*columns, strict=True))
+    return file_sha256(folder / NAME)
+
+
+def read(
+    folder: Path, headings: Sequence[str], sha256: str, names: pd.Series, wanted: Sequence[str]
+) -> pd.DataFrame:
+    """The `wanted` ones of the stored `headings`, row for row with the images `names`."""
+    if not wanted:
+        return pd.DataFrame(index=names.index)
+    path = verify(folder, sha256)
+    places = {heading: place for place, heading in enumerate(headings, start=1)}
+    stored = pd.read_csv(
+        path,
+        header=0,
+        names=range(len(headings) + 1),
+        usecols=[0, *(places[heading] for heading in wanted)],
+        dtype=str,
+        na_filter=False,
+    )
+    cells = pd.DataFrame({heading: _plain(stored[places[heading]]) for heading in wanted})
+    return cells.set_axis(_plain(stored[0])).loc[names].set_axis(names.index)
+
+
+def verify(folder: Path, sha256: str) -> Path:
+    path = folder / NAME
+    if not path.is_file() or file_sha256(path) != sha256:
+        raise InputError(f"{path} is missing or fails its checksum. Copy or make {folder} again.")
+    return path
+
+
+def _guarded(cells: list[str]) -> list[str]:
+    return [
+        f"'{cell}" if cell[:1] in _FIRST_OF_A_FORMULA and _FORMULA.match(cell) else cell for cell in cells
+    ]
+
+
+def _plain(cells: pd.Series) -> pd.Series:
+    if "'" not in "".join(cells.tolist()):
+        return cells
+    return cells.map(lambda cell: cell[1:] if _GUARDED.match(cell) else cell)
