@@ -17,6 +17,8 @@ FIGURES = ("auc", WITHIN, "gain", "average_precision", "pauc")
 POSITIVE_PATIENTS = (1, 2, 3, 5, 10, 20, 50, 100)
 TRUE_AUCS = {"moderate": 0.75, "high": 0.95}
 TRUE_GAIN = 0.03
+SEEDS = (2, 3, 5)
+SEED_NOISES = (0.0, 0.1)
 _LESIONS = 4
 _FOLDS = 5
 
@@ -66,6 +68,26 @@ def simulate(positive_patients: int, trials: int, seed: int = 0) -> dict[str, di
     return {name: {key: hits / trials for key, hits in one.items()} for name, one in covered.items()}
 
 
+def false_gains(seeds: int, noise: float, trials: int, seed: int = 0) -> dict[str, float]:
+    """The share of cohorts in which two equally good recipes are shown to differ, by what is resampled.
+
+    Each training moves its model's separation of the classes by a draw whose deviation is `noise`.
+    """
+    rng = np.random.default_rng([seed, seeds])
+    patient = np.arange(200 * _LESIONS) // _LESIONS
+    label = np.arange(len(patient)) % (2 * _LESIONS) == 0
+    rows = pd.DataFrame({"patient_id": patient, "label": label})
+    wrong = {"patients alone": 0, "patients and seeds": 0}
+    for trial in range(trials):
+        quality = separation(0.8) + noise * rng.normal(size=(2, seeds, 1))
+        scores = rng.normal(size=len(rows)) + 0.2 * rng.normal(size=(2, seeds, len(rows))) + quality * label
+        for kind, (ours, theirs) in zip(wrong, (scores.mean(axis=1), scores), strict=True):
+            compared = Comparison(rows, {"ours": ours, "theirs": theirs}, 100, trial)
+            low, high = compared.gain("ours", "theirs")["gain_ci"]
+            wrong[kind] += not low <= 0 <= high
+    return {kind: count / trials for kind, count in wrong.items()}
+
+
 def coverage(
     trials: Annotated[int, Option(min=1, help="Cohorts of each size.")] = 600,
     seed: Annotated[int, Option(min=0)] = 0,
@@ -78,6 +100,12 @@ def coverage(
         for name, auc in TRUE_AUCS.items()
     ]
     say(to_markdown(["Positive patients:", "True AUC", *map(str, POSITIVE_PATIENTS)], lines))
+
+    lines = []
+    for noise in SEED_NOISES:
+        by_seeds = [false_gains(seeds, noise, trials, seed) for seeds in SEEDS]
+        lines += [[kind, noise, *(f"{100 * one[kind]:.1f}" for one in by_seeds)] for kind in by_seeds[0]]
+    say(to_markdown(["False gains, covering", "Noise", *(f"{seeds} seeds" for seeds in SEEDS)], lines))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How often is the whole verdict right, with the noise of training, on generated cohorts of vectors?"""
+"""How often is the whole verdict right, on generated cohorts that are each trained with several seeds?"""
 
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -33,13 +33,18 @@ def vector_cohort(patients: int, offset: float, seed: int) -> tuple[pd.DataFrame
     return pd.DataFrame({"image_name": names, "patient_id": patient, "target": target}), features
 
 
-def _verdict(out: Path, patients: int, folds: int, offset: float, seed: int) -> tuple[str, float]:
-    folder, (table, features) = out / f"{offset}-{seed}", vector_cohort(patients, offset, seed)
+def _verdicts(
+    out: Path, patients: int, folds: int, seeds: int, offset: float, cohort: int
+) -> list[tuple[str, float]]:
+    """The answer and the gain of all the seeds together, and then of each alone."""
+    folder, (table, features) = out / f"{offset}-{cohort}", vector_cohort(patients, offset, cohort)
+    runs = [folder / f"seed{number}" for number in range(seeds)]
     with brief():
         api.prepare(features=features, table=table, out=folder / "records", folds=folds)
-        api.train(folder / "records", folder / "run", controls=True, seed=seed)
-    result = api.evaluate(folder / "run")
-    return result["verdict"]["answer"], result["controls"]["no_context"]["gain"]
+        for number, run in enumerate(runs):
+            api.train(folder / "records", run, controls=True, seed=cohort * seeds + number)
+    results = [api.evaluate(given) for given in (runs, *runs)]
+    return [(one["verdict"]["answer"], one["controls"]["no_context"]["gain"]) for one in results]
 
 
 def retraining(
@@ -48,17 +53,22 @@ def retraining(
     helpful: Annotated[int, Option(min=1, help="Cohorts where it helps a little.")] = 20,
     patients: int = 200,
     folds: int = 2,
-    first_seed: int = 0,
+    seeds: Annotated[int, Option(min=1, help="Trainings of each cohort.")] = 3,
+    first_seed: Annotated[int, Option(help="Of the cohorts.")] = 0,
     processes: Annotated[int, Option(min=1)] = 2,
 ) -> None:
     """Train each cohort and its control with the defaults, and count the verdicts. Repeating it resumes."""
     lines = []
     with ProcessPoolExecutor(processes, get_context("spawn")) as pool:
         for (name, offset), count in zip(OFFSETS.items(), (useless, helpful), strict=True):
-            work = partial(_verdict, out, patients, folds, offset)
-            answers, gains = zip(*pool.map(work, range(first_seed, first_seed + count)), strict=True)
-            lines.append([name, count, *(Counter(answers)[one] for one in ANSWERS), f"{np.mean(gains):+.4f}"])
-    show_table(["context is", "cohorts", *ANSWERS, "mean gain"], lines)
+            work = partial(_verdicts, out, patients, folds, seeds, offset)
+            found = list(pool.map(work, range(first_seed, first_seed + count)))
+            by_seeds = {1: [alone for own in found for alone in own[1:]], seeds: [own[0] for own in found]}
+            for number, verdicts in by_seeds.items():
+                answers, gains = zip(*verdicts, strict=True)
+                counts = [Counter(answers)[one] for one in ANSWERS]
+                lines.append([name, number, len(verdicts), *counts, f"{np.mean(gains):+.4f}"])
+    show_table(["context is", "seeds", "verdicts", *ANSWERS, "mean gain"], lines)
 
 
 if __name__ == "__main__":

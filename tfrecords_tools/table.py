@@ -109,7 +109,7 @@ def read_table(
     patterns of further columns to give as they are, and messages call it `keep_flag`.
     """
     files = as_paths(paths)
-    keep = _as_names(keep)
+    keep = as_names(keep, "keep")
     _check_arguments(files, positive, {"columns": columns, "diagnoses": diagnoses})
     chosen = _chosen_columns(columns or {})
     vocabulary = Vocabulary(diagnoses)
@@ -156,10 +156,10 @@ def read_table(
     )
 
 
-def _as_names(keep: str | Sequence[str]) -> list[str]:
+def as_names(keep: str | Sequence[str], argument: str) -> list[str]:
     names = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
     if not all(isinstance(name, str) and name.strip() for name in names):
-        raise InputError(f"`keep` needs the name of a column, or a list of names, not {keep!r}.")
+        raise InputError(f"`{argument}` needs the name of a column, or a list of names, not {keep!r}.")
     return names
 
 

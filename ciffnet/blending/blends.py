@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.blending import stacking
-from ciffnet.evaluation.comparison import Comparison
+from ciffnet.evaluation.comparison import SIDE_BY_SIDE, Comparison
 from ciffnet.evaluation.cross_fitting import can_cross_fit, parts
 from ciffnet.runs.members import Members
 from ciffnet_support.errors import InputError
@@ -58,7 +58,8 @@ class Blends:
         weights = dict(zip(self._names, self._stack.weights.tolist(), strict=False))  # The metadata's follow.
         return {
             "blends": [
-                {"name": name, **compared.figures(name), **compared.gain(name, _BEST)} for name in self.scores
+                {"name": name, **compared.figures(name, SIDE_BY_SIDE), **compared.gain(name, _BEST)}
+                for name in self.scores
             ],
             "written": self.written,
             "weights": {name: weights[name] for name in self._members.scores},

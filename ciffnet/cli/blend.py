@@ -12,6 +12,7 @@ from tfrecords_tools.command import DiagnosisFlags
 
 def blend(
     out: Annotated[Path, Option(help="The folder to write.")],
+    runs: flags.ListedRuns = None,
     run: flags.Runs = None,
     predictions: flags.ScoreFiles = None,
     table: flags.LabelTables = None,
@@ -28,10 +29,10 @@ def blend(
 ) -> None:
     """Weigh several models' scores into one, with cross-fitted figures and a submission."""
     from ciffnet import api
-    from ciffnet.reporting.tables import gains_table
+    from ciffnet.reporting.comparison_tables import gains_table
 
     result = api.blend(
-        run or [],
+        flags.all_runs(run, runs),
         predictions=predictions or [],
         out=out,
         no_metadata=no_metadata,

@@ -12,6 +12,7 @@ from tfrecords_tools.command import DiagnosisFlags
 
 
 def compare(
+    runs: flags.ListedRuns = None,
     run: flags.Runs = None,
     predictions: flags.ScoreFiles = None,
     table: flags.LabelTables = None,
@@ -22,15 +23,21 @@ def compare(
     diagnosis: DiagnosisFlags = None,
     allow_missing: flags.AllowMissing = False,
 ) -> None:
-    """Measure runs and files of scores on the same images, each with its gain over the first."""
-    from ciffnet.reporting import comparing, tables
+    """Measure runs and files of scores on the same images, each with its gain over the first.
+
+    Runs that differ in seed alone are also measured as one.
+    """
+    from ciffnet.reporting import comparing
+    from ciffnet.reporting.comparison_tables import comparison_tables
 
     reading = flags.reading(table, positive, column, diagnosis, allow_missing)
-    result = comparing.compare(run or [], predictions=predictions or [], report=report, **reading)
+    result = comparing.compare(
+        flags.all_runs(run, runs), predictions=predictions or [], report=report, **reading
+    )
     if as_json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
-        for one in tables.comparison_tables(result):
+        for one in comparison_tables(result):
             show_table(*one)
         say("\n".join(result["notes"]))
     if report:

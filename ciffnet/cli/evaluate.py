@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from ciffnet.cli import flags
 from ciffnet_support.terminal import note
@@ -12,9 +12,19 @@ from tfrecords_tools.command import DiagnosisFlags
 
 
 def evaluate(
-    run: Annotated[Path | None, Option(help="A run, judged on its out-of-fold predictions.")] = None,
+    runs: Annotated[
+        list[Path] | None,
+        Argument(metavar="[RUN]...", help="A run, or several that differ in seed alone.", show_default=False),
+    ] = None,
+    run: flags.Runs = None,
     predictions: Annotated[Path | None, Option(help="Or a file of image names and scores.")] = None,
-    table: flags.LabelTables = None,
+    table: Annotated[
+        list[Path] | None, Option(help="The labels and patients of --predictions, or the columns of --by.")
+    ] = None,
+    by: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Give results by a kept column, or one of --table.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write a paper's tables and figures.")] = None,
     as_json: flags.Json = False,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a self-contained report.")] = None,
     phase: Annotated[int | None, Option(help="The run's phase to judge.  [default: its last]")] = None,
@@ -33,7 +43,7 @@ def evaluate(
     from ciffnet.reporting import job, tables
 
     result = job.evaluate(
-        run,
+        flags.all_runs(run, runs),
         predictions=predictions,
         report=report,
         phase=phase,
@@ -43,11 +53,15 @@ def evaluate(
         records=records,
         test=test,
         prevalence=prevalence,
+        by=by or [],
+        out=out,
         **flags.reading(table, positive, column, diagnosis, allow_missing),
     )
     if as_json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
         tables.show(result)
+    if out:
+        note(f"The tables, figures and provenance are in {out}.")
     if report:
         note(f"The report is {report}.")

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
-Runs = Annotated[list[Path] | None, Option(help="A run, at its last phase. Repeat it for more.")]
+Runs = Annotated[list[Path] | None, Option(help="The same as RUN. Repeat it for more.")]
+ListedRuns = Annotated[
+    list[Path] | None, Argument(metavar="[RUN]...", help="Runs, each at its last phase.", show_default=False)
+]
 ScoreFiles = Annotated[list[Path] | None, Option(help="A file of out-of-fold scores. Repeat it for more.")]
 LabelTables = Annotated[list[Path] | None, Option(help="The labels and patients of --predictions.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
@@ -24,6 +27,11 @@ Prevalence = Annotated[
     float | None, Option(help="Give risks for a site with this share of positives.  [default: the run's]")
 ]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Leave out the images that lack a score.")]
+
+
+def all_runs(flagged: list[Path] | None, listed: list[Path] | None) -> list[Path]:
+    """`--run runs/*` gives its first run by the flag and the rest as a list, so the flags come first."""
+    return [*(flagged or []), *(listed or [])]
 
 
 def reading(

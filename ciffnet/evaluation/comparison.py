@@ -15,8 +15,10 @@ from scipy.sparse import csr_array
 from ciffnet.evaluation import intervals
 from ciffnet.evaluation.intervals import FEWEST_PATIENTS, Interval
 from ciffnet.evaluation.metrics import LARGEST, MEASURES, Ranking, defined, measures, ordered_pairs, ratio
+from ciffnet.evaluation.seeds import by_seed
 
 WITHIN = "auc_within_folds"
+SIDE_BY_SIDE = ("auc", WITHIN, "pauc")  # the figures by which models are compared and blended
 WHY_NO_INTERVAL = (
     f"with fewer than {FEWEST_PATIENTS} patients of each class, a 95% interval cannot be trusted to hold the "
     "truth even 90% of the time"
@@ -49,7 +51,8 @@ class Comparison:
     """Any number of models, measured on the same resamples of patients, so that differences are paired.
 
     `rows` has `label`, `patient_id` and, if there are folds, `fold`. `scores` has each model's scores in
-    that order. With fewer than `fewest` patients of either class, intervals are None.
+    that order, or a row of them for each of its seeds. With fewer than `fewest` patients of either class,
+    intervals are None.
     """
 
     def __init__(
@@ -70,32 +73,32 @@ class Comparison:
         self.paired_size = self._rarer_class(np.isin(self._fold, folds_with_pairs))
 
         self._by_fold = _Tally(self._positive, self._patient, self._fold, self._fold.max() + 1)
-        self._pooled: dict[str, _Tally] = {}
-        self._fold_after_fold: dict[str, _Tally] = {}
-        for name, values in scores.items():
-            rank = np.unique(np.asarray(values, dtype=float), return_inverse=True)[1]
-            self._pooled[name] = self._tally_by(rank)
-            # This ranking puts all of fold 0 first, then all of fold 1, and so on.
-            self._fold_after_fold[name] = self._tally_by(rank - self._fold * len(rank))
+        self._tallies = {
+            name: [self._tallies_of(own) for own in by_seed(values)] for name, values in scores.items()
+        }
 
         if self.pooled_size.patients < fewest:
             resamples = 0  # No interval will be given.
         self._values = self._resample(resamples, seed)
 
     def _rarer_class(self, chosen: np.ndarray) -> ClassSize:
-        positives = self._patient[chosen & self._positive]
-        negatives = self._patient[chosen & ~self._positive]
+        positive = self._positive[chosen]
         return ClassSize(
-            patients=min(len(np.unique(positives)), len(np.unique(negatives))),
-            images=min(len(positives), len(negatives)),
+            patients=intervals.patients_of_rarer_class(self._patient[chosen], positive),
+            images=int(min(positive.sum(), (~positive).sum())),
         )
+
+    def _tallies_of(self, scores: np.ndarray) -> tuple[_Tally, _Tally]:
+        """By the pooled ranking, and by one that puts all of fold 0 first, then all of fold 1, and so on."""
+        rank = np.unique(scores.astype(float), return_inverse=True)[1]
+        return self._tally_by(rank), self._tally_by(rank - self._fold * len(rank))
 
     def _tally_by(self, rank: np.ndarray) -> _Tally:
         ranking = Ranking(self._positive, rank)
         return _Tally(self._positive, self._patient, ranking.level, ranking.levels)
 
     def _resample(self, resamples: int, seed: int) -> dict[str, dict[str, np.ndarray]]:
-        """By model and figure, the value on the data themselves, followed by that of each resample."""
+        """By model and figure, each seed's value on the data themselves, and then on each resample."""
         stratum = intervals.strata(self._patient, self._fold)
         # A resample has a weight for each patient, and a tally of about four cells for each positive.
         cells = max(len(stratum), 4 * int(self._positive.sum()))
@@ -103,11 +106,11 @@ class Comparison:
         blocks = [self._measure(np.ones((len(stratum), 1))), *map(self._measure, draws)]
         values = {}
         for name, figures in blocks[0].items():
-            values[name] = {key: np.concatenate([block[name][key] for block in blocks]) for key in figures}
+            values[name] = {key: np.hstack([block[name][key] for block in blocks]) for key in figures}
         return values
 
     def _measure(self, weights: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
-        """By model and figure, the value under each column of the patients' `weights`."""
+        """By model and figure, each seed's value under each column of the patients' `weights`."""
         fold_counts = self._by_fold.counts(weights)
         negatives, positives = fold_counts
         pairs_within_folds = (negatives * positives).sum(axis=0)
@@ -115,9 +118,12 @@ class Comparison:
         # whatever the scores. Taking those pairs away leaves the ordered pairs within folds.
         ordered_across_folds = ordered_pairs(fold_counts) - pairs_within_folds / 2
         found = {}
-        for name, pooled in self._pooled.items():
-            ordered = ordered_pairs(self._fold_after_fold[name].counts(weights)) - ordered_across_folds
-            found[name] = measures(pooled.counts(weights)) | {WITHIN: ratio(ordered, pairs_within_folds)}
+        for name, seeds in self._tallies.items():
+            each = []
+            for pooled, fold_after_fold in seeds:
+                ordered = ordered_pairs(fold_after_fold.counts(weights)) - ordered_across_folds
+                each.append(measures(pooled.counts(weights)) | {WITHIN: ratio(ordered, pairs_within_folds)})
+            found[name] = {key: np.array([one[key] for one in each]) for key in each[0]}
         return found
 
     def figures(self, name: str, keys: tuple[str, ...] = ("auc", WITHIN)) -> dict[str, Any]:
@@ -125,35 +131,50 @@ class Comparison:
         found: dict[str, Any] = {}
         for key in keys:
             values = self._values[name][key]
+            value = values[:, 0].mean()
             size = self.paired_size if key == WITHIN else self.pooled_size
             bounds: Interval = None
             if size.patients >= self._fewest:
                 largest = LARGEST.get(key, 1)  # The interval is that of a share of this.
-                half_width = intervals.margin(values[1:], size.patients) / largest
-                shares = intervals.share_interval(values[0] / largest, half_width, size.images, key)
+                half_width = intervals.margin(size.patients, values) / largest
+                shares = intervals.share_interval(value / largest, half_width, size.images, key)
                 bounds = [share * largest for share in shares]
-            found |= {key: defined(values[0]), f"{key}_ci": bounds}
+            found |= {key: defined(value), f"{key}_ci": bounds}
         return found
 
-    def gain(self, name: str, over: str) -> dict[str, Any]:
-        """One model's `gain` over another in AUC within folds, and its interval `gain_ci`."""
-        gains = self._values[name][WITHIN] - self._values[over][WITHIN]
+    def gain(self, name: str, over: str, pair_seeds: bool = True) -> dict[str, Any]:
+        """One model's `gain` over another in AUC within folds, and its interval `gain_ci`.
+
+        With `pair_seeds`, models that have equally many seeds are compared seed by seed.
+        """
+        ours, theirs = self._values[name][WITHIN], self._values[over][WITHIN]
+        gain = float(ours[:, 0].mean() - theirs[:, 0].mean())
         patients = self.paired_size.patients
         if patients < self._fewest:
-            return {"gain": defined(gains[0]), "gain_ci": None}
-        gain = float(gains[0])
-        half_width = intervals.margin(gains[1:], patients)
+            return {"gain": defined(gain), "gain_ci": None}
+        terms = [ours - theirs] if pair_seeds and len(ours) == len(theirs) else [ours, -theirs]
+        half_width = intervals.margin(patients, *terms)
         return {"gain": gain, "gain_ci": [max(gain - half_width, -1.0), min(gain + half_width, 1.0)]}
 
 
-def with_intervals(rows: pd.DataFrame, resamples: int, seed: int) -> dict[str, Any]:
-    """The counts and ranking measures of one model's `score`, each measure with its interval."""
+def with_intervals(
+    rows: pd.DataFrame,
+    resamples: int,
+    seed: int,
+    scores: ArrayLike | None = None,
+    control: ArrayLike | None = None,
+) -> dict[str, Any]:
+    """The counts and ranking measures of `scores` or else the rows' own, and the gain over any `control`."""
     positives = rows[rows["label"] == 1]
-    compared = Comparison(rows, {"model": rows["score"]}, resamples, seed)
+    models = {"model": rows["score"] if scores is None else scores}
+    if control is not None:
+        models["control"] = control
+    compared = Comparison(rows, models, resamples, seed)
     return {
         "images": len(rows),
         "patients": rows["patient_id"].nunique(),
         "positives": len(positives),
         "positive_patients": positives["patient_id"].nunique(),
         **compared.figures("model", (*MEASURES, WITHIN)),
+        **({} if control is None else compared.gain("model", "control")),
     }

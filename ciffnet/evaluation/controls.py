@@ -1,5 +1,6 @@
 """Does context help? The controls, their paired intervals, and the sentence that those support."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -89,25 +90,28 @@ def compare(rows: pd.DataFrame, scores: dict[str, np.ndarray], resamples: int, s
     return found
 
 
-def by_context_size(rows: pd.DataFrame, context: int, resamples: int, seed: int) -> list[dict[str, Any]]:
+def by_context_size(
+    rows: pd.DataFrame, scores: Mapping[int, np.ndarray], resamples: int, seed: int
+) -> list[dict[str, Any]]:
     """AUC when at most so many context images are given (the paper's section IV-D4)."""
-    sizes = {name: int(name.removeprefix("context_")) for name in rows if name.startswith("context_")}
-    sizes = {"masked": 0, **sizes, "score": context}
-    compared = Comparison(rows, {name: rows[name] for name in sizes}, resamples, seed)
-    return [{"images": size, **compared.figures(name)} for name, size in sizes.items()]
+    compared = Comparison(rows, {str(size): own for size, own in scores.items()}, resamples, seed)
+    return [{"images": size, **compared.figures(str(size))} for size in scores]
 
 
-def verdict(controls: dict[str, Any], uses_context: bool, why_no_control: str = "") -> dict[str, Any]:
+def verdict(
+    controls: dict[str, Any], uses_context: bool, why_no_control: str = "", seeds: int = 1
+) -> dict[str, Any]:
     """Context helps only if the gain's interval lies above 0 both without and with count and metadata."""
     if reason := _why_untested(controls, uses_context, why_no_control):
         return {"answer": "untested", "sentence": f"No verdict on context: {reason}.", "smallest_gain": None}
     plain = controls["no_context"]
     informed = controls["no_context_plus_metadata"]
     answer = _answer(plain["gain_ci"], informed["gain_ci"])
+    over = f" over patients and {seeds} seeds" if seeds > 1 else ""
     sentence = (
         f"{_CLAIMS[answer]}: AUC within folds changes by {signed(plain['gain'], plain['gain_ci'])} against "
         f"the same recipe with no context, and by {signed(informed['gain'], informed['gain_ci'])} when both "
-        "also have count and metadata (paired 95% intervals)."
+        f"also have count and metadata (paired 95% intervals{over})."
     )
     # A gain shows once it exceeds the lower half of its interval, and both gains must show.
     smallest = max(one["gain"] - one["gain_ci"][0] for one in (plain, informed))

@@ -1,8 +1,9 @@
 """95% intervals from resampling patients, since one patient's lesions are not independent.
 
-`python -m experiments.coverage` simulates how often they hold the truth, and docs/method.md has its figures.
+`python -m experiments.coverage` simulates how often they hold the truth. docs/results.md has its figures.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,10 +14,15 @@ Interval = list[float] | None
 # No interval is given with fewer patients of either class. With one or two, coverage falls far under 90%.
 FEWEST_PATIENTS = 5
 _SMALLEST_STRATUM = 10
+_RESAMPLES_AT_ONCE = 100
 # How many of `share_interval`'s trials one image can be worth. In a plain share it is one trial. Partial AUC
 # rests on the lowest fifth of the positives, so an image tells less about it than about AUC.
 _MOST_TRIALS_PER_IMAGE = {"pauc": 1, "share": 1}
 _USUAL_TRIALS_PER_IMAGE = 4
+
+
+def patients_of_rarer_class(patient: np.ndarray, positive: np.ndarray) -> int:
+    return min(len(np.unique(patient[positive])), len(np.unique(patient[~positive])))
 
 
 def strata(patient: np.ndarray, fold: np.ndarray) -> np.ndarray:
@@ -44,9 +50,33 @@ def patient_weights(stratum: np.ndarray, resamples: int, seed: int, block: int) 
         yield np.bincount(cells.ravel(), minlength=cells.size).reshape(-1, width).astype(float)
 
 
-def margin(samples: np.ndarray, patients: int) -> float:
-    """Half of Student's interval. `patients` counts those of the rarer class, who limit the precision."""
-    return float(stdtrit(max(patients - 1, 1), 0.975) * samples[~np.isnan(samples)].std(ddof=1))
+def resampled_sums(by_patient: np.ndarray, resamples: int, seed: int) -> np.ndarray:
+    """In the place of the last axis, the sum over the patients themselves and then over each resample."""
+    one_stratum = np.zeros(by_patient.shape[-1], int)
+    draws = patient_weights(one_stratum, resamples, seed, _RESAMPLES_AT_ONCE)
+    sums = [by_patient.sum(axis=-1, keepdims=True), *(by_patient @ weights for weights in draws)]
+    return np.concatenate(sums, axis=-1)
+
+
+def margin(patients: int, *terms: np.ndarray) -> float:
+    """Half the interval of a figure that is the sum of these terms' means over seeds.
+
+    Each term has a row for each of its seeds: the value on the data themselves, and then on each resample.
+    `patients` counts those of the rarer class, who limit the precision.
+
+    The patients and each term's seeds get Student's interval of their own, and these are added in squares
+    (Banerjee's rule). Drawing from a few seeds as from the patients would give far too narrow an interval.
+    """
+    resampled = np.sum([term[:, 1:].mean(axis=0) for term in terms], axis=0)
+    margins = [_student(resampled[~np.isnan(resampled)].std(ddof=1), patients)]
+    for term in terms:
+        if (seeds := len(term)) > 1:
+            margins.append(_student(term[:, 0].std(ddof=1) / math.sqrt(seeds), seeds))
+    return math.hypot(*margins)
+
+
+def _student(standard_error: float, sample_size: int) -> float:
+    return float(stdtrit(max(sample_size - 1, 1), 0.975) * standard_error)
 
 
 def share_interval(share: float, half_width: float, images: int, figure: str = "auc") -> list[float]:

@@ -59,6 +59,24 @@ def measures(counts: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
+def mean_curve(labels: ArrayLike, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """False and true positives along the ROC curve of `scores`, which has a row for each seed.
+
+    The false positives are the seeds' mean at each sensitivity, so the area is their mean AUC.
+    """
+    each = []
+    for own in scores:
+        if (curve := Ranking(labels, own).curve()) is None:
+            return None
+        false, true = curve
+        found = np.arange(1, true[-1] + 1)
+        after = np.searchsorted(true, found)
+        per_positive = (false[after] - false[after - 1]) / (true[after] - true[after - 1])  # 0 but for ties
+        reached = false[after - 1] + per_positive * (found - true[after - 1])
+        each.append([0, *np.column_stack([reached - per_positive, reached]).ravel(), false[-1]])
+    return np.mean(each, axis=0), np.repeat(np.arange(true[-1] + 1), 2)
+
+
 def ordered_pairs(counts: np.ndarray) -> np.ndarray:
     """The pairs whose positive is on an earlier level than their negative. A tie counts a half."""
     negatives, positives = counts

@@ -71,7 +71,7 @@ def _fit(
 
 def store_calibration(run: Run) -> None:
     """Fit and store the calibration of the models that `predict` and `export` use by default."""
-    if not any(run.scores(fold, run.last_phase(fold)) for fold in run.folds):
+    if not run.has_scores():
         return
     chosen = run.trained()
     if fitted := _fit(run, chosen, run.config.sensitivity):

@@ -11,11 +11,11 @@ from scipy.special import expit, logit
 from ciffnet.evaluation import intervals
 from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
 from ciffnet.evaluation.metrics import defined, ratio, threshold_for
+from ciffnet.evaluation.seeds import by_seed
 from ciffnet_support.errors import InputError
 
 LARGEST_LOGIT = 16.0  # Beyond it, a probability in float32 is 1.
 _LEAST_SLOPE = 1e-3
-_RESAMPLES_AT_ONCE = 100
 
 
 def log_odds(scores: ArrayLike) -> np.ndarray:
@@ -98,26 +98,28 @@ def calls(rows: pd.DataFrame, flagged: np.ndarray, resamples: int, seed: int) ->
     """Sensitivity, specificity, PPV, NPV and lesions flagged per positive found, each with its interval."""
     positive = rows["label"].to_numpy() == 1
     patient = pd.factorize(rows["patient_id"], sort=True)[0]
-    rarer_patients = min(len(np.unique(patient[positive])), len(np.unique(patient[~positive])))
-    # Each figure is the share of right calls among some of the images.
-    among = {"sensitivity": positive, "specificity": ~positive, "ppv": flagged, "npv": ~flagged}
-    is_right = positive == flagged
-    # The counts are by figure, then right calls or all calls, then patient.
-    counts = np.array(
-        [[np.bincount(patient, own & is_right), np.bincount(patient, own)] for own in among.values()]
-    )
-    one_stratum = np.zeros(patient.max() + 1, int)
-    draws = intervals.patient_weights(one_stratum, resamples, seed, _RESAMPLES_AT_ONCE)
-    resampled_counts = np.concatenate([counts @ weights for weights in draws], axis=-1)
+    rarer_patients = intervals.patients_of_rarer_class(patient, positive)
+    names = "sensitivity", "specificity", "ppv", "npv"
+
+    def counts_of(called: np.ndarray) -> list[list[np.ndarray]]:
+        """Each figure is the share of right calls among some of the images."""
+        is_right = positive == called
+        among = positive, ~positive, called, ~called
+        return [[np.bincount(patient, own & is_right), np.bincount(patient, own)] for own in among]
+
+    # The counts are by figure, then right calls or all calls, then seed, then patient.
+    counts = np.stack([counts_of(called) for called in by_seed(flagged)], axis=2)
+    resampled_counts = intervals.resampled_sums(counts, resamples, seed)
 
     found: dict[str, Any] = {}
-    for name, (right, every), resampled in zip(among, counts, resampled_counts, strict=True):
-        share = defined(float(ratio(right.sum(), every.sum())))
-        patients = min(rarer_patients, int(np.count_nonzero(every)))
+    for name, (_, every), resampled in zip(names, counts, resampled_counts, strict=True):
+        values = ratio(*resampled)
+        share = defined(values[:, 0].mean())
+        patients = min(rarer_patients, int(np.count_nonzero(every, axis=1).min()))
         found |= {name: share, f"{name}_ci": None}
         if share is not None and patients >= intervals.FEWEST_PATIENTS:
-            half_width = intervals.margin(ratio(*resampled), patients)
-            found[f"{name}_ci"] = intervals.share_interval(share, half_width, int(every.sum()), "share")
+            half_width, images = intervals.margin(patients, values), int(every.sum(axis=1).mean())
+            found[f"{name}_ci"] = intervals.share_interval(share, half_width, images, "share")
     return found | _flagged_per_positive(found["ppv"], found["ppv_ci"])
 
 

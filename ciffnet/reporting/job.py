@@ -1,23 +1,26 @@
-"""`evaluate`: every figure about a run or a file of scores, as plain data."""
+"""`evaluate`: every figure about a run, its seeds or a file of scores, as plain data."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from ciffnet.evaluation.risk import check_shares
-from ciffnet.reporting import measuring
-from ciffnet.runs import score_files
+from ciffnet.reporting import measuring, own_groups
+from ciffnet.reporting.paper import files as paper_files
+from ciffnet.runs import score_files, sweeps
 from ciffnet.runs.folder import Run
 from ciffnet_support.errors import InputError
 from ciffnet_support.outputs import guard_outputs
 from ciffnet_support.paths import PathLike, as_paths
 from tfrecords_tools.labels import Positive
+from tfrecords_tools.records import Records
+from tfrecords_tools.table import as_names
 
 _MOST_RESAMPLES = 100_000
 
 
 def evaluate(
-    run: PathLike | None = None,
+    run: PathLike | Sequence[PathLike] | None = None,
     *,
     predictions: PathLike | None = None,
     table: PathLike | Sequence[PathLike] = (),
@@ -33,34 +36,53 @@ def evaluate(
     allow_missing: bool = False,
     test: PathLike | None = None,
     prevalence: float | None = None,
+    by: str | Sequence[str] = (),
+    out: PathLike | None = None,
 ) -> dict[str, Any]:
     """Return what `ciffnet evaluate --json` prints. The arguments are its flags."""
-    tables = as_paths(table)
-    if (run is None) == (predictions is None) or bool(predictions) != bool(tables):
-        raise InputError("Give either --run, or --predictions with the --table that has their labels.")
+    runs, tables, by = as_paths(run), as_paths(table), as_names(by, "by")
+    if bool(runs) == bool(predictions) or (predictions and not tables):
+        raise InputError("Give either runs, or --predictions with the --table that has their labels.")
+    if runs and tables and not by:
+        raise InputError("A run has its own labels, so --table has a use only with --by. Leave it out.")
     check_shares(sensitivity, prevalence)
     if not (100 <= resamples <= _MOST_RESAMPLES and seed >= 0):
         raise InputError(f"--resamples must be from 100 to {_MOST_RESAMPLES}, and --seed 0 or more.")
     if positive not in (None, *get_args(Positive)):
         raise InputError(f"--positive must be {' or '.join(get_args(Positive))}, not {positive!r}.")
-    if not run:
+    if not runs:
         _refuse_without("--run", {"--phase": phase, "--records": records, "--test": test})
     if not test:
         _refuse_without("--test", {"--prevalence": prevalence})
     if not predictions:
-        for_files = {"--column": columns, "--diagnosis": diagnoses, "--allow-missing": allow_missing}
+        for_files = {
+            "--column": not tables and columns,
+            "--diagnosis": diagnoses,
+            "--allow-missing": allow_missing,
+        }
         _refuse_without("--predictions", {flag: value for flag, value in for_files.items() if value})
-    guard_outputs(files={"--report": report}, inputs=[run, records, test, predictions, *tables])
+    for_paper = {f"--out ({name})": Path(out, name) for name in paper_files.NAMES} if out else {}
+    guard_outputs(
+        files={"--report": report, **for_paper}, inputs=[*runs, records, test, predictions, *tables]
+    )
+    if out:
+        paper_files.require_own(Path(out))
 
     options = measuring.Options(sensitivity, prevalence, resamples, seed)
-    if run is not None:
-        opened = Run(run)
-        _check_run(opened, positive, records)
-        evaluation = measuring.of_run(opened, phase, test, options)
+    if runs:
+        opened = [Run(path) for path in runs]
+        sweeps.require_seeds(opened, phase)
+        _check_run(opened[0], positive, records)
+        tested = Records(test) if test else None
+        cells = own_groups.cells_of(opened[0] if tested is None else tested, by, tables, columns)
+        evaluation = measuring.of_runs(opened, phase, tested, cells, options)
     else:
         path = Path(predictions or "")
-        file = score_files.from_file(path, tables, positive or "melanoma", columns, allow_missing, diagnoses)
+        positive = positive or "melanoma"
+        file = score_files.from_file(path, tables, positive, columns, allow_missing, diagnoses, by)
         evaluation = measuring.of_file(path.name, file, options)
+    if out:
+        paper_files.write(evaluation, options, [*as_paths(predictions), *tables], Path(out))
     if report:
         from ciffnet.reporting.report import write_report  # Matplotlib is slow to import.
 

@@ -1,5 +1,6 @@
 """What a reader must know to take an evaluation's figures for what they are."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -8,6 +9,7 @@ from ciffnet.evaluation.comparison import WHY_NO_INTERVAL
 from ciffnet.evaluation.diagnostics import are_probabilities
 from ciffnet.runs.control_advice import Lack
 from ciffnet.runs.folder import Run
+from ciffnet.runs.sweeps import share_phase_1
 from ciffnet_support.errors import counted, listing
 from tfrecords_tools.metadata import OLDEST
 
@@ -46,12 +48,21 @@ def about_folds(run: Run, rows: pd.DataFrame) -> list[str]:
     return notes
 
 
-def about_run(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
+def about_runs(result: dict[str, Any], rows: pd.DataFrame, runs: Sequence[Run]) -> list[str]:
     notes = _about_data(result, rows)
-    if result["auc_ci"]:
+    if len(runs) > 1:
         notes.append(
-            "Intervals cover the choice of patients. They do not cover training again with another seed."
+            f"Figures are means over {len(runs)} seeds, and intervals cover the noise of training too."
         )
+    elif result["auc_ci"]:
+        notes.append(
+            "Intervals cover the choice of patients. To cover the noise of training too, give several runs "
+            "that differ in --seed."
+        )
+    if len(runs) == 2:
+        notes.append("Two seeds say so little of that noise that intervals may be very wide. Add a third.")
+    if share_phase_1(runs):
+        notes.append("The runs share a phase 1 by --init-from, so the intervals leave out its noise.")
     return notes
 
 
@@ -91,7 +102,7 @@ def _about_threshold(result: dict[str, Any]) -> list[str]:
     wanted, reached = (f"{calls[key]:.0%}" for key in ("wanted", "sensitivity"))
     if wanted == reached:
         return []
-    if "test" in result and result["operating_point"]:
+    if "test" in result and all(result["seeds"]["operating_points"]):
         how = "it was chosen on the run's own held-out patients"
     else:
         how = "it is cross-fitted: each patient is judged by a threshold that was chosen on other patients"
@@ -110,5 +121,5 @@ def _about_intervals(result: dict[str, Any]) -> list[str]:
     for subgroups in result["breakdown"].values():
         groups += subgroups.values()
     if any(group["auc"] is not None and not group["auc_ci"] for group in groups):
-        notes.append(f"Some folds or subgroups have no interval: {WHY_NO_INTERVAL}.")
+        notes.append(f"Some folds or subgroups are too small for an interval: {WHY_NO_INTERVAL}.")
     return notes

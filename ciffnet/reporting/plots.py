@@ -1,4 +1,4 @@
-"""The report's plots, each as a picture that a page can hold."""
+"""The report's plots, which a page holds as pictures and a paper as files."""
 
 import base64
 import io
@@ -9,18 +9,28 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from ciffnet.evaluation.controls import NAMES
-from ciffnet.evaluation.intervals import Interval
-from ciffnet.evaluation.metrics import Ranking
+from ciffnet.evaluation.digits import bounded
+from ciffnet.evaluation.intervals import Interval, share_interval
+from ciffnet.evaluation.metrics import mean_curve
 from ciffnet.runs.folder import Run
 
-_CURVES = {"model": "C0", "no_context": "C1", "phase_1": "C2", "count_only": "grey"}
+# The lines differ in more than colour, for print.
+_CURVES = {"model": "C0-", "no_context": "C1--", "phase_1": "C2-.", "count_only": "C7:"}
 
 
 class Plot(NamedTuple):
     title: str
-    svg: str  # in base 64
+    figure: Figure
+
+    @property
+    def svg(self) -> str:
+        """In base 64."""
+        buffer = io.BytesIO()
+        self.figure.savefig(buffer, format="svg", metadata={"Date": None})
+        return base64.b64encode(buffer.getvalue()).decode()
 
 
 def _axes(across: str, up: str, height: float = 3.4) -> Axes:
@@ -30,49 +40,61 @@ def _axes(across: str, up: str, height: float = 3.4) -> Axes:
     return axes
 
 
-def _finish(axes: Axes, title: str) -> Plot:
+def _finish(axes: Axes, title: str, **legend: Any) -> Plot:
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, fontsize="small")
-    buffer = io.BytesIO()
+        axes.legend(frameon=False, fontsize="small", **legend)
     figure = axes.figure
     assert isinstance(figure, Figure)
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return Plot(title, base64.b64encode(buffer.getvalue()).decode())
+    return Plot(title, figure)
 
 
-def ranking_curves(labels: np.ndarray, scores: Mapping[str, np.ndarray]) -> list[Plot]:
+def ranking_curves(
+    labels: ArrayLike, scores: Mapping[str, np.ndarray], figures: Mapping[str, Any]
+) -> list[Plot]:
     """The ROC and precision-recall curves, or neither if the labels are of one class."""
     roc = _axes("1 − specificity", "sensitivity")
     precision_recall = _axes("sensitivity", "precision")
-    for name, colour in _CURVES.items():
+    for name, line in _CURVES.items():
         if name not in scores:
             continue
-        curve = Ranking(labels, scores[name]).curve()
+        curve = mean_curve(labels, scores[name])
         if curve is None:
             return []
         false, true = curve
-        style: dict[str, Any] = {"color": colour, "label": NAMES[name], "zorder": 3 if name == "model" else 2}
-        roc.plot(false / false[-1], true / true[-1], **style)
-        steps = np.flatnonzero(np.diff(true)) + 1  # the thresholds at which more positives are found
+        order = 3 if name == "model" else 2
+        label = f"{NAMES[name]}\nAUC {bounded(figures[name])}"
+        roc.plot(false / false[-1], true / true[-1], line, label=label, zorder=order)
+        steps = np.flatnonzero(np.diff(true)) + 1  # the points at which another positive is found
         recall = true[steps] / true[-1]
         precision = true[steps] / (true + false)[steps]
-        precision_recall.step([0, *recall], [precision[0], *precision], where="pre", **style)
-    roc.plot([0, 1], [0, 1], ":", color="lightgrey")
+        points = [0, *recall], [precision[0], *precision]
+        precision_recall.step(*points, line, where="pre", label=NAMES[name], zorder=order)
+    roc.plot([0, 1], [0, 1], color="0.9", zorder=1)
     precision_recall.set_ylim(0, 1.05)
-    return [_finish(roc, "ROC"), _finish(precision_recall, "Precision and recall")]
+    return [_finish(roc, "ROC", loc="lower right"), _finish(precision_recall, "Precision and recall")]
 
 
-def calibration(scores: Mapping[str, Any], risks: Mapping[str, Any] | None) -> Plot:
-    axes = _axes("mean, by tenth of the images", "share positive")
-    largest = 0.0
-    for name, figures in {"scores": scores, "risks": risks}.items():
-        if figures:
-            predicted = [one["predicted"] for one in figures["bins"]]
-            observed = [one["observed"] for one in figures["bins"]]
-            axes.plot(predicted, observed, "o-", label=name)
-            largest = max(largest, *predicted, *observed)
+def calibration_of_risks(risks: Mapping[str, Any]) -> Plot:
+    axes = _axes("mean risk, by tenth of the images", "share positive, with its binomial interval")
+    predicted, observed = ([one[key] for one in risks["bins"]] for key in ("predicted", "observed"))
+    low, high = np.transpose(
+        [share_interval(one["observed"], 0, one["images"], "share") for one in risks["bins"]]
+    )
+    line = f"intercept {bounded(risks, 'calibration_intercept')}\nslope {bounded(risks, 'calibration_slope')}"
+    axes.vlines(predicted, low, high, alpha=0.4)
+    axes.plot(predicted, observed, "o-", label=line)
+    largest = max(*predicted, *observed)
     axes.plot([0, largest], [0, largest], ":", color="grey", label="calibrated")
-    return _finish(axes, "Calibration")
+    return _finish(axes, "Calibration of the risks")
+
+
+def calibration_of_scores(scores: Mapping[str, Any]) -> Plot:
+    axes = _axes("mean score, by tenth of the images", "share positive")
+    predicted, observed = ([one[key] for one in scores["bins"]] for key in ("predicted", "observed"))
+    axes.plot(predicted, observed, "o-", label="the scores")
+    largest = max(*predicted, *observed)
+    axes.plot([0, largest], [0, largest], ":", color="grey", label="calibrated")
+    return _finish(axes, "Calibration of the raw scores")
 
 
 def decision_curve(risks: Mapping[str, Any]) -> Plot:
@@ -80,7 +102,7 @@ def decision_curve(risks: Mapping[str, Any]) -> Plot:
     curve = risks["decision_curve"]
     thresholds = [one["risk"] for one in curve]
     axes.plot(thresholds, [one["model"] for one in curve], color="C0", label="by the model's risk")
-    axes.plot(thresholds, [one["all"] for one in curve], color="C1", label="on all lesions")
+    axes.plot(thresholds, [one["all"] for one in curve], color="C1", linestyle="--", label="on all lesions")
     axes.axhline(0, color="grey", linestyle=":", label="on none")
     axes.set_ylim(-0.25 * risks["prevalence"], 1.1 * risks["prevalence"])
     return _finish(axes, "Decision curve: positives found per lesion, less false alarms at their cost")

@@ -13,6 +13,7 @@ from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.reporting import plots, tables
 from ciffnet.reporting.attention import Attention, attended_in
+from ciffnet.reporting.comparison_tables import comparison_tables
 from ciffnet.reporting.gallery import Gallery, patient_name
 from ciffnet.reporting.measuring import Evaluation
 from ciffnet.runs.folder import Run
@@ -46,15 +47,15 @@ def write_comparison(result: dict[str, Any], rows: pd.DataFrame, path: Path) -> 
         result=result,
         thumbnails={},
         heat={},
-        tables=tables.comparison_tables(result),
-        plots=[plots.gains_over_first(result["models"])],
+        tables=comparison_tables(result),
+        plots=[plots.gains_over_first(result["recipes" if len(result["recipes"]) > 1 else "models"])],
         synthetic=_are_synthetic(rows),
     )
 
 
 def write_report(evaluation: Evaluation, records: PathLike | None, path: Path) -> None:
     """The page of `evaluate`. `records` is the place of the run's records, if they have moved."""
-    result, run = evaluation.result, evaluation.run
+    result, run = evaluation.result, _first_run(evaluation)
     point = result.get("operating_point")
     if "no_context" in evaluation.scores:
         alone = "the retrained no-context model"
@@ -70,22 +71,28 @@ def write_report(evaluation: Evaluation, records: PathLike | None, path: Path) -
         **_pictures(evaluation, records),
         operating_point=in_words(Calibration(**point)) if point else "",
         alone=alone,
+        shown_seed=run.config.seed if run and len(evaluation.runs) > 1 else None,
         settings=run.config.model_dump(exclude={"cache_dir"}) if run else {},
         synthetic=_are_synthetic(evaluation.rows),
     )
 
 
+def _first_run(evaluation: Evaluation) -> Run | None:
+    """Of several seeds, the page shows one's lesions and training."""
+    return evaluation.runs[0] if evaluation.runs else None
+
+
 def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
     """Those that there are figures for, by the section of the page."""
-    result, run = evaluation.result, evaluation.run
+    result, run = evaluation.result, _first_run(evaluation)
     has_both_classes = result["auc"] is not None
-    ranking = plots.ranking_curves(evaluation.rows["label"].to_numpy(), evaluation.scores)
+    ranking = plots.ranking_curves(evaluation.rows["label"], evaluation.scores, result["controls"])
 
     acting = []
     if result["calibration"]:
-        acting.append(plots.calibration(result["calibration"], result["risk"]))
+        acting.append(plots.calibration_of_scores(result["calibration"]))
     if has_both_classes and result["risk"]:
-        acting.append(plots.decision_curve(result["risk"]))
+        acting += [plots.calibration_of_risks(result["risk"]), plots.decision_curve(result["risk"])]
 
     controls = []
     if run and result["controls"]["model"]["gain_ci"]:
@@ -104,7 +111,7 @@ def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
 def _pictures(evaluation: Evaluation, records: PathLike | None) -> dict[str, Any]:
     """The gallery's share of the page. It keeps what it has if a file that it needs cannot be read."""
     pictures: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
-    run, external = evaluation.run, evaluation.external
+    run, external = _first_run(evaluation), evaluation.external
     if not run or not run.description.records.size:  # Features have no pictures.
         return pictures
     try:
@@ -113,7 +120,7 @@ def _pictures(evaluation: Evaluation, records: PathLike | None) -> dict[str, Any
         pictures |= {"thumbnails": gallery.thumbnails, "heat": gallery.heat, "worst": worst}
         if run.uses_context(evaluation.chosen):
             attended = external.attended if external else attended_in(run, evaluation.chosen)
-            alone = evaluation.scores.get("no_context", evaluation.scores["masked"])
+            alone = evaluation.scores.get("no_context", evaluation.scores["masked"])[0]
             pictures["cases"] = gallery.most_moved(attended, evaluation.rows, alone)
         mistakes = chain.from_iterable(worst.values())
         _add_heat_maps(gallery, run, evaluation, np.array([one.lesion.row for one in mistakes]))

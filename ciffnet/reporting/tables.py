@@ -13,6 +13,7 @@ from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import MEASURES, shown
 from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
+from ciffnet.evaluation.subgroups import BAND_WORDS
 from ciffnet.reporting.notes import OPTIMISTIC, about_control
 from ciffnet.runs.control_advice import lack_of_control
 from ciffnet.runs.folder import Run
@@ -21,6 +22,19 @@ from ciffnet_support.errors import counted
 from ciffnet_support.terminal import is_brief, say, show_table
 
 Result = dict[str, Any]
+
+CALLS = {
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "flagged_per_positive": "lesions flagged per positive found",
+}
+CALIBRATION_LINE = {
+    "calibration_intercept": "calibration intercept",
+    "calibration_slope": "calibration slope",
+}
+_TOO_FEW = "too few"
 
 
 class Table(NamedTuple):
@@ -33,19 +47,23 @@ def tables_of(result: Result) -> dict[str, Table]:
     """Those that the result has the figures for, by name."""
     digits = decimals_for(result["positives"], result["images"])
     found = {
+        "seeds": _seeds(result, digits),
+        "controls": _controls(result),
         "cohorts": _cohorts(result.get("cohorts", {})),
         "measures": _measures(result),
         "thresholds": _thresholds(result, digits),
-        "calls": _calls(result["at_sensitivity"]),
-        "ranks": _ranks(result["within_patient"]),
-        "breakdown": _breakdown(result["breakdown"]),
+        "calls": _with_intervals(result["at_sensitivity"], CALLS, "Acting at the chosen threshold"),
         "calibration": _calibration(result),
+        "line": _with_intervals(
+            result["risk"], CALIBRATION_LINE, "The risks' calibration. Ideal are 0 and 1."
+        ),
+        **subgroup_tables(result["breakdown"]),
+        "ranks": _ranks(result["within_patient"]),
     }
     if "models" in result:
         found["models"] = _auc_table(result["models"], digits, "Out-of-fold AUC")
         found["fit"] = _phase_1_fit(result["phase_1_fit"], digits)
         found["segmentation"] = _dice(result["segmentation"])
-    found["controls"] = _controls(result)
     found["context_sizes"] = _context_sizes(result.get("context_sizes", []))
     return {name: table for name, table in found.items() if table.rows}
 
@@ -61,15 +79,63 @@ def _measures(result: Result) -> Table:
     return Table(header, rows, title)
 
 
-def _breakdown(breakdown: Result) -> Table:
-    rows = []
-    for key, subgroups in breakdown.items():
-        if len(subgroups) < 2:
-            continue  # A single subgroup would only repeat the pooled figures.
-        for value, figures in subgroups.items():
-            name = f"{key.replace('_', ' ')}: {value}"
-            rows.append([name, figures["images"], figures["positives"], bounded(figures)])
-    return Table(["group", "images", "positives", "AUC"], rows, "Subgroups")
+def seed_count(result: Result) -> int:
+    return len(result["seeds"]["aucs"]) if "seeds" in result else 1
+
+
+def _seeds(result: Result, digits: int) -> Table:
+    rows: list[list[Any]] = []
+    if seed_count(result) > 1:
+        seeds = result["seeds"]
+        for name, seed, auc in zip(seeds["runs"], seeds["values"], seeds["aucs"], strict=True):
+            rows.append([name, seed, shown(auc, digits + 1)])
+        rows += [[name, "", shown(seeds[name], digits + 1)] for name in ("mean", "sd")]
+    return Table(["run", "seed", "pooled AUC"], rows, "Seeds")
+
+
+def group_name(column: str, group: str | None = None) -> str:
+    """A column's name, or that of one of its groups, for a reader. Users' own names stay as they are."""
+    if group is None:
+        return "lesions per patient" if column == "lesion_count" else column
+    return BAND_WORDS.get((column, group), group)
+
+
+def subgroup_tables(breakdown: Result, keep_all: bool = False) -> dict[str, Table]:
+    """Without `keep_all`, a column with one group is left out, since it only repeats the pooled figures."""
+    groups = {
+        f"{group_name(column)}: {group_name(column, group)}": figures
+        for column, own in breakdown.items()
+        if keep_all or len(own) > 1
+        for group, figures in own.items()
+    }
+
+    def table(counts: list[str], measures: Mapping[str, str], title: str) -> Table:
+        known = {key: words for key, words in measures.items() if any(key in one for one in groups.values())}
+        rows = [
+            [name, *(figures[count] for count in counts), *(_of_subgroup(figures, key) for key in known)]
+            for name, figures in groups.items()
+        ]
+        if any(figures["note"] for figures in groups.values()):
+            title += f" Those with {_TOO_FEW} patients of a class have no interval."
+        return Table(["group", *counts, *known.values()], rows if known else [], title)
+
+    ranking = {"auc": "AUC", "gain": "gain from context"}
+    acting = {"sensitivity": "sensitivity", "specificity": "specificity", **CALIBRATION_LINE}
+    return {
+        "breakdown": table(
+            ["images", "patients", "positives"],
+            ranking,
+            "Subgroups, with 95% intervals that are not widened for their number.",
+        ),
+        "acting_by_group": table([], acting, "Subgroups at the threshold and calibration that all share."),
+    }
+
+
+def _of_subgroup(figures: Result, key: str) -> str:
+    if figures[key] is None:
+        return "undefined"
+    cell = signed(figures[key], figures["gain_ci"]) if key == "gain" else bounded(figures, key)
+    return cell if figures[f"{key}_ci"] else f"{cell} ({_TOO_FEW})"
 
 
 def _phase_1_fit(aucs: Result, digits: int) -> Table:
@@ -101,30 +167,6 @@ def _controls(result: Result) -> Table:
     return Table(["", *headings.values(), "the model's gain over it"], rows, title)
 
 
-def gains_table(models: list[Result], title: str) -> Table:
-    rows = []
-    for one in models:
-        within = shown(one[WITHIN], decimals(one[f"{WITHIN}_ci"]))
-        rows.append([one["name"], bounded(one), within, signed(one["gain"], one["gain_ci"])])
-    rows[0][-1] = ""  # The first has no gain over itself.
-    return Table(
-        ["", "pooled AUC", "within folds", "gain over the first"], rows, f"{title}, with 95% intervals"
-    )
-
-
-def comparison_tables(result: Result) -> list[Table]:
-    counts = [counted(result[f"{noun}s"], noun) for noun in ("image", "patient", "positive")]
-    rows = []
-    for place, model in enumerate(result["models"]):
-        correlations = [shown(value, 2) for value in result["rank_correlation"][place]]
-        rows.append([f"{place + 1}. {model['name']}", *correlations])
-    header = ["", *map(str, range(1, len(rows) + 1))]
-    return [
-        gains_table(result["models"], ", ".join(counts)),
-        Table(header, rows, "Correlation of ranks within folds"),
-    ]
-
-
 def _thresholds(result: Result, digits: int) -> Table:
     points = {"0.5": result["at_half"]}
     if chosen := result["at_sensitivity"]:
@@ -150,16 +192,9 @@ def _dice(found: list[Result]) -> Table:
     return Table(["segmenter", "fold", "held-out masks", "mean Dice"], rows, "Segmentation")
 
 
-def _calls(calls: Result | None) -> Table:
-    names = {
-        "sensitivity": "sensitivity",
-        "specificity": "specificity",
-        "ppv": "PPV",
-        "npv": "NPV",
-        "flagged_per_positive": "lesions flagged per positive found",
-    }
-    rows = [[words, bounded(calls, name)] for name, words in names.items()] if calls else []
-    return Table(["", "with its 95% interval"], rows, "Acting at the chosen threshold")
+def _with_intervals(figures: Result | None, names: Mapping[str, str], title: str) -> Table:
+    rows = [[words, bounded(figures, name)] for name, words in names.items()] if figures else []
+    return Table(["", "with its 95% interval"], rows, title)
 
 
 def _calibration(result: Result) -> Table:
@@ -211,6 +246,11 @@ def _ranks(ranks: Result) -> Table:
     )
 
 
+def sample_size(result: Result) -> str:
+    images, patients = counted(result["images"], "image"), counted(result["patients"], "patient")
+    return f"{images} of {patients}, {result['positives']:,} positive"
+
+
 def headline(result: Result) -> str:
     subject = result["name"]
     if "phase" in result:
@@ -218,24 +258,22 @@ def headline(result: Result) -> str:
     if "test" in result:
         subject += f", on {result['test']}"
     within = f" pooled, and {bounded(result, WITHIN)} within folds" if len(result["folds"]) > 1 else ""
-    return (
-        f"{subject}: {counted(result['images'], 'image')} of "
-        f"{counted(result['patients'], 'patient')}, {result['positives']:,} positive. "
-        f"AUC {bounded(result)}{within}."
-    )
+    return f"AUC {bounded(result)}{within}. {subject}: {sample_size(result)}."
 
 
 def show(result: Result) -> None:
+    """The answer, what qualifies it, and then the detail."""
+    say(headline(result))
+    if "verdict" in result:
+        say(result["verdict"]["sentence"])
+    say()
+    for remark in result["notes"]:
+        say(remark)
+    if result.get("operating_point") and not is_brief():
+        say(in_words(Calibration(**result["operating_point"])))
     for name, table in tables_of(result).items():
         if name == "controls" or not is_brief():
             show_table(*table)
-    say(headline(result))
-    if result.get("operating_point") and not is_brief():
-        say(in_words(Calibration(**result["operating_point"])))
-    for remark in result["notes"]:
-        say(remark)
-    if "verdict" in result:
-        say(result["verdict"]["sentence"])
 
 
 def _auc_table(aucs: Mapping[str, Result], digits: int, title: str) -> Table:
@@ -263,7 +301,7 @@ def show_run(run: Run) -> None:
             show_table(*table)
     if run.config.monitor == "fold":
         say(OPTIMISTIC)
-    if run.control.exists() and any(run.scores(fold, run.last_phase(fold)) for fold in run.folds):
+    if run.control.exists() and run.has_scores():
         lack = lack_of_control(run, run.trained())
         if lack and lack.is_unequal:
             say(about_control(lack))

@@ -1,6 +1,7 @@
 """Whether a no-context control is its model's equal. A gain over any other says nothing about context."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,13 +50,15 @@ def _in_settings(run: Run, control: Run) -> Iterator[str]:
             yield f"it has {name} = {theirs}, and the model {ours}"
 
 
+def records_identity(config: Config, note: RecordsNote) -> tuple[str, ...]:
+    """Digests of all in the records that a model with these settings reads."""
+    reads_details = config.metadata or config.diagnosis_weight > 0
+    return note.fingerprint, note.details_fingerprint if reads_details else ""
+
+
 def _in_records(run: Run, control: Run) -> Iterator[str]:
     ours, theirs = run.description, control.description
-    reads_details = run.config.metadata or run.config.diagnosis_weight > 0
-
-    def identity(note: RecordsNote) -> tuple[str, str]:
-        return note.fingerprint, note.details_fingerprint if reads_details else ""
-
+    identity = partial(records_identity, run.config)
     if identity(ours.records) != identity(theirs.records):
         yield f"it was trained on other --records, {theirs.records.places[-1]}"
     if list(map(identity, ours.extras)) != list(map(identity, theirs.extras)):

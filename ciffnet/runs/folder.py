@@ -154,6 +154,10 @@ class Run:
     def split(self, fold: int) -> Path:
         return self.fold(fold) / "split.csv"
 
+    def uses_of_patients(self, fold: int) -> pd.Series:
+        """By each patient's id, whether the fold trained on them, watched them or held them out."""
+        return _read_whole(self.split(fold)).set_index("patient_id")["use"]
+
     def summary(self, fold: int, phase: int) -> dict[str, Any] | None:
         """What a finished phase recorded, or None if it has not finished."""
         path = self.phase(fold, phase) / SUMMARY
@@ -165,6 +169,9 @@ class Run:
     def scores(self, fold: int, phase: int) -> bool:
         """Whether a phase has finished with a model that scores lesions, which a segmenter alone does not."""
         return bool((summary := self.summary(fold, phase)) and summary.get("scores", True))
+
+    def has_scores(self) -> bool:
+        return any(self.scores(fold, self.last_phase(fold)) for fold in self.folds)
 
     def last_phase(self, fold: int) -> int:
         """The last finished phase, or 0."""

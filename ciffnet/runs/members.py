@@ -11,7 +11,7 @@ import pandas as pd
 
 from ciffnet.runs import lone_images, score_files
 from ciffnet.runs.folder import Run
-from ciffnet.runs.named_files import Files, NamedFile, named
+from ciffnet.runs.named_files import Files, folder_names, named
 from ciffnet_support.errors import InputError, counted, listing
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.names import pair_names
@@ -27,6 +27,7 @@ class Members(NamedTuple):
     folds: pd.DataFrame  # all 0 for a member that names none
     notes: list[str]
     positive: Positive = "melanoma"
+    runs: Sequence[Run] = ()  # the first members
 
     @property
     def by_content(self) -> list[str]:
@@ -81,7 +82,8 @@ def read_members(
         raise InputError("--predictions needs --table, and --table, --column and --diagnosis need it.")
     opened = [Run(path) for path in runs]
     positive = _agreed_positive(opened, positive)
-    names = _names(runs, files)
+    of_files = [file.name for file in files]
+    names = [*folder_names(runs, of_files), *of_files]
 
     frames = [score_files.from_run(run, max(run.trained().values())) for run in opened]
     notes = [f"{run.path} is optimistic: monitor = fold." for run in opened if run.config.monitor == "fold"]
@@ -102,13 +104,13 @@ def read_members(
     rows = max(frames, key=_detail)[_DESCRIBING]
     scores = pd.DataFrame({name: frame["score"] for name, frame in by_name.items()})
     folds = pd.DataFrame({name: frame.get("fold", 0) for name, frame in by_name.items()}, rows.index)
-    members = Members(rows, scores, folds, notes, positive)
+    members = Members(rows, scores, folds, notes, positive, opened)
     known = pd.concat([scores[members.by_content], folds[members.by_content]], axis=1)
     return members._replace(rows=lone_images.numbered(rows, known))
 
 
 def _require_different(paths: Sequence[Path]) -> None:
-    cure = "Give two or more different models, each as --run or --predictions."
+    cure = "Give two or more different models, as runs or as --predictions."
     if len(paths) < 2:
         raise InputError(cure)
     for one, other in combinations(paths, 2):
@@ -131,16 +133,6 @@ def _agreed_positive(runs: Sequence[Run], asked: Positive | None) -> Positive:
             "The runs and --positive disagree on whether melanoma or any malignancy is positive."
         )
     return meanings.pop() if meanings else "melanoma"
-
-
-def _names(runs: Sequence[Path], files: Sequence[NamedFile]) -> list[str]:
-    """The runs go by their folders' own names, or by their whole paths if two members' would be alike."""
-    of_files = [file.name for file in files]
-    for of_runs in [run.resolve().name for run in runs], map(str, runs), [str(run.resolve()) for run in runs]:
-        names = [*of_runs, *of_files]
-        if len(set(names)) == len(names):
-            return names
-    raise InputError(f"Two of the models have one name: {listing(names, 30)}. Rename one.")
 
 
 def _on_shared_images(

@@ -34,6 +34,15 @@ def named(files: Files) -> list[NamedFile]:
     return [NamedFile(name, path) for name, path in zip(names, paths, strict=True)]
 
 
+def folder_names(runs: Sequence[Path], taken: Sequence[str] = ()) -> list[str]:
+    """Runs go by their folders' own names, or by their whole paths if two names would be alike."""
+    for spell in (lambda run: run.resolve().name), str, (lambda run: str(run.resolve())):
+        names = list(map(spell, runs))
+        if len({*names, *taken}) == len(names) + len(taken):
+            return names
+    raise InputError(f"Two of the models have one name: {listing([*names, *taken], 30)}. Rename one.")
+
+
 def takes_data_by_model(function: Callable[..., Result]) -> Callable[..., Result]:
     """As `takes_data`, but the keys of a dict of scores are checked, and become the models' names."""
     with_files = takes_data(function)

@@ -19,6 +19,7 @@ from ciffnet_support.errors import InputError, listing
 from ciffnet_support.terminal import note
 from tfrecords_tools import limits
 from tfrecords_tools.delimited import NoHeaderError, column_key, heading, headings, numbers
+from tfrecords_tools.flow import Step, steps
 from tfrecords_tools.joining import by_image
 from tfrecords_tools.labels import UNLABELLED, Positive
 from tfrecords_tools.names import pair_names, stem_key, twin_hint
@@ -34,12 +35,15 @@ class ScoreFile(NamedTuple):
     column: str  # the column that held the scores
     left_out: int  # the table's rows that have no score
     positives_left_out: int
+    flow: list[Step]
+    cells: pd.DataFrame  # those of `Labels`
 
 
 class Labels(NamedTuple):
     rows: pd.DataFrame
     positive: Positive
     columns: dict[str, str]  # by role, which may also be a file's `score`
+    cells: pd.DataFrame  # the text of the columns that `by` names, by the images' names
 
 
 def from_run(run: Run, phase: int) -> pd.DataFrame:
@@ -53,17 +57,18 @@ def read_labels(
     positive: Positive,
     columns: Mapping[str, str] | None,
     diagnoses: Mapping[str, str] | None,
+    by: Sequence[str] = (),
 ) -> Labels:
     named = {column_key(role): name for role, name in (columns or {}).items()}
     of_table = {role: name for role, name in named.items() if role != "score"}
-    table = read_table(tables, positive, of_table, diagnoses=diagnoses)
+    table = read_table(tables, positive, of_table, diagnoses=diagnoses, keep=by, keep_flag="--by")
     if not table.label_source:
         cure = " ".join(["Name their column with --column target=NAME.", *table.remarks])
         raise InputError(f"{listing(tables)} has no labels. {cure}")
     for remark in table.remarks:
         note(remark)
     rows = with_lesion_counts(table.rows.rename(columns={"target": "label"}))
-    return Labels(rows, positive, named)
+    return Labels(rows, positive, named, table.kept.set_axis(rows["image_name"]))
 
 
 def from_file(
@@ -73,9 +78,10 @@ def from_file(
     columns: Mapping[str, str] | None = None,
     allow_missing: bool = False,
     diagnoses: Mapping[str, str] | None = None,
+    by: Sequence[str] = (),
 ) -> ScoreFile:
     """Read a file of scores. `columns` may name its `score`, besides the table's columns."""
-    return beside_labels(path, read_labels(tables, positive, columns, diagnoses), allow_missing)
+    return beside_labels(path, read_labels(tables, positive, columns, diagnoses, by), allow_missing)
 
 
 def read_test_scores(path: Path, positive: Positive, columns: Mapping[str, str]) -> tuple[str, pd.Series]:
@@ -126,7 +132,8 @@ def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
     if fold and ("fold" not in rows or numbers(cells[fold]).notna().all()):
         rows["fold"] = _folds(cells[fold], path)
     rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
-    return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()))
+    flow = steps(table.rows.rename(columns={"label": "target"}), {"no score": missing["image_name"].tolist()})
+    return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()), flow, table.cells)
 
 
 def _name_column(named: Mapping[str, str]) -> str | None:

@@ -1,8 +1,11 @@
 """What a trained stage leaves in its phase's folder."""
 
+import platform
 import shutil
+from importlib import import_module
 from typing import Any, NamedTuple
 
+import keras
 import pandas as pd
 
 from ciffnet.data.splits import Split
@@ -52,6 +55,11 @@ def measure(ready: Ready, loop: Loop, split: Split) -> Outcome:
         "start_loss": loop.start_loss,
         "uses_context": stage.uses_context,
         "engine": engine.name,
+        "versions": {
+            "python": platform.python_version(),
+            "keras": keras.__version__,
+            engine.name: import_module(engine.name).__version__,
+        },
         "devices": engine.device_names,
         "replicas": engine.replicas,
         **task.config.model_dump(include={"precision", "xla", "memory_gb"}),

@@ -4,6 +4,8 @@ import pytest
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from ciffnet.evaluation import diagnostics
+from ciffnet.evaluation.calibration import in_bins
+from ciffnet.evaluation.decisions import Decisions
 from ciffnet.evaluation.metrics import Ranking, auc
 
 
@@ -46,7 +48,7 @@ ROWS = pd.DataFrame(
 
 
 def test_a_threshold_comes_from_the_other_patients():
-    found = diagnostics.at_sensitivity(ROWS, 1.0)
+    found = Decisions.cross_fitted(ROWS, 1.0).at_sensitivity(ROWS, 1000, 0)
     assert found["thresholds"] == [0.3, 0.6]
     assert (found["sensitivity"], found["specificity"]) == (0.75, 0.75)
     assert diagnostics.at_half(ROWS) == {"accuracy": 0.75, "sensitivity": 0.75, "specificity": 0.75}
@@ -56,6 +58,6 @@ def test_ranks_within_a_patient_and_calibration():
     found = diagnostics.within_patient(ROWS)
     assert [one["rank"] for one in found["ranks"]] == [1, 3, 1, 3]
     assert (found["first"], found["first_by_chance"]) == (0.5, 0.25)
-    calibration = diagnostics.calibration(ROWS)
+    calibration = in_bins(ROWS, ROWS["score"])
     assert calibration["brier"] == pytest.approx(brier_score_loss(ROWS["label"], ROWS["score"]))
     assert calibration["ece"] == pytest.approx((0.1 + 0.2 + 0.7 + 0.4 + 2 * 0.1 + 0.3 + 0.1) / 8)

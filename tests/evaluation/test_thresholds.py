@@ -6,6 +6,8 @@ import pytest
 from sklearn.metrics import precision_score, recall_score, roc_curve
 
 from ciffnet.evaluation import diagnostics
+from ciffnet.evaluation.decisions import Decisions
+from ciffnet.evaluation.risk import Calibration
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def test_each_fold_is_flagged_from_the_point_of_the_others_roc_curve_that_is_sen
         others = rows[rows["fold"] != fold]
         _, sensitivities, cuts = roc_curve(others["label"], others["score"], drop_intermediate=False)
         thresholds.append(cuts[sensitivities >= wanted][0])
-    found = diagnostics.at_sensitivity(rows, wanted, resamples=100)
+    found = Decisions.cross_fitted(rows, wanted).at_sensitivity(rows, 100, 0)
     expected = shares_of(rows["label"], rows["score"] >= np.take(thresholds, rows["fold"]))
     assert found["thresholds"] == thresholds
     assert {name: found[name] for name in expected} == pytest.approx(expected)
@@ -40,6 +42,7 @@ def test_each_fold_is_flagged_from_the_point_of_the_others_roc_curve_that_is_sen
 
 def test_a_score_that_equals_a_given_threshold_is_flagged(rows):
     expected = shares_of(rows["label"], rows["score"] > 0.45)
-    for found in diagnostics.at_half(rows), diagnostics.at_sensitivity(rows, 0.9, 100, threshold=0.5):
+    given = Decisions.calibrated(rows, Calibration(1, 0, 0.3, 0.9, threshold=0.5, positives=90))
+    for found in diagnostics.at_half(rows), given.at_sensitivity(rows, 100, 0):
         for name in ("sensitivity", "specificity"):
             assert found[name] == pytest.approx(expected[name])

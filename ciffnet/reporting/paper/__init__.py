@@ -1,0 +1,1 @@
+"""`evaluate --out`: a paper's tables, figures and provenance."""

@@ -1,0 +1,106 @@
+"""Who and what was analysed, in all and by label, with what is unknown of them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from ciffnet.evaluation.subgroups import UNKNOWN
+from ciffnet.reporting import own_groups
+from ciffnet.reporting.measuring import Evaluation
+from ciffnet.reporting.paper.table import PaperTable
+from ciffnet.reporting.tables import Table, group_name
+from ciffnet.runs.score_files import with_lesion_counts
+
+_TITLE = "The cohort. Figures are images (share of the column), or medians (quartiles)."
+
+
+def table(evaluation: Evaluation) -> PaperTable:
+    """With test records, the images that the run was developed on come first."""
+    cohorts = {"analysed": (evaluation.rows, _own_columns(evaluation))}
+    if evaluation.external:
+        run = evaluation.runs[0]
+        rows = with_lesion_counts(run.images.rename(columns={"target": "label"}))
+        shared = [name for name in cohorts["analysed"][1] if name in run.description.records.kept]
+        own = own_groups.of_rows(run.kept_columns(shared).set_axis(rows["image_name"]), rows)
+        cohorts = {"development": (rows, own), "test": cohorts["analysed"]}
+    lines = [{"data": data, **line} for data, cohort in cohorts.items() for line in _lines(*cohort)]
+    frame = pd.DataFrame(lines).convert_dtypes()
+    printed = []
+    for data, own_lines in frame.groupby("data", sort=False):
+        title = _TITLE.replace("cohort", f"{data} cohort") if evaluation.external else _TITLE
+        printed.append(Table(["", "patients", "all", "negative", "positive"], _printed(own_lines), title))
+    return PaperTable(frame, printed)
+
+
+def _own_columns(evaluation: Evaluation) -> dict[str, pd.Series]:
+    """Those of `--by`, and those that the model takes as inputs."""
+    return dict(evaluation.own_columns)
+
+
+def _lines(rows: pd.DataFrame, own: Mapping[str, pd.Series]) -> Iterator[dict[str, Any]]:
+    """Counts for all and for each subgroup, each column of numbers being preceded by its quartiles."""
+    yield {"column": "all", "group": "", **_counts(rows)}
+    numbers = {"age": rows["age"], "lesion_count": rows["count"], **own}
+    groupings = own_groups.groupings(rows, own)
+    if "fold" in rows and "fold" not in groupings:
+        groupings["fold"] = rows["fold"]
+    for column, groups in groupings.items():
+        if (groups == UNKNOWN).all():
+            yield {"column": column, "group": UNKNOWN, **_counts(rows)}
+            continue
+        if column in numbers and pd.api.types.is_numeric_dtype(numbers[column]):
+            yield {"column": column, "group": "median", **_quartiles(numbers[column], rows["label"] == 1)}
+        for group, members in rows.groupby(groups, observed=True):
+            yield {"column": column, "group": group_name(column, str(group)), **_counts(members)}
+
+
+def _counts(rows: pd.DataFrame) -> dict[str, int]:
+    positives = rows[rows["label"] == 1]
+    return {
+        "patients": rows["patient_id"].nunique(),
+        "positive_patients": positives["patient_id"].nunique(),
+        "images": len(rows),
+        "negatives": len(rows) - len(positives),
+        "positives": len(positives),
+    }
+
+
+def _quartiles(values: pd.Series, positive: pd.Series) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for name, own in {
+        "images": values,
+        "negatives": values[~positive],
+        "positives": values[positive],
+    }.items():
+        keys = f"{name}_median", f"{name}_q1", f"{name}_q3"
+        found |= dict(zip(keys, own.quantile([0.5, 0.25, 0.75]), strict=True))
+    return found
+
+
+def _printed(lines: pd.DataFrame) -> list[list[Any]]:
+    whole, *others = lines.to_dict("records")
+    kinds = "images", "negatives", "positives"
+    negative_patients = ""  # Most patients with a positive lesion have negative ones too.
+    printed = [
+        ["images", "", *(f"{whole[kind]:,}" for kind in kinds)],
+        ["patients", "", f"{whole['patients']:,}", negative_patients, f"{whole['positive_patients']:,}"],
+    ]
+    for line in others:
+        name = f"{group_name(line['column'])}: {line['group']}"
+        if pd.isna(line["images"]):
+            printed.append([name, "", *(_median(line, kind) for kind in kinds)])
+        else:
+            printed.append(
+                [name, f"{line['patients']:,}", *(_share(line[kind], whole[kind]) for kind in kinds)]
+            )
+    return printed
+
+
+def _share(count: int, whole: int) -> str:
+    return f"{count:,} ({count / whole:.1%})" if whole else "0"
+
+
+def _median(line: Mapping[str, Any], kind: str) -> str:
+    median, lower, upper = (line[f"{kind}_{name}"] for name in ("median", "q1", "q3"))
+    return UNKNOWN if pd.isna(median) else f"{median:.4g} ({lower:.4g} to {upper:.4g})"

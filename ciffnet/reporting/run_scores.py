@@ -1,0 +1,91 @@
+"""The scores of a run and its controls, out of fold or on test records, and those of several seeds."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ciffnet.evaluation import controls
+from ciffnet.reporting.external import External, score_external
+from ciffnet.runs import lone_images, score_files
+from ciffnet.runs.folder import Run
+from ciffnet.runs.results import baseline_predictions, control_predictions
+from tfrecords_tools.records import Records
+
+Scores = dict[str, np.ndarray]  # by the name of a model, control or baseline, with a row for each seed
+
+
+class Seeds(NamedTuple):
+    """Runs that differ in seed alone, on the same images in one order."""
+
+    each: list[pd.DataFrame]  # each run's rows, as `score_files` describes them
+    scores: Scores
+    by_context_size: dict[int, np.ndarray]
+    external: External | None  # the first run's, on test records
+
+
+def of_seeds(runs: Sequence[Run], chosen: Mapping[int, int], test: Records | None) -> Seeds:
+    phase, uses_context = max(chosen.values()), runs[0].uses_context(chosen)
+    if test is None:
+        externals = []
+        each = _in_one_order([score_files.from_run(run, phase) for run in runs])
+        found = [_stored_scores(run, phase, rows, uses_context) for run, rows in zip(runs, each, strict=True)]
+    else:
+        externals = [score_external(run, chosen, test) for run in runs]
+        each = _in_one_order([one.rows for one in externals])
+        found = [_model_and_controls(rows, rows.get("no_context")) | _other_contexts(rows) for rows in each]
+
+    scores = {}
+    for name in dict.fromkeys(name for own in found for name in own):
+        seeds = [own[name] for own in found if name in own]
+        is_baseline = name not in controls.NAMES  # It owes nothing to a run's seed, so one run may hold it.
+        if is_baseline or len(seeds) == len(runs):
+            scores[name] = np.array(seeds)
+    sizes = _by_context_size(each, runs[0].config.context) if uses_context else {}
+    return Seeds(each, scores, sizes, externals[0] if externals else None)
+
+
+def _in_one_order(frames: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
+    first = lone_images.numbered(frames[0])
+    ordered = [frame.set_index("image_name").loc[first["image_name"]].reset_index() for frame in frames]
+    return [frame.assign(patient_id=first["patient_id"]) for frame in ordered]
+
+
+def _stored_scores(run: Run, phase: int, rows: pd.DataFrame, uses_context: bool) -> dict[str, np.ndarray]:
+    """The model's scores, and those of each control and baseline that the run holds for all the rows."""
+    no_context = _scores_for(rows, control_predictions(run, phase)) if uses_context else None
+    found: dict[str, np.ndarray | None] = dict(_model_and_controls(rows, no_context))
+    if phase != run.phases[0]:
+        found["phase_1"] = _scores_for(rows, run.predictions(run.phases[0]))
+    found |= _other_contexts(rows)
+    for name, predictions in baseline_predictions(run).items():
+        found[name] = _scores_for(rows, predictions)
+    return {name: scores for name, scores in found.items() if scores is not None}
+
+
+def _scores_for(rows: pd.DataFrame, predictions: pd.DataFrame) -> np.ndarray | None:
+    """Stored predictions in the order of `rows`, or None unless they cover them all."""
+    if not len(predictions) or not rows["image_name"].isin(predictions["image_name"]).all():
+        return None
+    return predictions.set_index("image_name")["target"][rows["image_name"]].to_numpy()
+
+
+def _model_and_controls(rows: pd.DataFrame, no_context: np.ndarray | None) -> dict[str, np.ndarray]:
+    scores = {"model": rows["score"].to_numpy()}
+    if no_context is not None:
+        scores["no_context"] = np.asarray(no_context)
+        scores |= controls.plus_metadata(rows, scores["model"], scores["no_context"])
+    scores["count_only"] = -rows["count"].to_numpy()
+    return scores
+
+
+def _other_contexts(rows: pd.DataFrame) -> dict[str, np.ndarray]:
+    """The same model's scores with its context masked, and with another patient's."""
+    return {name: rows[name].to_numpy() for name in ("masked", "swapped") if name in rows}
+
+
+def _by_context_size(each: Sequence[pd.DataFrame], context: int) -> dict[int, np.ndarray]:
+    fewer = {int(name.removeprefix("context_")): name for name in each[0] if name.startswith("context_")}
+    columns = {0: "masked", **fewer, context: "score"}
+    return {size: np.array([rows[name] for rows in each]) for size, name in columns.items()}

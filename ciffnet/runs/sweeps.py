@@ -1,0 +1,108 @@
+"""How several runs differ, and which of them are one recipe with several seeds."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ciffnet.config import Config
+from ciffnet.runs import course
+from ciffnet.runs.control_equality import records_identity
+from ciffnet.runs.folder import Run, describe_choice
+from ciffnet.runs.records_note import RecordsNote
+from ciffnet.runs.request import existing
+from ciffnet_support.errors import InputError, listing
+
+_HARDWARE = set(Config.names(resumable=True, scopes=["hardware"])) - set(course.BATCHING)
+
+
+def recipe_of(run: Run, phase: int | None = None) -> dict[str, Any]:
+    """All that decides a run's scores but for the hardware: its settings, its data and how far it got."""
+
+    def identity(note: RecordsNote) -> str:
+        return "/".join(part[:8] for part in records_identity(run.config, note) if part)
+
+    described = run.description
+    return {
+        **run.config.model_dump(mode="json", exclude=_HARDWARE),
+        "records": identity(described.records),
+        "extra": [identity(note) for note in described.extras],
+        "fine_tune": _parents_recipe(run),
+        "trained": describe_choice(run.trained("all", phase)),
+    }
+
+
+def _parents_recipe(run: Run) -> dict[str, Any] | str | None:
+    """Seeds may start from the seeds of one earlier recipe. A parent that is gone is known by its place."""
+    place = run.description.fine_tunes
+    parent = existing(Path(place)) if place else None
+    if parent is None or parent.path.resolve() == run.path.resolve():
+        return place
+    return recipe_of(parent) | {"seed": None}
+
+
+def differences(runs: Sequence[Run], phase: int | None = None) -> list[dict[str, Any]]:
+    """For each run, its values of the settings in which the runs are not all alike."""
+    recipes = [recipe_of(run, phase) for run in runs]
+    differing = [key for key in recipes[0] if any(one[key] != recipes[0][key] for one in recipes)]
+    found = [{key: recipe[key] for key in differing} for recipe in recipes]
+    for own, run in zip(found, runs, strict=True):
+        if "records" in own:
+            own["records"] = f"{Path(run.description.records.places[-1]).name} ({own['records']})"
+        if "extra" in own:
+            names = [Path(note.places[-1]).name for note in run.description.extras]
+            own["extra"] = [f"{name} ({digest})" for name, digest in zip(names, own["extra"], strict=True)]
+        if "fine_tune" in own:
+            own["fine_tune"] = run.description.fine_tunes
+    return found
+
+
+def as_typed(value: Any) -> str:
+    """A setting's value as `--set` takes it."""
+    if value is None or value == []:
+        return "none"
+    if isinstance(value, list):
+        return ",".join(map(as_typed, value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def by_recipe(runs: Sequence[Run]) -> list[list[int]]:
+    """The runs' places, in groups that differ in seed alone. A repeated seed starts another group."""
+    recipes = [recipe_of(run) | {"seed": None} for run in runs]
+    groups: list[list[int]] = []
+    for place, run in enumerate(runs):
+        for group in groups:
+            seeds = {runs[other].config.seed for other in group}
+            if recipes[group[0]] == recipes[place] and run.config.seed not in seeds:
+                group.append(place)
+                break
+        else:
+            groups.append([place])
+    return groups
+
+
+def require_seeds(runs: Sequence[Run], phase: int | None) -> None:
+    """Refuse runs that differ in anything but their seeds, or that share a seed."""
+    first, *others = runs
+    for run in others:
+        ours, theirs = differences([run, first], phase)
+        faults = [
+            f"{key} is {as_typed(ours[key])}, not {as_typed(theirs[key])}" for key in ours if key != "seed"
+        ]
+        if faults:
+            raise InputError(
+                f"Several runs must differ in seed alone, but {run.path} differs from {first.path}: "
+                f"{listing(faults, 20, '; ')}. To set different recipes side by side, use `ciffnet compare`."
+            )
+    for seed in {run.config.seed for run in runs}:
+        if len(alike := [run.path for run in runs if run.config.seed == seed]) > 1:
+            raise InputError(
+                f"These runs all have seed {seed}: {listing(alike)}. They would hide the noise of training. "
+                "Give each seed once."
+            )
+
+
+def share_phase_1(runs: Sequence[Run]) -> bool:
+    """Whether some copied one phase 1, so that their seeds never changed it."""
+    digests = {(run.summary(min(run.trained()), 1) or {}).get("weights_digest") for run in runs}
+    return any(run.description.init_from for run in runs) and len(digests) < len(runs)
