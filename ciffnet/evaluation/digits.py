@@ -30,7 +30,7 @@ def bounded(figures: Mapping[str, Any], name: str = "auc") -> str:
     digits = decimals(bounds)
     if not bounds:
         return shown(figures[name], digits)
-    return f"{shown(figures[name], digits)} ({bounds[0]:.{digits}f} to {bounds[1]:.{digits}f})"
+    return f"{shown(figures[name], digits)} ({shown(bounds[0], digits)} to {shown(bounds[1], digits)})"
 
 
 def signed(gain: float | None, bounds: Interval, digits: int | None = None) -> str:

@@ -115,4 +115,4 @@ def threshold_for(labels: ArrayLike, scores: ArrayLike, sensitivity: float) -> f
 
 
 def shown(value: float | None, digits: int = 3) -> str:
-    return "undefined" if value is None else f"{value:.{digits}f}"
+    return "undefined" if value is None else f"{value:z.{digits}f}"

@@ -94,11 +94,18 @@ def cross_fitted(rows: pd.DataFrame) -> np.ndarray | None:
     return cross_predict(calibrate, part)
 
 
-def calls(rows: pd.DataFrame, flagged: np.ndarray, resamples: int, seed: int) -> dict[str, Any]:
-    """Sensitivity, specificity, PPV, NPV and lesions flagged per positive found, each with its interval."""
+def calls(
+    rows: pd.DataFrame, flagged: np.ndarray, resamples: int, seed: int, rarer_patients: int | None = None
+) -> dict[str, Any]:
+    """Sensitivity, specificity, PPV, NPV and lesions flagged per positive found, each with its interval.
+
+    For a subgroup, `rarer_patients` counts the rarer class in its whole cohort, on which the threshold rests.
+    A subgroup with no positive then still has an interval for its specificity.
+    """
     positive = rows["label"].to_numpy() == 1
     patient = pd.factorize(rows["patient_id"], sort=True)[0]
-    rarer_patients = intervals.patients_of_rarer_class(patient, positive)
+    if rarer_patients is None:
+        rarer_patients = intervals.patients_of_rarer_class(patient, positive)
     names = "sensitivity", "specificity", "ppv", "npv"
 
     def counts_of(called: np.ndarray) -> list[list[np.ndarray]]:

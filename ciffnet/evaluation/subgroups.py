@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ciffnet.evaluation import calibration, risk
+from ciffnet.evaluation import calibration, intervals, risk
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, with_intervals
 from ciffnet.evaluation.decisions import Decisions
 
@@ -100,18 +100,21 @@ def breakdown(
 
     No threshold or calibration is fitted to a subgroup: `decisions` are those that were made for all.
     """
+    rarer_patients = intervals.patients_of_rarer_class(
+        pd.factorize(rows["patient_id"])[0], rows["label"].to_numpy() == 1
+    )
 
     def measure(chosen: np.ndarray) -> dict[str, Any]:
         own = rows[chosen]
         control = scores["no_context"][:, chosen] if "no_context" in scores else None
         found = with_intervals(own, resamples, seed, scores["model"][:, chosen], control)
         if decisions.flagged is not None:
-            found |= risk.calls(own, decisions.flagged[:, chosen], resamples, seed)
+            found |= risk.calls(own, decisions.flagged[:, chosen], resamples, seed, rarer_patients)
         if decisions.risks is not None:
             risks = decisions.risks[:, chosen]
             found["mean_risk"] = float(risks.mean())
             found |= calibration.slope_and_intercept(own, risks, resamples, seed)
-        found["note"] = "" if found["auc_ci"] else f"Too small for an interval: {WHY_NO_INTERVAL}."
+        found["note"] = "" if found["auc_ci"] else f"Too small for an interval of AUC: {WHY_NO_INTERVAL}."
         return found
 
     found = {}

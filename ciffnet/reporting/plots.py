@@ -85,7 +85,8 @@ def calibration_of_risks(risks: Mapping[str, Any]) -> Plot:
     axes.plot(predicted, observed, "o-", label=line)
     largest = max(*predicted, *observed)
     axes.plot([0, largest], [0, largest], ":", color="grey", label="calibrated")
-    return _finish(axes, "Calibration of the risks")
+    axes.set_ylim(top=1.25 * max(largest, *high))  # The legend needs room above the intervals.
+    return _finish(axes, "Calibration of the risks", loc="upper left")
 
 
 def calibration_of_scores(scores: Mapping[str, Any]) -> Plot:
@@ -104,6 +105,7 @@ def decision_curve(risks: Mapping[str, Any]) -> Plot:
     axes.plot(thresholds, [one["model"] for one in curve], color="C0", label="by the model's risk")
     axes.plot(thresholds, [one["all"] for one in curve], color="C1", linestyle="--", label="on all lesions")
     axes.axhline(0, color="grey", linestyle=":", label="on none")
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=5, steps=[1, 2, 5, 10]))
     axes.set_ylim(-0.25 * risks["prevalence"], 1.1 * risks["prevalence"])
     return _finish(axes, "Decision curve: positives found per lesion, less false alarms at their cost")
 

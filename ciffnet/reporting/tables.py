@@ -48,7 +48,7 @@ def tables_of(result: Result) -> dict[str, Table]:
     digits = decimals_for(result["positives"], result["images"])
     found = {
         "seeds": _seeds(result, digits),
-        "controls": _controls(result),
+        "controls": controls_table(result),
         "cohorts": _cohorts(result.get("cohorts", {})),
         "measures": _measures(result),
         "thresholds": _thresholds(result, digits),
@@ -112,11 +112,15 @@ def subgroup_tables(breakdown: Result, keep_all: bool = False) -> dict[str, Tabl
     def table(counts: list[str], measures: Mapping[str, str], title: str) -> Table:
         known = {key: words for key, words in measures.items() if any(key in one for one in groups.values())}
         rows = [
-            [name, *(figures[count] for count in counts), *(_of_subgroup(figures, key) for key in known)]
+            [
+                name,
+                *(f"{figures[count]:,}" for count in counts),
+                *(_of_subgroup(figures, key) for key in known),
+            ]
             for name, figures in groups.items()
         ]
         if any(figures["note"] for figures in groups.values()):
-            title += f" Those with {_TOO_FEW} patients of a class have no interval."
+            title += f" A figure from {_TOO_FEW} patients has no interval."
         return Table(["group", *counts, *known.values()], rows if known else [], title)
 
     ranking = {"auc": "AUC", "gain": "gain from context"}
@@ -151,7 +155,7 @@ def _context_sizes(sizes: list[Result]) -> Table:
     return Table(["most context images", "AUC"], rows, "AUC by the amount of context")
 
 
-def _controls(result: Result) -> Table:
+def controls_table(result: Result) -> Table:
     title = "Controls, with paired 95% intervals."
     headings = {"auc": "AUC"}
     if len(result["folds"]) > 1:

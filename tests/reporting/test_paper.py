@@ -52,6 +52,7 @@ def test_the_cohort_is_the_tables_and_users_text_is_no_formula(paper, study):
     assert (
         cohort["positives_median"]["diameter", "median"] == table["diameter"][table["target"] == 1].median()
     )
+    assert cohort["images_median"]["lesion_count", "median"] == table["patient_id"].value_counts().median()
     assert "'=1+1" in set(pd.read_csv(paper[0] / "subgroups.csv")["group"])
 
 

@@ -90,3 +90,10 @@ def test_an_unknown_column_is_refused_with_the_nearest(study, arguments, message
 def test_numbers_are_grades_or_quartile_bands(values, counts):
     groups = subgroups.of_numbers(pd.Series(values, dtype=float)).cat.remove_unused_categories()
     assert list(groups.value_counts(sort=False).items()) == list(counts.items())
+
+
+def test_a_group_of_one_class_has_an_interval_for_the_share_that_it_defines(study):
+    result = api.evaluate(study / "runs/seed0", by="target", table=study / "table.csv", resamples=100)
+    negatives, positives = result["breakdown"]["target"].values()
+    assert negatives["specificity"] == result["at_sensitivity"]["specificity"] and negatives["specificity_ci"]
+    assert positives["sensitivity_ci"] and positives["auc"] is positives["specificity"] is None

@@ -12,7 +12,10 @@ from ciffnet.reporting.paper.table import PaperTable
 from ciffnet.reporting.tables import Table, group_name
 from ciffnet.runs.score_files import with_lesion_counts
 
-_TITLE = "The cohort. Figures are images (share of the column), or medians (quartiles)."
+_TITLE = (
+    "The cohort. Figures are images (share of the column), or medians (quartiles). A patient is positive if "
+    "any of their lesions is."
+)
 
 
 def table(evaluation: Evaluation) -> PaperTable:
@@ -41,7 +44,10 @@ def _own_columns(evaluation: Evaluation) -> dict[str, pd.Series]:
 def _lines(rows: pd.DataFrame, own: Mapping[str, pd.Series]) -> Iterator[dict[str, Any]]:
     """Counts for all and for each subgroup, each column of numbers being preceded by its quartiles."""
     yield {"column": "all", "group": "", **_counts(rows)}
-    numbers = {"age": rows["age"], "lesion_count": rows["count"], **own}
+    # A patient counts once towards the lesions per patient, and as positive if any of their lesions is.
+    patients = rows.groupby("patient_id")[["count", "label"]].max()
+    numbers = {"age": (rows["age"], rows["label"]), "lesion_count": (patients["count"], patients["label"])}
+    numbers |= {column: (values, rows["label"]) for column, values in own.items()}
     groupings = own_groups.groupings(rows, own)
     if "fold" in rows and "fold" not in groupings:
         groupings["fold"] = rows["fold"]
@@ -49,8 +55,8 @@ def _lines(rows: pd.DataFrame, own: Mapping[str, pd.Series]) -> Iterator[dict[st
         if (groups == UNKNOWN).all():
             yield {"column": column, "group": UNKNOWN, **_counts(rows)}
             continue
-        if column in numbers and pd.api.types.is_numeric_dtype(numbers[column]):
-            yield {"column": column, "group": "median", **_quartiles(numbers[column], rows["label"] == 1)}
+        if column in numbers and pd.api.types.is_numeric_dtype(numbers[column][0]):
+            yield {"column": column, "group": "median", **_quartiles(*numbers[column])}
         for group, members in rows.groupby(groups, observed=True):
             yield {"column": column, "group": group_name(column, str(group)), **_counts(members)}
 
@@ -66,7 +72,8 @@ def _counts(rows: pd.DataFrame) -> dict[str, int]:
     }
 
 
-def _quartiles(values: pd.Series, positive: pd.Series) -> dict[str, float]:
+def _quartiles(values: pd.Series, labels: pd.Series) -> dict[str, float]:
+    positive = labels == 1
     found: dict[str, float] = {}
     for name, own in {
         "images": values,
@@ -81,7 +88,7 @@ def _quartiles(values: pd.Series, positive: pd.Series) -> dict[str, float]:
 def _printed(lines: pd.DataFrame) -> list[list[Any]]:
     whole, *others = lines.to_dict("records")
     kinds = "images", "negatives", "positives"
-    negative_patients = ""  # Most patients with a positive lesion have negative ones too.
+    negative_patients = f"{whole['patients'] - whole['positive_patients']:,}"
     printed = [
         ["images", "", *(f"{whole[kind]:,}" for kind in kinds)],
         ["patients", "", f"{whole['patients']:,}", negative_patients, f"{whole['positive_patients']:,}"],

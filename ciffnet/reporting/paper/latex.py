@@ -72,11 +72,12 @@ def document(tables: Sequence[Table], label: str) -> str:
 
 
 def _float(table: Table, label: str) -> str:
+    name_width = "44mm" if len(table.header) > 4 else "60mm"
     lines = [
         r"\begin{table*}[tbp]",
-        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\renewcommand{\arraystretch}{1.15}",
         rf"\caption{{{text(table.title)}}}\label{{tab:{label}}}\smallskip",
-        rf"\begin{{tabular}}{{@{{}}p{{44mm}}{'r' * (len(table.header) - 1)}@{{}}}}",
+        rf"\begin{{tabular}}{{@{{}}p{{{name_width}}}{'r' * (len(table.header) - 1)}@{{}}}}",
         r"\hline",
         _row(table.header),
         r"\hline",

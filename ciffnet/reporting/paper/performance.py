@@ -7,8 +7,8 @@ import pandas as pd
 
 from ciffnet.evaluation.comparison import WITHIN
 from ciffnet.evaluation.controls import NAMES
-from ciffnet.evaluation.digits import bounded, signed
-from ciffnet.evaluation.metrics import MEASURES, shown
+from ciffnet.evaluation.digits import bounded
+from ciffnet.evaluation.metrics import MEASURES
 from ciffnet.reporting import tables
 from ciffnet.reporting.measuring import Evaluation
 from ciffnet.reporting.paper.table import PaperTable
@@ -36,13 +36,11 @@ def overall(evaluation: Evaluation) -> PaperTable:
     lines, printed = [], []
     for model, measure, key, among in _figures(result):
         lines.append({"model": model, "measure": measure, **_with_ends(among, key, "value")})
-        if f"{key}_ci" not in among:
-            cell = shown(among[key], 4 if key.startswith("brier") else 3)
-        else:
-            cell = signed(among[key], among["gain_ci"]) if key == "gain" else bounded(among, key)
-        printed.append([measure if model == NAMES["model"] else f"{model}: {measure}", cell])
+        if model == NAMES["model"]:
+            printed.append([measure, bounded(among, key) if f"{key}_ci" in among else f"{among[key]:.3g}"])
     frame = pd.DataFrame(lines).rename(columns={"value_low": "low", "value_high": "high"})
-    return PaperTable(frame, [Table(["", "estimate (95% interval)"], printed, _title(result))])
+    own = Table(["", "estimate (95% interval)"], printed, _title(result))
+    return PaperTable(frame, [own, tables.controls_table(result)])
 
 
 def _figures(result: Result) -> Iterator[_Figure]:
@@ -55,7 +53,7 @@ def _figures(result: Result) -> Iterator[_Figure]:
     if risks := result["risk"]:
         yield from (_Figure(model, measure, key, risks) for key, measure in tables.CALIBRATION_LINE.items())
         yield _Figure(model, "Brier score", "brier", risks)
-        yield _Figure("always the share positive", "Brier score", "brier_of_prevalence", risks)
+        yield _Figure(model, "Brier score of always the share positive", "brier_of_prevalence", risks)
     for name, control in result["controls"].items():
         if name != "model":
             yield _Figure(NAMES.get(name, name), "AUC", "auc", control)
@@ -65,7 +63,7 @@ def _figures(result: Result) -> Iterator[_Figure]:
         yield _Figure(model, f"AUC in fold {fold}", "auc", figures)
     if tables.seed_count(result) > 1:
         for seed, auc in zip(result["seeds"]["values"], result["seeds"]["aucs"], strict=True):
-            yield _Figure(model, f"AUC with seed {seed}", "auc", {"auc": auc})
+            yield _Figure(model, f"AUC with seed {seed}", "auc", {"auc": auc, "auc_ci": None})
 
 
 def _title(result: Result) -> str:
@@ -76,8 +74,6 @@ def _title(result: Result) -> str:
         title += " Intervals are from resampling patients."
     if calls := result["at_sensitivity"]:
         title += f" The threshold aims at {calls['wanted']:.0%} sensitivity on other patients."
-    if len(result["folds"]) > 1:
-        title += " Gains are in AUC within folds."
     return title
 
 
