@@ -81,7 +81,12 @@ class Config(BaseModel):
         (), "every stage", "More backbones, with their own pretrained weights, pooled at the same `depths`"
     )
     metadata: bool = _structure(False, "every stage", "Age, sex and site as inputs")
-    metadata_dropout: Rate = _setting(0.1, "every stage", "Chance that each of them is unknown in training")
+    inputs: tuple[str, ...] = _structure(
+        (), "every stage", "Columns from `prepare --keep` as inputs, by name or by a pattern such as `tbp_*`"
+    )
+    metadata_dropout: Rate = _setting(
+        0.1, "every stage", "Chance that each field of those two is unknown in training"
+    )
     diagnosis_weight: float = _setting(0.0, "extractor", "Of the loss of a second head, over diagnoses", ge=0)
     probe: bool = _setting(
         False,
@@ -219,6 +224,8 @@ class Config(BaseModel):
                     f"There is no setting {key!r}." + (f" Did you mean {close[0]!r}?" if close else "")
                 )
         merged = self.model_dump() | dict(changes)
+        if isinstance(merged["inputs"], str):
+            merged["inputs"] = [merged["inputs"]]
         if merged["backbone"] == "tiny" and merged["weights"] == "imagenet":
             merged["weights"] = "none"  # tiny has no pretrained weights
         try:

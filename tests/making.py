@@ -42,6 +42,26 @@ def scramble(model, seed=0):
     return model
 
 
+def odd_measurements(patients, seed=0, prefix="SYNTHETIC"):
+    """A table in which a melanoma's `size` is an ordinary one, but that of some other patient's lesions."""
+    rng = np.random.default_rng(seed)
+    patient = np.repeat(np.arange(patients), rng.integers(8, 15, patients))
+    target = (rng.random(len(patient)) < 0.1).astype(int)
+    # On a circle of 10, a step of 3 to 7 leaves the sizes as evenly spread as they were.
+    step = np.where(target, rng.uniform(3, 7, len(patient)), 0)
+    size = (rng.uniform(0, 10, patients)[patient] + step) % 10 + rng.normal(0, 0.3, len(patient))
+    return pd.DataFrame(
+        {
+            "image_name": [f"{prefix}_{n}" for n in range(len(patient))],
+            "patient_id": [f"{prefix}_PATIENT_{n}" for n in patient],
+            "target": target,
+            "Size (mm)": 100 + 20 * size,
+            "lv_noise": np.where(rng.random(len(patient)) < 0.2, np.nan, rng.normal(size=len(patient))),
+            "Skin Type": rng.choice(["I", "II", "III", ""], patients)[patient],
+        }
+    )
+
+
 def odd_vectors(patients, dimensions, seed=0, spread=0.4):
     """A table and vectors in which a melanoma is an ordinary lesion of some other patient."""
     rng = np.random.default_rng(seed)

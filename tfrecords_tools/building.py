@@ -152,6 +152,7 @@ def _keeps_columns(records: Records, table: Table) -> bool:
     if new := [name for name, theirs in spelling.items() if not theirs]:
         manifest.kept_sha256 = kept_file.write(records.path, names, stored.join(asked[new]))
         manifest.kept += new
+        manifest.kept_roles |= {name: role for name, role in table.kept_roles.items() if name in new}
         manifest.unused_columns = [name for name in table.unused if name not in manifest.kept]
         manifest.tables = _checksums(table.files)
         write_json(records.path / schema.MANIFEST, manifest.model_dump())
@@ -241,6 +242,7 @@ def _description(
         "unnamed_files": plan.unnamed_files,
         "headings": table.headings,
         "remarks": _remarks(table),
+        "kept_roles": table.kept_roles,
         "unused_columns": table.unused,
         "flow": flow.steps(pd.concat([table.rows, table.left_out], join="inner"), exclusions),
         "tables": _checksums(table.files),

@@ -51,7 +51,10 @@ def prepare(
         Option(metavar="COLUMN", help="Store this column too, or all that fit, as in 'tbp_*'. Repeatable."),
     ] = None,
 ) -> None:
-    """Turn a table and its images or features into patient-grouped TFRecords with fixed folds."""
+    """Turn a table and its images or features into patient-grouped TFRecords with fixed folds.
+
+    With neither, the records hold only the columns of --keep.
+    """
     from tfrecords_tools import preparation
     from tfrecords_tools.summary import show_summary
     from tfrecords_tools.table import parse_columns, parse_diagnoses

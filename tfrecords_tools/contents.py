@@ -1,9 +1,9 @@
-"""What a record set holds for each row of its table: an image with any mask, or a feature vector."""
+"""What a record set holds for each row of its table: an image with any mask, a feature vector, or nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 import numpy as np
@@ -88,7 +88,27 @@ class FeatureContent:
         return rows
 
 
-Content = ImageContent | FeatureContent
+@dataclass(frozen=True)
+class NoContent:
+    """For records of a table alone. Every row has the same empty file, and nothing is staged."""
+
+    files: Sequence[ImageFile] = ()
+    flag: ClassVar[str] = "--table"
+
+    def settings(self) -> dict[str, Any]:
+        return {"size": 0, "geometry": "crop"}
+
+    def find(self, names: Sequence[str]) -> list[ImageFile | None]:
+        return [ImageFile(PurePosixPath(), 0, 0, bytes)] * len(names)
+
+    def find_masks(self, rows: pd.DataFrame) -> list[ImageFile | None] | None:
+        return None
+
+    def stage(self, rows: pd.DataFrame, work: Path) -> pd.DataFrame:
+        return _with_places(rows, [staging.Staged("", 0, 0, "", "", "")] * len(rows), "jpeg_hash")
+
+
+Content = ImageContent | FeatureContent | NoContent
 
 
 def _with_places(rows: pd.DataFrame, staged: Sequence[staging.Staged], hash_column: str) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ciffnet_support.errors import InputError, counted, listing
 from tfrecords_tools.delimited import MISSING, column_key, heading
-from tfrecords_tools.numerals import read_numbers
+from tfrecords_tools.numerals import read_column
 
 _NO_NUMBER = MISSING | {"unknown", "unk", "missing", "?", "."}
 # Among words, `none` is an answer, as in "none, mild, severe". So is `-`, beside `+`.
@@ -54,30 +54,43 @@ def _nearest(wanted: str, headings: Sequence[str]) -> str:
     return f"The columns are: {listing(headings, 30)}." if len(headings) else "There are none."
 
 
-def as_numbers(cells: pd.Series, where: str = "the table") -> pd.Series | None:
+def as_numbers(
+    cells: pd.Series, where: str = "the table", beside: pd.DataFrame | None = None
+) -> pd.Series | None:
     """A column of numbers as floats, with NaN for what is unknown, or None if it is one of words.
 
     A measurement with stray words, such as `<0.1`, is refused, since each value would become a class.
+    The columns `beside` it may show the decimal mark.
     """
-    values, strays = numbers_and_strays(cells, where)
+    values, strays = _numbers_and_strays(cells, where, beside)
     if strays.empty:
         return values if values.notna().any() else None
     if values.nunique() > _MOST_NUMBERED_CLASSES and values.count() >= len(strays):
-        raise stray_words(strays, where)
+        raise _stray_words(strays, where)
     return None
 
 
-def numbers_and_strays(cells: pd.Series, where: str) -> tuple[pd.Series, pd.Series]:
+def require_numbers(cells: pd.Series, where: str, beside: pd.DataFrame | None = None) -> pd.Series:
+    """As `as_numbers`, for a column that must be one of numbers."""
+    values, strays = _numbers_and_strays(cells, where, beside)
+    if len(strays):
+        raise _stray_words(strays, where)
+    return values
+
+
+def _numbers_and_strays(
+    cells: pd.Series, where: str, beside: pd.DataFrame | None
+) -> tuple[pd.Series, pd.Series]:
     """Each cell as a float or NaN, and the cells that are neither a number nor a word for unknown."""
-    values = read_numbers(cells.to_frame(cells.name), where)[cells.name]
+    values = read_column(cells, beside, where)
     if "_" in "".join(cells.tolist()):  # Python reads the code 1_2 as twelve.
         values = values.mask(cells.str.contains("_"))
-    values = values.where(np.isfinite(values))
+    values = values.where(values.abs() <= np.finfo(np.float32).max)
     others = cells[values.isna()]
     return values, others[~others.str.strip().str.lower().isin(_NO_NUMBER)]
 
 
-def stray_words(strays: pd.Series, where: str) -> InputError:
+def _stray_words(strays: pd.Series, where: str) -> InputError:
     return InputError(
         f"In {where}, column {strays.name} needs numbers, but has {listing(map(repr, strays.unique()))} in "
         f"{counted(len(strays), 'row')}. Make each such cell a number, or blank."
@@ -95,4 +108,4 @@ def as_words(cells: pd.Series) -> pd.Series:
 
 def word_key(cell: str) -> str:
     """Equal for the spellings of one class. A spreadsheet or pandas may have written 2 as 2.0."""
-    return re.sub(r"^(\d+)\.0$", r"\1", "".join(cell.split()).casefold())
+    return re.sub(r"^(\d+)\.0$", r"\1", "".join(cell.split()).lower())

@@ -52,12 +52,6 @@ def encode(rows: pd.DataFrame) -> np.ndarray:
     return np.column_stack(columns).astype(np.float32)
 
 
-def dropped(inputs: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:
-    """Make each field of each row unknown with this chance."""
-    kept = rng.random((len(inputs), len(_FIELD_WIDTHS))) >= rate
-    return np.asarray(inputs * kept[:, FIELD_OF])
-
-
 def oddities(rows: pd.DataFrame, where: str, headings: Mapping[str, str]) -> list[str]:
     """What a model that takes metadata cannot use of these rows, whatever it was trained on."""
     found = []

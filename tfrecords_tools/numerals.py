@@ -15,6 +15,7 @@ from tfrecords_tools.delimited import numbers
 
 _EITHER_WAY = re.compile(r"[+−-]?[1-9]\d{0,2}[.,]\d{3}")
 _ANY_SEPARATOR = re.compile(r"[,'’\s]|\.\d{3}\.")
+_SHOWS_A_POINT = re.compile(r"\.(\d{1,2}|\d{4,})_")  # in cells that are joined by `_`
 _PLAIN = {mark: re.compile(rf"[+−-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for mark in ".,"}
 # For each decimal mark, a number whose thousands are set apart by something else.
 _GROUPED = {
@@ -30,6 +31,18 @@ def read_numbers(cells: pd.DataFrame, path: Path | str) -> dict[str, pd.Series]:
     shown = {name: _marks_shown(column.unique()) for name, column in cells.items()}
     in_file = set().union(*shown.values())
     return {name: _read(column, shown[name] or in_file, path) for name, column in cells.items()}
+
+
+def read_column(cells: pd.Series, beside: pd.DataFrame | None, path: Path | str) -> pd.Series:
+    """One column of `read_numbers`, which looks at those `beside` it only if its own cells leave a doubt."""
+    text = "_".join(cells.tolist()) + "_"
+    if not _ANY_SEPARATOR.search(text) and ("." not in text or _SHOWS_A_POINT.search(text)):
+        return numbers(cells)
+    distinct = pd.Series(cells.unique(), name=cells.name)
+    marks = _marks_shown(distinct)
+    if not marks and beside is not None and any(map(_EITHER_WAY.fullmatch, distinct)):
+        marks = set().union(*(_marks_shown(column.unique()) for _, column in beside.items()))
+    return cells.map(_read(distinct, marks, path).set_axis(distinct)).astype(float)
 
 
 def _marks_shown(cells: Iterable[str]) -> set[str]:

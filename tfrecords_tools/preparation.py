@@ -13,7 +13,7 @@ from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools import limits
 from tfrecords_tools.building import Options, build
-from tfrecords_tools.contents import FeatureContent, ImageContent
+from tfrecords_tools.contents import FeatureContent, ImageContent, NoContent
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.features import read_features
 from tfrecords_tools.folds import check_given_folds, linked
@@ -46,10 +46,17 @@ def prepare(
     keep: str | Sequence[str] = (),
 ) -> Records:
     """Write patient-grouped records with fixed folds. The arguments are the flags of `ciffnet prepare`."""
-    if (images is None) == (features is None) or out is None:
+    is_table_only = images is None and features is None
+    if (images is not None and features is not None) or out is None:
         raise InputError("Give either --images or --features, with --table and --out.")
-    if features and (size, geometry, masks) != (384, "crop", None):
-        raise InputError("--size, --geometry and --masks have no use with --features. Leave them out.")
+    if is_table_only and isinstance(keep, Sequence) and not keep:
+        raise InputError(
+            "Give either --images or --features, with --table and --out. For a model on the table's own "
+            "columns alone, name those with --keep."
+        )
+    if images is None and (size, geometry, masks) != (384, "crop", None):
+        beside = "without --images" if is_table_only else "with --features"
+        raise InputError(f"--size, --geometry and --masks have no use {beside}. Leave them out.")
     options = Options(positive, folds, seed, skip_bad, _SKIP_HINT)
     _check_values(size, geometry, options)
     guard_outputs(folders={"--out": out}, inputs=[images, features, masks, *as_paths(table)])
@@ -62,6 +69,8 @@ def prepare(
         check_given_folds(parsed.rows, linked(parsed.rows, ["patient_id", "lesion_id"]))
     elif not parsed.label_source:
         options = options._replace(folds=1)
+    if is_table_only:
+        return build(parsed, NoContent(), Path(out), options)
     if features:
         return build(parsed, _feature_content(Path(features), parsed, columns), Path(out), options)
     with ExitStack() as opened:
@@ -78,9 +87,16 @@ def prepare_for_scoring(
     size: int,
     geometry: Geometry,
     columns: Mapping[str, str],
+    inputs: Sequence[str] = (),
 ) -> Records:
-    """Records without labels or folds. With no table, all the images are one patient's."""
-    parsed = read_table(tables, None, columns) if tables else None
+    """Records without labels or folds. With no table, all the images are one patient's.
+
+    `inputs` are the headings of further columns that a table must have.
+    """
+    parsed = read_table(tables, None, columns, keep=inputs, keep_flag="The run's input") if tables else None
+    if parsed and not (images or features):
+        _check_name_column(parsed, columns)
+        return build(parsed, NoContent(), out, Options())
     with ExitStack() as opened:
         content: ImageContent | FeatureContent
         if features:

@@ -9,12 +9,15 @@ from pydantic import BaseModel
 
 from ciffnet_support.errors import counted, listing
 from tfrecords_tools import metadata
+from tfrecords_tools.input_columns import InputColumn, class_numbers
+from tfrecords_tools.kept import as_words
 
 _AGE_MARGIN = 15  # years beyond the training range that raise no doubt
 _FAR_COUNT = 3  # A patient with so many times the most lesions, or the fewest over it, is far outside.
 _RARELY_KNOWN = 4  # A column is as good as missing where it is known so many times less often.
 _RANGE_MARGIN = 0.25  # of a feature's training range, on each side
 _OUTSIDE_SHARE = 0.25  # of the images, whose value must lie beyond that
+_WILD_MARGIN = 3  # One value that lies so many ranges outside is enough, as 999 for "unknown" does.
 _NARROWER = 5  # A spread that is so many times narrower suggests other units.
 _PATIENTS_FOR_A_SPREAD = 10
 _ODD_FEATURES_OF_ONE_PATIENT = 0.02  # One patient can lie outside in this share of many features by chance.
@@ -44,6 +47,46 @@ class Range(NamedTuple):
         return all(ours > _NARROWER * theirs for ours, theirs in zip(*widths, strict=True))
 
 
+class ColumnProfile(BaseModel):
+    """Of a column of the setting `inputs`: the share that is `known`, and its range or its classes."""
+
+    known: float
+    numbers: Range | None = None
+    classes: list[str] = []
+
+    @classmethod
+    def of(cls, cells: pd.Series, column: InputColumn) -> Self:
+        if column.classes:
+            places = class_numbers(cells, column)
+            classes = [column.classes[place] for place in np.unique(places[places >= 0])]
+            return cls(known=float((places >= 0).mean()), classes=classes)
+        values = cells.dropna().to_numpy()
+        return cls(known=len(values) / len(cells), numbers=Range.of(values) if len(values) else None)
+
+    def doubts(self, cells: pd.Series, column: InputColumn, has_a_spread: bool) -> Iterator[str]:
+        """Each goes on from the column's name."""
+        theirs = self.of(cells, column)
+        if theirs.known * _RARELY_KNOWN < self.known:
+            yield f"is known for {theirs.known:.0%} of the images, and was for {self.known:.0%} in training."
+        if column.classes:
+            unseen = as_words(cells.astype(str))[class_numbers(cells, column) < 0]
+            if len(unseen := unseen[unseen != ""]):
+                yield (
+                    f"has values that the model never learnt, for {counted(len(unseen), 'image')}: "
+                    f"{listing(map(repr, unseen.unique()))}. They count as unknown. It knows "
+                    f"{listing(column.classes, 20)}."
+                )
+        elif self.numbers and theirs.numbers:
+            values, width = cells.dropna().to_numpy(), self.numbers.highest - self.numbers.lowest
+            many = self.numbers.outside(values, _RANGE_MARGIN * width).mean() > _OUTSIDE_SHARE
+            wild = self.numbers.outside(values, _WILD_MARGIN * width).any()
+            if many or wild or (has_a_spread and self.numbers.dwarfs(theirs.numbers)):
+                yield (
+                    f"is {theirs.numbers}, and was {self.numbers} in training. Check its units, and that "
+                    "what is unknown is blank."
+                )
+
+
 class Profile(BaseModel):
     """A summary that holds no image, name or single vector.
 
@@ -51,6 +94,7 @@ class Profile(BaseModel):
         known: The share of the images that have an age, a sex and a site.
         values: For sex and site, the categories that occur.
         features: The range of each of the vectors' columns.
+        inputs: Each column of that setting, by its name.
     """
 
     known: dict[str, float]
@@ -58,6 +102,7 @@ class Profile(BaseModel):
     values: dict[str, list[str]]
     lesions_per_patient: Range
     features: list[Range] = []
+    inputs: dict[str, ColumnProfile] = {}
 
     @classmethod
     def of(cls, rows: pd.DataFrame, vectors: np.ndarray | None = None) -> Self:
@@ -139,6 +184,18 @@ class Profile(BaseModel):
                 f"in training {usual.lowest:,.0f} to {usual.highest:,.0f}: {listing(sorted(odd.index), 5)}. "
                 "Check that patient_id names one person, with all their lesions."
             )
+
+    def input_doubts(
+        self, rows: pd.DataFrame, cells: pd.DataFrame, columns: Sequence[InputColumn], where: str
+    ) -> list[str]:
+        """`cells` has those of the model's `columns` that were given for `rows`."""
+        has_a_spread = _has_a_spread(rows)
+        return [
+            f"in {where}, column {one.name} {doubt}"
+            for one in columns
+            if one.name in cells
+            for doubt in self.inputs[one.name].doubts(cells[one.name], one, has_a_spread)
+        ]
 
     def feature_doubts(
         self, rows: pd.DataFrame, vectors: np.ndarray, names: Sequence[str], where: str

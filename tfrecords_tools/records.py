@@ -2,9 +2,10 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from ciffnet_support.atomic import read_versioned
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import folds, kept_file, schema
 from tfrecords_tools.delimited import column_key, from_csv
+from tfrecords_tools.kept import as_numbers, require_numbers
 from tfrecords_tools.sources import read_span
 
 
@@ -28,9 +30,11 @@ class Records:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
+        self.called = str(path)  # in messages about its cells
         self.manifest = self._read_manifest()
         rows = self._read_index()
-        for name in rows["shard"].unique():
+        self._shards = [] if self.manifest.is_table_only else rows["shard"].unique()
+        for name in self._shards:
             self._check_shard_size(name)
         self.rows: pd.DataFrame = rows.assign(
             patient=pd.factorize(rows["patient_id"])[0],
@@ -42,6 +46,7 @@ class Records:
         self._spans = list(rows[["shard", "offset", "length", self._hash]].itertuples(index=False))
         self._masks = rows[["shard", "mask_offset", "mask_length", "mask_hash"]].to_numpy()
         self._stored_columns = np.arange(self.manifest.features)  # where each of `vectors`' columns lies
+        self._typed: dict[str, pd.Series] = {}
 
     def _read_manifest(self) -> schema.Manifest:
         content = read_versioned(self.path / schema.MANIFEST, "records", schema.FORMAT_VERSION)
@@ -96,10 +101,25 @@ class Records:
         manifest = self.manifest
         return kept_file.read(self.path, manifest.kept, manifest.kept_sha256, self.rows["image_name"], wanted)
 
+    def typed(self, kinds: Mapping[str, Literal["numbers", "words"] | None]) -> pd.DataFrame:
+        """Kept columns as floats, or as categorical text. With None, a column's own cells decide which.
+
+        These forms are small, so each is read once.
+        """
+        unread = [name for name, kind in kinds.items() if not _is_of_kind(self._typed.get(name), kind)]
+        cells, where = self.kept_columns(unread), self.called
+        for name in unread:
+            numbers = None
+            if kinds[name] != "words":
+                numbers = (require_numbers if kinds[name] else as_numbers)(cells[name], where, cells)
+            self._typed[name] = cells[name].astype("category") if numbers is None else numbers
+        return pd.DataFrame({name: self._typed[name] for name in kinds}, self.rows.index)
+
     def jpeg(self, position: int) -> bytes:
         """The JPEG of `rows.iloc[position]`, checked against its checksum."""
-        if self.manifest.features:
-            raise InputError(f"{self.path} holds features, and this needs images.")
+        if not self.manifest.size:
+            held = "features" if self.manifest.features else "only a table's columns"
+            raise InputError(f"{self.path} holds {held}, and this needs images.")
         return self._read(position, *self._spans[position])
 
     def mask(self, position: int) -> bytes:
@@ -156,7 +176,7 @@ class Records:
 
     def verify(self) -> None:
         """Check every shard in full, so that damage shows before long work starts."""
-        for name in self.rows["shard"].unique():
+        for name in self._shards:
             if schema.file_sha256(self.path / name) != self.manifest.shards[name].sha256:
                 raise self._damaged(name, "fails its checksum")
         if self.manifest.kept:
@@ -170,3 +190,7 @@ class Records:
         return InputError(
             f"The records in {self.path} are damaged: {name} {fault}. Copy or prepare them again."
         )
+
+
+def _is_of_kind(cells: pd.Series | None, kind: str | None) -> bool:
+    return cells is not None and kind in (None, "numbers" if cells.dtype.kind == "f" else "words")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from ciffnet_support.errors import InputError
+from ciffnet_support.errors import InputError, counted
 from tfrecords_tools import example, limits
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.flow import Step
@@ -40,8 +40,8 @@ class Shard(BaseModel):
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
-    size: int  # 0 where the records hold features
-    features: int = 0  # the length of each vector, or 0 where they hold images
+    size: int  # 0 where the records hold no images
+    features: int = 0  # the length of each vector, or 0 where they hold none
     feature_names: list[str] = []  # in the vectors' order, if their file named them
     geometry: Geometry
     positive: Positive
@@ -58,6 +58,7 @@ class Manifest(BaseModel):
     shards: dict[str, Shard]
     kept: list[str] = []  # the headings of the columns in kept.csv, if there is one
     kept_sha256: str = ""
+    kept_roles: dict[str, str] = {}  # of the kept columns that are also read as patients, labels and so on
     # These describe the inputs, and change nothing in how the records are read. Early records lack them.
     name_column: str = "image_name"
     diagnoses: list[WordCount] = []
@@ -67,6 +68,15 @@ class Manifest(BaseModel):
     unused_columns: list[str] = []
     flow: list[Step] = []
     tables: dict[str, str] = {}  # the SHA-256 of each table, by its file's name
+
+    @property
+    def is_table_only(self) -> bool:
+        """Whether the records have kept columns in the place of images or features, and so no shards."""
+        return not (self.size or self.features)
+
+
+def what_records_hold(size: int, features: int) -> str:
+    return "images" if size else counted(features, "feature") if features else "only a table's columns"
 
 
 class Patient(NamedTuple):

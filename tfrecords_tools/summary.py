@@ -40,6 +40,8 @@ def _show_folds(records: Records, out: Path) -> None:
     header = ["fold", "patients", "images", manifest.positive, "median lesions", "most lesions"]
     if manifest.features:
         title = f"{out}: {counted(manifest.features, 'feature')}"
+    elif manifest.is_table_only:
+        title = f"{out}: {counted(len(manifest.kept), 'column')}, with no images"
     else:
         title = f"{out}: {manifest.size} px, {manifest.geometry}"
     show_table(header, lines, title)
@@ -82,6 +84,10 @@ def _show_patients(rows: pd.DataFrame) -> None:
 def _show_columns(manifest: Manifest) -> None:
     if manifest.kept:
         say(f"Kept {counted(len(manifest.kept), 'column')}: {listing(manifest.kept, 60)}.")
+        if manifest.is_table_only:
+            say("A model takes them all, unless `train` has --set inputs=COLUMN,COLUMN.")
+        elif manifest.label_source:
+            say("A model takes only those that `train` names with --set inputs=COLUMN,COLUMN.")
     if unused := manifest.unused_columns:
         say(
             f"Not used, and not stored: {listing(unused, 60)}. To have one as a model's input, or to report "

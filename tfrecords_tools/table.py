@@ -61,6 +61,7 @@ class Table(NamedTuple):
     remarks: Sequence[str] = ()  # what a summary should say of the tables
     image_types: Mapping[str, int] = {}  # the number of rows of each
     kept: pd.DataFrame = pd.DataFrame()  # the cells of the columns that `keep` names, row for row with `rows`
+    kept_roles: Mapping[str, str] = {}  # of those kept columns that have one, or `label`
     unused: Sequence[str] = ()  # the headings of the columns that are neither read nor kept
     left_out: pd.DataFrame | None = None  # image_name, patient_id and target of `marked` and `of_other_types`
     files: Sequence[Path] = ()
@@ -139,6 +140,7 @@ def read_table(
         raise InputError(f"{listing(files)}: {error}") from None
     described = {role: _column(cells, role, chosen) for role in _DESCRIBED_ROLES}
     own_headings = {role: str(column.name) for role, column in described.items() if (column != "").any()}
+    roles = _roles(cells, chosen, joined.name_columns, vocabulary)
     return Table(
         rows=_with_patients(rows.reset_index(drop=True)),
         label_source=found.source,
@@ -150,7 +152,8 @@ def read_table(
         remarks=[*found.remarks, *table_remarks.of_rows(rows, own_headings)],
         image_types=_image_types(cells).value_counts().sort_index().to_dict(),
         kept=cells[kept].reset_index(drop=True),
-        unused=[name for name in _unread(cells, chosen, joined.name_columns, vocabulary) if name not in kept],
+        kept_roles={name: roles[name] for name in kept if name in roles},
+        unused=[name for name in cells if name not in roles and name not in kept],
         left_out=_left_out(joined.cells, [*marked, *of_other_types], chosen, labels_of),
         files=files,
     )
@@ -163,15 +166,20 @@ def as_names(keep: str | Sequence[str], argument: str) -> list[str]:
     return names
 
 
-def _unread(
+def _roles(
     cells: pd.DataFrame, chosen: Mapping[str, str], name_columns: Sequence[str], vocabulary: Vocabulary
-) -> list[str]:
-    """The columns that have no role and hold no labels."""
-    read = {"image_name", "tfrecord", "image_type", *name_columns, *map(column_key, chosen.values())}
-    read |= {column_key(str(_column(cells, role, chosen).name)) for role in ALIASES if role != "image_name"}
-    if read.intersection(_SITE_LEVELS):
-        read.update(_SITE_LEVELS)
-    return [name for name in cells if column_key(name) not in read and not is_label_column(name, vocabulary)]
+) -> dict[str, str]:
+    """What each column is read as, of those that are read. Where it has two roles, the graver comes last."""
+    by_key = {"image_type": "image_type", "tfrecord": "fold"}
+    for role in *_DESCRIBED_ROLES, "fold", "lesion_id", "patient_id":
+        by_key[column_key(str(_column(cells, role, chosen).name))] = role
+    if by_key.keys() & set(_SITE_LEVELS):
+        by_key = dict.fromkeys(_SITE_LEVELS, "site") | by_key
+    by_key |= dict.fromkeys(("image_name", *name_columns), "image_name")
+    by_key |= dict.fromkeys(_chosen_label_columns(chosen), "label")
+    labelling = [name for name in cells if is_label_column(name, vocabulary)]
+    by_key = dict.fromkeys(map(column_key, labelling), "label") | by_key
+    return {name: by_key[column_key(name)] for name in cells if column_key(name) in by_key}
 
 
 def _left_out(

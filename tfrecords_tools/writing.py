@@ -25,10 +25,11 @@ def write_record_set(
     that cannot be counted from the rows.
     """
     out.mkdir()
-    rows = rows.assign(shard=_shard_names(rows))
+    has_content = rows["length"] > 0  # Records of a table alone have none, and so no shards.
+    rows = rows.assign(shard=_shard_names(rows) if has_content.any() else "")
     shards = {}
     with progress("Writing", len(rows)) as advance:
-        for name, part in rows.groupby("shard"):
+        for name, part in rows[has_content].groupby("shard"):
             path = out / name
             # Until now, the offsets were places in the work folder's pieces.
             offsets, mask_offsets = schema.write_shard(path, _patients(part, work))

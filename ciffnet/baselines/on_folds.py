@@ -49,9 +49,10 @@ def baselines(
         raise InputError(
             "Give --run, which then holds the results, or --records with --out, or --ph2 with --out."
         )
-    if main.manifest.features:
+    if not main.manifest.size:
+        held = "features" if main.manifest.features else "no images"
         raise InputError(
-            f"{main.path} holds features, and the baselines look at regions of images. Give them --records "
+            f"{main.path} holds {held}, and the baselines look at regions of images. Give them --records "
             "that were prepared with --images, and an --out."
         )
     if seed < 0 or folder.is_file():

@@ -18,7 +18,8 @@ def predict(
     images: Annotated[Path | None, Option(help="Or images: a folder, a zip file or TFRecords.")] = None,
     features: Annotated[Path | None, Option(help="Or vectors, for a run on features.")] = None,
     table: Annotated[
-        list[Path] | None, Option(help="The table of --images. Without one, they are all one patient's.")
+        list[Path] | None,
+        Option(help="The table, with any columns of `inputs`. Without one, images are all one patient's."),
     ] = None,
     out: Annotated[Path, Option(help="The submission to write.")] = Path("submission.csv"),
     phase: Annotated[int | None, Option(help="The phase to use.  [default: each fold's last]")] = None,

@@ -20,15 +20,24 @@ def patient_rows(patient: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(patient[order])) + 1)
 
 
-def ring(patient: np.ndarray, lesion: np.ndarray, checksum: np.ndarray, count: int) -> np.ndarray:
+def ring(
+    patient: np.ndarray,
+    lesion: np.ndarray,
+    checksum: np.ndarray,
+    count: int,
+    tie_break: np.ndarray | None = None,
+) -> np.ndarray:
     """Each image's context, as positions: the next `count` round its patient's ring, and EMPTY after them.
 
     The ring is the patient's distinct images in the order of their pixels' checksums, so it depends on
-    neither names nor row order. Images of the same lesion are passed over.
+    neither names nor row order. Images of the same lesion are passed over. Of an image's copies, that with
+    the lowest `tie_break` is in the ring.
     """
     patients = patient_rows(patient)
     index = np.full((len(patient), max(min(count, max(map(len, patients)) - 1), 1)), EMPTY, np.int32)
     for rows in patients:
+        if tie_break is not None:
+            rows = rows[np.argsort(tie_break[rows], kind="stable")]
         _, first, place = np.unique(checksum[rows], return_index=True, return_inverse=True)
         chosen = next_in_ring(rows[first], lesion, count)[place]
         index[rows, : chosen.shape[1]] = chosen

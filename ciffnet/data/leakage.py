@@ -1,6 +1,7 @@
 """What one set of images has in common with another, for `--extra` and for scoring alike."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,6 +10,8 @@ import pandas as pd
 
 from ciffnet_support.errors import counted, listing
 from tfrecords_tools import near_duplicates, vector_copies
+from tfrecords_tools.delimited import heading
+from tfrecords_tools.input_columns import cells_of, columns_of
 from tfrecords_tools.names import image_key
 from tfrecords_tools.records import Records
 
@@ -50,13 +53,28 @@ def tally(reasons: np.ndarray) -> str:
 
 
 @lru_cache(maxsize=8)  # Every fold asks, and the answer takes a pass over all the pictures.
-def between(known: Records, other: Records) -> Overlap:
-    """Compare two record sets by content, name, picture or vector, lesion and patient."""
+def between(known: Records, other: Records, inputs: tuple[str, ...] = ()) -> Overlap:
+    """Compare two record sets by content, name, picture or vector, lesion and patient.
+
+    In records of a table alone, the numbers among the columns of `inputs` are the vector.
+    """
+    if known.manifest.is_table_only:
+        return by_ids(known.rows, other.rows, _copied_numbers(known, other, inputs), VECTOR)
     if known.manifest.features:
         return by_ids(
             known.rows, other.rows, vector_copies.copies_between(known.vectors, other.vectors), VECTOR
         )
     return by_ids(known.rows, other.rows, near_duplicates.copies_between(known, other))
+
+
+def _copied_numbers(known: Records, other: Records, inputs: Sequence[str]) -> np.ndarray | None:
+    shared = [key for key in inputs if all(heading(one.manifest.kept, key) for one in (known, other))]
+    numbers = [column for column in columns_of(known, shared) if not column.classes]
+    if not numbers:
+        return None
+    ours, theirs = (cells_of(one, numbers) for one in (known, other))
+    usual = ours.median().fillna(0)
+    return vector_copies.copies_between(*(one.fillna(usual).to_numpy(np.float32) for one in (ours, theirs)))
 
 
 def with_itself(records: Records) -> Overlap:

@@ -48,7 +48,8 @@ def make_split(records: Records, extras: Sequence[Records], fold: int, config: C
     single_images, remarks = split.single_images, list(split.remarks)
     start = len(records)
     for extra in extras:
-        usable, remark = _usable_extra(records, extra, np.concatenate([split.held_out, split.validation]))
+        unseen = np.concatenate([split.held_out, split.validation])
+        usable, remark = _usable_extra(records, extra, unseen, config)
         single_images = np.concatenate([single_images, start + usable])
         remarks.append(f"{extra.path}: {remark}" if len(extras) > 1 else remark)
         start += len(extra)
@@ -93,9 +94,11 @@ def _own_split(records: Records, fold: int, config: Config) -> Split:
     return Split(single_images, train, validation, held_out, monitor, tuple(remarks))
 
 
-def _usable_extra(records: Records, extra: Records, unseen: np.ndarray) -> tuple[np.ndarray, str]:
+def _usable_extra(
+    records: Records, extra: Records, unseen: np.ndarray, config: Config
+) -> tuple[np.ndarray, str]:
     """The rows of `extra` that have nothing in common with the `unseen` rows of `records`, and a remark."""
-    overlap = leakage.between(records, extra)
+    overlap = leakage.between(records, extra, config.inputs)
     reasons, group = overlap.reasons(unseen), extra.rows["group"].to_numpy()
     reasons[(reasons == "") & np.isin(group, group[reasons != ""])] = leakage.SIBLING
     usable = np.flatnonzero(reasons == "")

@@ -12,7 +12,7 @@ from ciffnet.evaluation.risk import LARGEST_LOGIT, Calibration
 from ciffnet.layers.base import Tensor
 from ciffnet.layers.patient_model import PatientModel
 from ciffnet.models.network import Network, mean_probability
-from ciffnet.runtime.scoring import black_in_gaps, metadata_of, with_black
+from ciffnet.runtime.scoring import black_in_gaps, with_black
 from tfrecords_tools.records import Records
 
 
@@ -43,13 +43,16 @@ def from_logit(logit: Tensor, calibration: Calibration | None) -> dict[str, Tens
 
 
 def patient_inputs(network: Network, records: Records) -> Iterator[tuple[list[str], dict[str, np.ndarray]]]:
-    stored, metadata = stored_inputs([records], network.config), metadata_of(records.rows, network.config)
+    stored = stored_inputs([records], network.config, network.metadata.columns)
+    metadata = network.metadata.of(records)
     for rows in patient_rows(records.rows["patient"].to_numpy()):
         roles = {"primary": rows} | ({"context": with_black(rows, network)} if network.uses_context else {})
-        inputs = {role: stored.take(own, 0 * own) for role, own in roles.items()}
+        inputs = {}
+        if not network.spec.is_table_only:
+            inputs = {role: stored.take(own, 0 * own) for role, own in roles.items()}
         if network.uses_context:
             index = stored.siblings(records.rows, rows, network.config.context)
             inputs["index"] = black_in_gaps(index, network).astype(np.int32)
-        if network.config.metadata:
+        if network.metadata.width:
             inputs |= {f"{role}_metadata": values_of(own, metadata) for role, own in roles.items()}
         yield records.rows["image_name"][rows].tolist(), inputs

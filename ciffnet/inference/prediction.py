@@ -62,6 +62,8 @@ def predict(
     guard_outputs(files=outputs, inputs=[run, records, images, features, *inputs.tables])
     if features_out and Path(features_out).suffix != ".npz" and not is_stream(Path(features_out)):
         raise InputError(f"--features-out must end in .npz, and {features_out} does not.")
+    if features_out and not (opened.description.records.size or opened.description.records.features):
+        raise InputError(f"{run} takes a table's columns alone, and so has nothing for --features-out.")
     chosen, calibration = opened.trained(fold, phase), None
     if details or report:
         wanted = opened.config.sensitivity if details and sensitivity is None else sensitivity
@@ -76,7 +78,7 @@ def predict(
         rows, order = scored_records.rows, scored_records.in_table_order()
         if patient is not None and patient not in set(rows["patient_id"]):
             raise InputError(f"--patient: there is no patient {patient!r}.")
-        remark(opened, scored_records, chosen)
+        remark(opened, scored_records, chosen, inputs.have_a_table)
         ensemble = load_ensemble(opened, chosen, scored_records, precision, max(tta, 1))
         by_fold, vectors = _score_all(ensemble, siblings, keep_vectors=bool(features_out))
         scores = pd.DataFrame({name_column: rows["image_name"], "target": by_fold.mean(axis=0)})
@@ -141,7 +143,7 @@ def model_inputs(
     with inputs.opened_for(opened) as scored_records:
         chosen = opened.trained(fold, phase)
         for warning in doubts.about_scoring(
-            opened, scored_records, "these inputs", opened.uses_context(chosen)
+            opened, scored_records, "these inputs", opened.uses_context(chosen), inputs.have_a_table
         ):
             note(warning)
         engines.load()

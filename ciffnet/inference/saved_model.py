@@ -1,6 +1,7 @@
 """`export`: a run's folds as one SavedModel with its model card, or as one Keras file."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from ciffnet.evaluation.comparison import Comparison
 from ciffnet.evaluation.digits import bounded
 from ciffnet.evaluation.operating_point import calibration_at
 from ciffnet.evaluation.risk import Calibration
+from ciffnet.inference.served_columns import argument_names
 from ciffnet.inference.writing import write_saved_model
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runtime import engines
@@ -107,10 +109,24 @@ def _describe(run: Run, chosen: Mapping[int, int], calibration: Calibration | No
         "format_version": FORMAT_VERSION,
         **known.model_dump(include={"size", "geometry", "positive"}),
         **({"features": known.features} if known.features else {}),
+        **({"inputs": _served_inputs(run)} if run.description.inputs else {}),
         "context": run.config.context if run.uses_context(chosen) else 0,
         "folds": run.describe(chosen),
         "calibration": calibration._asdict() if calibration else None,
     }
+
+
+def _served_inputs(run: Run) -> list[dict[str, Any]]:
+    columns = run.description.inputs
+    return [
+        {
+            "name": name,
+            "column": one.name,
+            "type": "string" if one.classes else "float32",
+            "classes": one.classes,
+        }
+        for name, one in zip(argument_names(columns), columns, strict=True)
+    ]
 
 
 def _stored_description(path: Path) -> Any:
@@ -125,6 +141,7 @@ def _stored_description(path: Path) -> Any:
 
 def _card(run: Run, chosen: Mapping[int, int], facts: Mapping[str, Any]) -> str:
     templates = Environment(loader=PackageLoader("ciffnet.inference", "."), keep_trailing_newline=True)
+    templates.filters["as_text"] = _as_text
     return templates.get_template("model_card.md.j2").render(
         facts,
         version=__version__,
@@ -135,6 +152,11 @@ def _card(run: Run, chosen: Mapping[int, int], facts: Mapping[str, Any]) -> str:
         feature_names=run.description.records.feature_names,
         aucs=_held_out_aucs(run.out_of_fold(chosen)),
     )
+
+
+def _as_text(text: str) -> str:
+    """A user's words in a Markdown table, where they are neither markup nor a cell's end."""
+    return re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", " ".join(text.split()))
 
 
 def _held_out_aucs(predictions: pd.DataFrame) -> str:

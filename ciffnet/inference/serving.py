@@ -12,10 +12,13 @@ from ciffnet.data.context import EMPTY
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.keras_model import from_logit
 from ciffnet.inference.resizing import as_stored
+from ciffnet.inference.served_columns import argument_names
 from ciffnet.models.network import Network, mean_probability
 from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.runtime.scoring import fills_with_black
 from tfrecords_tools import metadata
+from tfrecords_tools.input_columns import InputColumn
+from tfrecords_tools.kept import word_key
 from tfrecords_tools.pixels import Geometry
 
 _IMAGES_AT_ONCE = 32
@@ -25,22 +28,37 @@ _FIELDS = {"age": tf.float32, "sex": tf.string, "site": tf.string}
 def save(
     networks: Sequence[Network], size: int, geometry: Geometry, calibration: Calibration | None, path: Path
 ) -> None:
-    """Write a SavedModel for what records of this `size` and `geometry` hold: with size 0, features."""
+    """Write a SavedModel for what records of this `size` and `geometry` hold: with size 0, no images."""
 
     def stored(jpegs: tf.Tensor) -> tf.Tensor:
         image = tf.TensorSpec([size, size, 3], tf.uint8)
         return tf.map_fn(lambda jpeg: as_stored(jpeg, size, geometry), jpegs, fn_output_signature=image)
 
+    spec, taken = networks[0].spec, networks[0].metadata
     first = tf.TensorSpec([None, size, size, 3], tf.uint8, "images")
     if not size:
-        first = tf.TensorSpec([None, *networks[0].spec.input_shape], tf.float32, "features")
-    known = tf.TensorSpec([None, metadata.WIDTH])
-    score = tf.function(partial(_logit, networks), input_signature=[first, known], autograph=False)
+        first = tf.TensorSpec([None, *spec.input_shape], tf.float32, "features")
+    encoded = [tf.TensorSpec([None, width]) for width in (metadata.WIDTH, taken.columns_width)]
+    score = tf.function(partial(_logit, networks), input_signature=[first, *encoded], autograph=False)
+    columns = [
+        tf.TensorSpec([None], tf.string if column.classes else tf.float32, name)
+        for name, column in zip(argument_names(taken.columns), taken.columns, strict=True)
+    ]
 
-    def signature(convert: Callable[[tf.Tensor], tf.Tensor], *specs: tf.TensorSpec) -> Any:
-        def run(inputs: tf.Tensor, *fields: tf.Tensor) -> dict[str, tf.Tensor]:
-            given = _metadata(*fields) if fields else tf.zeros((tf.shape(inputs)[0], metadata.WIDTH))
-            return from_logit(score(convert(inputs), given), calibration)
+    def signature(
+        convert: Callable[[tf.Tensor], tf.Tensor],
+        content: tf.TensorSpec,
+        fields: Sequence[tf.TensorSpec] = (),
+    ) -> Any:
+        specs = [*columns, *fields] if spec.is_table_only else [content, *columns, *fields]
+
+        def run(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+            given = {one.name: tensor for one, tensor in zip(specs, tensors, strict=True)}
+            count = tf.shape(tensors[0])[0]
+            inputs = tf.zeros((count, 1)) if spec.is_table_only else convert(tensors[0])
+            known = _metadata(*map(given.get, _FIELDS)) if fields else tf.zeros((count, metadata.WIDTH))
+            own = _columns(taken.columns, [given[one.name] for one in columns], count)
+            return from_logit(score(inputs, known, own), calibration)
 
         return tf.function(run, autograph=False).get_concrete_function(*specs)
 
@@ -51,7 +69,7 @@ def save(
     if networks[0].config.metadata:
         fields = [tf.TensorSpec([None], kind, name) for name, kind in _FIELDS.items()]
         signatures |= {
-            f"{name.removesuffix('_default')}_metadata": signature(*form, *fields)
+            f"{name.removesuffix('_default')}_metadata": signature(*form, fields)
             for name, form in forms.items()
         }
     module = tf.Module()
@@ -74,21 +92,40 @@ def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
     return tf.concat(columns, axis=1)
 
 
-def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+def _columns(columns: Sequence[InputColumn], tensors: Sequence[tf.Tensor], count: tf.Tensor) -> tf.Tensor:
+    """`input_columns.encode`, in the graph. NaN is unknown, and so is a word that is no class."""
+    ticks, known, values = [tf.zeros((count, 0))], [], []
+    for column, cells in zip(columns, tensors, strict=True):
+        cells = cells[:, None]
+        if column.classes:
+            keys = tf.strings.lower(tf.strings.regex_replace(cells, r"[\s\p{Z}]", ""), "utf-8")
+            keys = tf.strings.regex_replace(keys, r"^(\d+)\.0$", r"\1")
+            ticks.append(tf.cast(keys == list(map(word_key, column.classes)), tf.float32))
+        else:
+            known.append(tf.cast(tf.math.is_finite(cells), tf.float32))
+            values.append(tf.where(tf.math.is_finite(cells) & (cells != 0), cells, 0.0))
+    return tf.concat([*ticks, *known, *values], axis=1)
+
+
+def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
     count = tf.shape(images)[0]
     spec, context = networks[0].spec, networks[0].config.context
     if spec.is_identity:
         by_name = tf.gather(images, spec.order, axis=1) if spec.order else images
         index = _ring_of_vectors(
-            _checksums(by_name), tf.linalg.matvec(known, metadata.AS_ONE_NUMBER), context
+            _checksums(tf.concat([by_name, columns], axis=1)),
+            tf.linalg.matvec(known, metadata.AS_ONE_NUMBER),
+            context,
         )
     else:
-        index = _ring(_checksums(images), context)
+        order = tf.argsort(_checksums(columns), stable=True) if columns.shape[1] else tf.range(count)
+        index = _ring(_checksums(images), order, context)
+    known = tf.concat([known, columns], axis=1) if networks[0].config.metadata else columns
     if any(map(fills_with_black, networks)):
         images = tf.concat([images, tf.zeros_like(images[:1])], axis=0)
         index, known = tf.where(index == EMPTY, count, index), tf.pad(known, [(0, 1), (0, 0)])
     vectors = _vectors(networks, images)
-    if networks[0].config.metadata:
+    if networks[0].metadata.width:
         vectors = tf.concat([vectors, tf.repeat(known[:, None], vectors.shape[1], axis=1)], axis=-1)
     vectors = tf.split(vectors, [len(n.extractors) for n in networks], axis=1)
     logits = [
@@ -141,10 +178,10 @@ def _ring_of_vectors(checksums: tf.Tensor, tie_break: tf.Tensor, count: int) -> 
     return tf.where(steps < length - 1, tf.gather(order, places % length), EMPTY)
 
 
-def _ring(checksums: tf.Tensor, count: int) -> tf.Tensor:
-    """`context.ring`, for one patient."""
+def _ring(checksums: tf.Tensor, order: tf.Tensor, count: int) -> tf.Tensor:
+    """`context.ring`, for one patient. Of an image's copies, the first in `order` is in it."""
     distinct = tf.unique(tf.sort(checksums)).y
     place, length = tf.searchsorted(distinct, checksums), tf.size(distinct)
-    first = tf.math.unsorted_segment_min(tf.range(tf.size(place)), place, length)
+    first = tf.gather(order, tf.math.unsorted_segment_min(tf.argsort(order), place, length))
     steps = tf.range(1, count + 1)
     return tf.where(steps < length, tf.gather(first, (place[:, None] + steps) % length), EMPTY)

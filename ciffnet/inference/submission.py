@@ -29,12 +29,23 @@ class Inputs(NamedTuple):
     tables: Sequence[Path]
     columns: Mapping[str, str]
 
+    @property
+    def have_a_table(self) -> bool:
+        """Records were made from one."""
+        return bool(self.records or self.tables)
+
     @contextmanager
     def opened_for(self, run: Run) -> Iterator[Records]:
         """The given records, or temporary ones that hold the images just as the run's own records would."""
         known = run.description.records
         given = [one for one in (self.records, self.images, self.features) if one is not None]
-        if len(given) != 1 or (self.records and self.tables):
+        is_table_only = not (known.size or known.features)
+        if is_table_only:
+            if self.images or self.features or bool(self.records) == bool(self.tables):
+                raise InputError(
+                    f"{run.path} scores a table's columns alone. Give either --table or --records."
+                )
+        elif len(given) != 1 or (self.records and self.tables):
             raise InputError("Give either --records, or --images or --features with an optional --table.")
         if self.columns and not self.tables:
             raise InputError(
@@ -49,23 +60,33 @@ class Inputs(NamedTuple):
         with TemporaryDirectory() as scratch:
             place = Path(scratch, "records")
             records = prepare_for_scoring(
-                self.images, self.features, self.tables, place, known.size, known.geometry, self.columns
+                self.images,
+                self.features,
+                self.tables,
+                place,
+                known.size,
+                known.geometry,
+                self.columns,
+                [column.name for column in run.description.inputs],
             )
+            records.called = "--table"
             yield known.conformed(records, "--features")
 
 
-def remark(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:
+def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: bool = True) -> None:
     known, manifest = run.description.records, inputs.manifest
     scored = f"{counted(manifest.images, 'image')} of {counted(manifest.patients, 'patient')}"
+    where, uses_context = "the images to score", run.uses_context(chosen)
+    warnings = doubts.about_scoring(run, inputs, where, uses_context, have_a_table)
     note(f"Scoring {scored} with {describe_choice(chosen)}.")
     if manifest.size != known.size:
         note(f"Warning: these records are {manifest.size} px, and the run trained on {known.size} px ones.")
     warn_of_leakage(run, inputs, chosen)
-    for warning in doubts.about_scoring(run, inputs, "the images to score", run.uses_context(chosen)):
+    for warning in warnings:
         note(warning)
     if manifest.skipped:
         note(f"Warning: `prepare` skipped {counted(len(manifest.skipped), 'image')}, which will have no row.")
-    if run.uses_context(chosen) and manifest.patients == manifest.images > 1:
+    if uses_context and manifest.patients == manifest.images > 1:
         note("Warning: no patient has two images (does the table have patient ids?), so none has context.")
 
 

@@ -1,6 +1,6 @@
 """CIFF-Net's modules under the paper's names, and two comparators. They use `keras.ops` alone."""
 
-from ciffnet.layers import patient_model, reorder  # noqa: F401 (A saved model may hold these.)
+from ciffnet.layers import patient_model, reorder, standardise_known  # noqa: F401 (Saved models hold these.)
 from ciffnet.layers.bff import BFF
 from ciffnet.layers.bfu import BFU
 from ciffnet.layers.cbam import CBAM

@@ -44,6 +44,7 @@ class BackboneSpec(BaseModel):
     keeps_map: bool = True
     beside: list["BackboneSpec"] = []  # more backbones, whose pooled values follow its own
     order: tuple[int, ...] = ()  # in which the neck hands named features on, if not as they come
+    is_table_only: bool = False  # The records have no features, and a single 0 stands in for them.
 
     @property
     def is_identity(self) -> bool:

@@ -24,7 +24,14 @@ def fetch_configured(
     """`features` is the length of the records' vectors, which the identity backbone hands on."""
     if config.backbone == FEATURES:
         order = order_by_name(feature_names)
-        spec = BackboneSpec(name=FEATURES, size=0, scaling={}, map_shape=(features,), order=order)
+        spec = BackboneSpec(
+            name=FEATURES,
+            size=0,
+            scaling={},
+            map_shape=(features or 1,),
+            order=order,
+            is_table_only=not features,
+        )
         return rebuild_backbone(spec), spec
     if config.depths and not set(config.pooling) - {"class"}:
         raise InputError("The setting pooling needs mean, centre or spread.")

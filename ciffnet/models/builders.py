@@ -8,11 +8,14 @@ from ciffnet.config import Config, check_backbone
 from ciffnet.models import architectures
 from ciffnet.models.backbones import fetch_configured
 from ciffnet.models.network import Network
+from ciffnet_support.errors import InputError
 
 
 def new_network(phase: int | None, settings: dict[str, Any]) -> Network:
     """The network as it enters `phase`, or with None its last."""
     config = Config().updated({"size": 384} | settings)
+    if config.inputs:
+        raise InputError("The setting inputs needs records. Train a run with it, and use `api.load`.")
     check_backbone(config)
     architecture = architectures.find(config.architecture)
     backbone, spec = fetch_configured(config)

@@ -7,6 +7,7 @@ from ciffnet.config import Config
 from ciffnet.layers import CBAM, CCFF, CFF, MKSA, SE, Contrast, GatherContext, Standardise
 from ciffnet.layers.base import Tensor
 from ciffnet.layers.reorder import Reorder
+from ciffnet.layers.standardise_known import StandardiseKnown
 from ciffnet.models.backbone_spec import BackboneSpec
 from tfrecords_tools.diagnoses import CLASSES
 
@@ -39,6 +40,13 @@ def _pool(maps: Tensor, config: Config) -> Tensor:
     if config.comparator != "none":
         maps = {"se": SE, "cbam": CBAM}[config.comparator](name=config.comparator)(maps)
     return MKSA(name="mksa")(maps) if config.mksa else keras.layers.GlobalAveragePooling2D(name="pool")(maps)
+
+
+def build_column_scaling(features: int, numbers: int) -> keras.Model:
+    """A vector to the same with its last `numbers`, which are of the setting `inputs`, standardised."""
+    vectors = keras.Input((features,), name="features")
+    scaled = StandardiseKnown(numbers, dtype="float32", name="standardise")(vectors)
+    return keras.Model(vectors, scaled, name="columns")
 
 
 def build_classifier(features: int, config: Config) -> keras.Model:

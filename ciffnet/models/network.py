@@ -6,13 +6,14 @@ from typing import Any
 import keras
 
 from ciffnet.config import Config
+from ciffnet.data.metadata import Metadata
 from ciffnet.layers.base import Tensor
 from ciffnet.layers.patient_model import PatientModel
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.backbones import rebuild_backbone
 from ciffnet.models.stage import Stage
 from ciffnet_support.errors import InputError, listing
-from tfrecords_tools import metadata
+from tfrecords_tools.input_columns import InputColumn
 
 
 def mean_probability(logits: Sequence[Tensor]) -> Tensor:
@@ -37,10 +38,17 @@ class Network:
 
     unsupported: tuple[str, ...] = ()  # settings that must keep their defaults
     # Parts that only some settings build. A stage may name them all the same.
-    optional_parts: tuple[str, ...] = ("backbone", "context_backbone", "context_neck", "diagnosis")
+    optional_parts: tuple[str, ...] = ("backbone", "context_backbone", "context_neck", "diagnosis", "columns")
 
-    def __init__(self, config: Config, spec: BackboneSpec, backbone: keras.Model | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        spec: BackboneSpec,
+        backbone: keras.Model | None,
+        columns: Sequence[InputColumn] = (),
+    ) -> None:
         self.config, self.spec, self.stages, self.phase = config, spec, self.stages_for(config), 0
+        self.metadata = Metadata(config, columns)
         self.parts: dict[str, keras.Model] = {"backbone": backbone} if backbone is not None else {}
         self.pretrained: Callable[[], list[Any]] | None = None  # gives a further backbone's first weights
 
@@ -121,8 +129,8 @@ class Network:
 
     @property
     def vector_size(self) -> int:
-        """Of what `classify` takes: an image's features, followed by its metadata if the config has that."""
-        return self.features + metadata.WIDTH if self.config.metadata else self.features
+        """Of what `classify` takes: an image's features, followed by its metadata if it takes any."""
+        return self.features + self.metadata.width
 
     def extractor_parts(self, role: str) -> dict[str, keras.Model]:
         """The parts that `encode` calls for a role, under the names of the primary's.
@@ -163,15 +171,18 @@ class Network:
 
     def compose(self, name: str = "ciffnet") -> keras.Model:
         """One functional model of the parts, which shares their weights."""
-        image = self.spec.input_shape
-        inputs = {"primary": keras.Input(image, name="primary")}
+        roles = ("primary", "context") if self.uses_context else ("primary",)
+        inputs, vectors = {}, {}
+        if not self.spec.is_table_only:
+            for role in roles:
+                inputs[role] = keras.Input(self.spec.input_shape, name=role)
+                vectors[role] = self.encode(inputs[role], role)
         if self.uses_context:
-            inputs["context"] = keras.Input(image, name="context")
             inputs["index"] = keras.Input((None,), dtype="int32", name="index")
-        vectors = {role: self.encode(inputs[role], role) for role in ("primary", "context") if role in inputs}
-        if self.config.metadata:
-            for role in vectors:
-                known = keras.Input((metadata.WIDTH,), name=f"{role}_metadata")
+        if self.metadata.width:
+            for role in roles:
+                known = keras.Input((self.metadata.width,), name=f"{role}_metadata")
                 inputs[f"{role}_metadata"] = known
-                vectors[role] = keras.ops.concatenate([vectors[role], known], axis=-1)
+                features = vectors[role] if role in vectors else keras.ops.zeros_like(known[:, :1])
+                vectors[role] = keras.ops.concatenate([features, known], axis=-1)
         return PatientModel(inputs, self.classify(**vectors, index=inputs.get("index")), name=name)

@@ -23,6 +23,9 @@ class TrainingSet(NamedTuple):
     groups: np.ndarray  # rows that no split may part
     positive_share: float  # of the loss
     positive: Positive
+    metadata: Callable[
+        [], np.ndarray
+    ]  # with nothing dropped, and also of the rows that later stages train on
 
 
 def primary_loss(

@@ -53,7 +53,7 @@ def _in_settings(run: Run, control: Run) -> Iterator[str]:
 def records_identity(config: Config, note: RecordsNote) -> tuple[str, ...]:
     """Digests of all in the records that a model with these settings reads."""
     reads_details = config.metadata or config.diagnosis_weight > 0
-    return note.fingerprint, note.details_fingerprint if reads_details else ""
+    return note.fingerprint, note.details_fingerprint if reads_details else "", note.inputs_fingerprint
 
 
 def _in_records(run: Run, control: Run) -> Iterator[str]:

@@ -18,7 +18,8 @@ from ciffnet_support.atomic import atomic_write, read_versioned, write_json, wri
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import kept_file
 from tfrecords_tools.delimited import from_csv, to_csv
-from tfrecords_tools.profile import Profile
+from tfrecords_tools.input_columns import InputColumn, cells_of
+from tfrecords_tools.profile import ColumnProfile, Profile
 from tfrecords_tools.records import Records
 
 FORMAT_VERSION = 3
@@ -40,6 +41,7 @@ class Description(BaseModel):
     config: Config
     records: RecordsNote
     extras: list[RecordsNote] = []
+    inputs: list[InputColumn] = []  # how the model takes the columns of that setting
     init_from: str | None = None
     fine_tunes: str | None = None
     ancestors: list[RecordsNote] = []  # what the runs that it fine-tunes were trained on
@@ -82,7 +84,7 @@ class Run:
                 shutil.copyfile(kept_file.verify(records.path, records.manifest.kept_sha256), draft)
         else:
             (self.path / kept_file.NAME).unlink(missing_ok=True)
-        write_json(self.path / _PROFILE, profile_of(records).model_dump())
+        write_json(self.path / _PROFILE, profile_of(records, self.description.inputs).model_dump())
         write_json(self.path / DESCRIPTION, self.description.model_dump())
 
     @cached_property
@@ -256,8 +258,11 @@ class Run:
                 path.rename(shelf / path.name)
 
 
-def profile_of(records: Records) -> Profile:
-    return Profile.of(records.rows, records.vectors if records.manifest.features else None)
+def profile_of(records: Records, inputs: Sequence[InputColumn] = ()) -> Profile:
+    profile = Profile.of(records.rows, records.vectors if records.manifest.features else None)
+    cells = cells_of(records, inputs)
+    profile.inputs = {one.name: ColumnProfile.of(cells[one.name], one) for one in inputs}
+    return profile
 
 
 def _damaged(path: Path, fault: str) -> InputError:

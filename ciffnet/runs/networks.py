@@ -65,7 +65,7 @@ def load_network(run: Run, fold: int, phases: int, frozen: keras.Model | None = 
         backbone = (
             rebuild_backbone(spec) if phases and _first_stage_stores_backbone(run) else starting_backbone(run)
         )
-    network = architectures.find(run.config.architecture)(run.config, spec, backbone)
+    network = architectures.find(run.config.architecture)(run.config, spec, backbone, run.description.inputs)
     for _ in range(phases):
         network.grow()
         path = run.phase(fold, network.phase) / WEIGHTS

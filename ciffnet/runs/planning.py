@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from ciffnet.config import Config, check_backbone
 from ciffnet.data.sources import source_of
 from ciffnet.models import architectures
-from ciffnet.runs import fine_tuning, folder
+from ciffnet.runs import fine_tuning, folder, inputs
 from ciffnet.runs.folder import Description, Run
 from ciffnet.runs.records_note import RecordsNote
 from ciffnet.runs.request import Request, existing
@@ -26,18 +26,27 @@ def plan(request: Request, bound: bool) -> Run:
     old = existing(request.path)
     resumed = old if old and (bound or request.agrees_with(old)) else request.origin
     config = _config(request, resumed, bound)
+    earlier = request.origin or request.parent
+    columns = inputs.columns_for(config, request.records, old if bound and old else earlier)
     described = Description(
         config=config,
-        records=RecordsNote.of(request.records, request.path),
-        extras=[RecordsNote.of(extra, request.path) for extra in request.extras],
+        records=RecordsNote.of(request.records, request.path, columns),
+        extras=[RecordsNote.of(extra, request.path, columns) for extra in request.extras],
+        inputs=columns,
         init_from=str(request.origin.path) if request.origin else None,
         fine_tunes=str(request.parent.path.resolve()) if request.parent else None,
         ancestors=_ancestors(request, resumed),
     )
+    for run in old if bound else None, request.origin:
+        if run and _input_values(run.description) != _input_values(described):
+            raise InputError(
+                f"{run.path} was trained on other values in the columns of inputs than --records or --extra "
+                "now have. Use its own records, or start a new --run from the beginning."
+            )
     if old and bound:
         _refuse_other_start(old, request)
         described = _continuing(old, described)
-    elif not (request.origin or request.parent or request.records.manifest.features):
+    elif not earlier and request.records.manifest.size:
         check_backbone(config)
     extras = len(request.extras)
     if config.extra_weights and len(config.extra_weights) != extras:
@@ -55,6 +64,7 @@ def _config(request: Request, resumed: Run | None, bound: bool) -> Config:
         base = fine_tuning.starting_config(parent)
     config = source_of(request.records).configure(request.records, base, request.settings)
     config = architectures.find(config.architecture).with_defaults(config)
+    config = inputs.spelt_out(config, request.records)
     if parent:
         _refuse_differences(parent, config, Config.structure(), "A run shares these with its --fine-tune.")
     if origin:
@@ -118,6 +128,11 @@ def _continuing(old: Run, asked: Description) -> Description:
     kept = {"init_from": old.description.init_from, "changes": old.description.changes + changes}
     kept["fine_tunes"] = asked.fine_tunes or old.description.fine_tunes
     return asked.model_copy(update=kept | {"ciffnet_version": old.description.ciffnet_version})
+
+
+def _input_values(description: Description) -> list[str]:
+    notes = description.records, *description.extras
+    return [one.inputs_fingerprint for one in notes] if description.inputs else []
 
 
 def _fingerprints(description: Description) -> list[str]:

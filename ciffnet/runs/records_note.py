@@ -1,17 +1,21 @@
 """What a run remembers of a record set, and other records held to the same rules."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from ciffnet_support.errors import InputError, counted, listing
+from ciffnet_support.errors import InputError, listing
 from ciffnet_support.terminal import note
+from tfrecords_tools import input_columns
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.flow import Step
+from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.records import Records
+from tfrecords_tools.schema import what_records_hold
 
 
 class RecordsNote(BaseModel):
@@ -27,6 +31,7 @@ class RecordsNote(BaseModel):
     features: int = 0
     feature_names: list[str] = []  # in the order in which the run takes them
     details_fingerprint: str = ""
+    inputs_fingerprint: str = ""  # of the columns that the run takes, if any
     kept: list[str] = []  # the headings of the kept columns, of which a run on these records has a copy
     kept_sha256: str = ""
     # These tell where the records came from. No comparison of runs looks at them.
@@ -35,12 +40,13 @@ class RecordsNote(BaseModel):
     flow: list[Step] = []
 
     @classmethod
-    def of(cls, records: Records, run: Path) -> "RecordsNote":
+    def of(cls, records: Records, run: Path, inputs: Sequence[InputColumn] = ()) -> "RecordsNote":
         copied = records.manifest.model_dump(include=set(cls.model_fields))
         return cls(
             places=_places(records.path, run),
             fingerprint=records.fingerprint,
             details_fingerprint=records.details_fingerprint,
+            inputs_fingerprint=input_columns.fingerprint(records, inputs),
             **copied,
         )
 
@@ -56,8 +62,8 @@ class RecordsNote(BaseModel):
         """
         called, theirs = called or str(other.path), other.manifest
         by_name = self.feature_names and theirs.feature_names
-        if self.features != theirs.features and not by_name:
-            held = [counted(n, "feature") if n else "images" for n in (theirs.features, self.features)]
+        held = [what_records_hold(one.size, one.features) for one in (theirs, self)]
+        if held[0] != held[1] and not by_name:
             raise InputError(f"The run's records hold {held[1]}, but {called} has {held[0]}.")
         self._check_rules(other)
         ordered = other.with_features(self.feature_names, called)

@@ -9,6 +9,7 @@ from typing import Any
 from ciffnet.config import Config
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Run
+from ciffnet.runs.inputs import spelt_out
 from ciffnet.runs.records_note import RecordsNote
 from ciffnet_support.errors import InputError
 from ciffnet_support.paths import PathLike
@@ -37,6 +38,8 @@ class Request:
     def agrees_with(self, run: Run) -> bool:
         """Whether it goes on with a run that has no results yet. One that contradicts it starts anew."""
         asked = run.config.updated(self.settings)
+        if "inputs" in self.settings:
+            asked = spelt_out(asked, self.records)
         same = all(getattr(asked, key) == getattr(run.config, key) for key in Config.names(resumable=False))
         return same and self.records.fingerprint == run.description.records.fingerprint
 

@@ -23,7 +23,7 @@ class Seen:
         if inputs.fingerprint == known.records.fingerprint:
             self._own = leakage.with_itself(inputs)
         elif records := self._still_there(known.records):
-            self._own = leakage.between(records, inputs)
+            self._own = leakage.between(records, inputs, run.config.inputs)
         else:
             self._own = leakage.by_ids(run.images, inputs.rows)
             self.gaps.append(
@@ -37,7 +37,8 @@ class Seen:
         ):
             for noted in notes:
                 if other := self._still_there(noted):
-                    self._others.append((where, leakage.between(other, inputs), np.arange(len(other))))
+                    overlap = leakage.between(other, inputs, run.config.inputs)
+                    self._others.append((where, overlap, np.arange(len(other))))
                 else:
                     self.gaps.append(
                         f"Warning: the run's {kind} records are no longer in {noted.places[-1]}, so these "

@@ -16,7 +16,7 @@ from ciffnet.runs.networks import load_networks
 from ciffnet.runtime import engines
 from ciffnet.runtime.encoding import Reader
 from ciffnet.runtime.passes import Passes
-from ciffnet.runtime.scoring import Scorer, metadata_of, power_of_two, with_black, with_metadata
+from ciffnet.runtime.scoring import Scorer, power_of_two, with_black, with_metadata
 from tfrecords_tools.records import Records
 
 _VIEWS_AT_ONCE = 8192  # whole patients, with about this many views of images, have their vectors in memory
@@ -43,8 +43,8 @@ class Ensemble:
     def __init__(self, passes: Passes, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
         self.passes, self.networks, self.records = passes, networks, records
         config, engine = networks[0].config, passes.engine
-        self.stored = stored_inputs([records], config)
-        self.metadata = metadata_of(records.rows, config)
+        self.stored = stored_inputs([records], config, networks[0].metadata.columns)
+        self.metadata = networks[0].metadata.of(records)
         self.scorers = [Scorer(passes, network) for network in networks]
         self._extractors = [passes.extractor(one, role) for one in networks for role in one.extractors]
         frozen = networks[0].parts.get("backbone") if config.freeze_backbone else None

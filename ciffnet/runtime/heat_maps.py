@@ -15,7 +15,6 @@ from ciffnet.models.depths import summaries
 from ciffnet.models.network import Network, is_backbone
 from ciffnet.runtime.engines.base import Engine
 from ciffnet.runtime.passes import Passes
-from ciffnet.runtime.scoring import metadata_of
 from tfrecords_tools.records import Records
 
 SIDE = 64
@@ -44,7 +43,7 @@ class Cut(NamedTuple):
 def heat_maps(passes: Passes, networks: Sequence[Network], records: Records, rows: np.ndarray) -> np.ndarray:
     """Of shape (rows, SIDE, SIDE), from 0 to each image's peak at 1, for lesions judged without context."""
     engine, config = passes.engine, networks[0].config
-    metadata = metadata_of(records.rows, config)
+    metadata = networks[0].metadata.of(records)
     evidence = [passes.of("heat", network.parts, Evidence(engine, network)) for network in networks]
     batches = (
         {"primary": part, "primary_view": np.zeros_like(part), "metadata": metadata[part]}

@@ -3,14 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from ciffnet.config import Config
 from ciffnet.data.context import BLACK, EMPTY
 from ciffnet.data.loader import Placed
 from ciffnet.models.network import Network
 from ciffnet.runtime.passes import Passes
-from tfrecords_tools import metadata
 
 _PAIRS_AT_ONCE = 2560
 _MOST_PRIMARIES = 256
@@ -25,11 +22,6 @@ class Scores(NamedTuple):
 def with_black(rows: np.ndarray, network: Network) -> np.ndarray:
     """The rows to encode before scoring `rows`: black comes last, if the model fills gaps with it."""
     return np.append(rows, BLACK) if fills_with_black(network) else rows
-
-
-def metadata_of(table: pd.DataFrame, config: Config) -> np.ndarray:
-    """What follows each row's features in its vector, which may be nothing."""
-    return metadata.encode(table) if config.metadata else np.empty((len(table), 0), np.float32)
 
 
 def with_metadata(vectors: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from ciffnet.training.folds import FoldTraining
 from ciffnet.training.trainer import Callbacks
 from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.terminal import note
+from tfrecords_tools.input_columns import in_words
 
 
 class Command:
@@ -38,8 +39,10 @@ class Command:
         if request.parent:
             self._starts = fine_tuning.choose_starts(self.planned, request.parent, request.records, folds)
         uses_context = architectures.uses_context(self.planned.config, self.last)
-        for warning in doubts.about_training(request, self.planned.config, uses_context):
+        for warning in doubts.about_training(request, self.planned, uses_context):
             note(warning)
+        if columns := self.planned.description.inputs:
+            note(f"Inputs: {in_words(columns)}.")
         self.control_start = None
         if controls and uses_context:
             self.control_start = _control_start(self.planned)

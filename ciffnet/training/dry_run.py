@@ -71,9 +71,9 @@ def estimate(run: Run, sets: Sequence[Records], splits: Sequence[Split], last: i
     with engine.building(config.precision):
         backbone, spec = fetch_configured(config.updated({"weights": "none"}), sets[0].manifest.features)
     network = architectures.find(config.architecture)(
-        config, spec, None if config.freeze_backbone else backbone
+        config, spec, None if config.freeze_backbone else backbone, run.description.inputs
     )
-    setup, costs = Setup(sets, passes, EmptyCaches(spec, config), len(splits)), []
+    setup, costs = Setup(sets, passes, EmptyCaches(spec, config), len(splits), run.description.inputs), []
     if setup.caches_maps:
         costs.append(_cache_cost(setup, passes.maps(backbone)))
     for phase in range(1, last + 1):

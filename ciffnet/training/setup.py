@@ -11,6 +11,7 @@ import numpy as np
 
 from ciffnet.data.alignment import Aligned
 from ciffnet.data.context import BLACK
+from ciffnet.data.metadata import Metadata
 from ciffnet.data.sources import Source, WithMasks, stored_inputs
 from ciffnet.data.splits import Split, all_rows, with_masks
 from ciffnet.models.backbone_spec import BackboneSpec
@@ -20,6 +21,7 @@ from ciffnet.runtime.passes import Passes
 from ciffnet.training.steps import SharedSteps
 from ciffnet.training.tasks import Task, cached_source, sampler_for, training_rows
 from ciffnet.training.validation import MaskValidator, Validator
+from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.records import Records
 
 
@@ -49,10 +51,18 @@ class Ready(NamedTuple):
 class Setup:
     """What all the folds and stages of one command share. The first of `sets` is the run's own records."""
 
-    def __init__(self, sets: Sequence[Records], passes: Passes, caches: CachedInputs, folds: int) -> None:
+    def __init__(
+        self,
+        sets: Sequence[Records],
+        passes: Passes,
+        caches: CachedInputs,
+        folds: int,
+        columns: Sequence[InputColumn] = (),
+    ) -> None:
         self.sets, self.passes, self.caches, self.config = sets, passes, caches, passes.config
         self.table = all_rows(sets[0], sets[1:])
-        self.stored = stored_inputs(sets, self.config)
+        self.stored = stored_inputs(sets, self.config, columns)
+        self.metadata = Metadata(self.config, columns).of(*sets)
         self.shared_steps = SharedSteps(passes.engine, folds)
         self.caches_maps = self.config.freeze_backbone and not caches.spec.is_identity
 
@@ -73,7 +83,7 @@ class Setup:
         source, mask_validator, vectors = self.source, None, None
         if self.config.align_sources and rows.max() >= len(self.sets[0]):
             source = Aligned(source, np.union1d(rows, split.train), self.table)
-        validator = Validator(steps.network, self.passes, source, self.stored, self.table)
+        validator = Validator(steps.network, self.passes, source, self.stored, self.table, self.metadata)
         if stage.segment:
             source = WithMasks(source, self.sets, self.config)
             mask_validator = MaskValidator(steps.network, self.passes, source)
@@ -81,5 +91,5 @@ class Setup:
             cached = np.append(rows, BLACK)
             vectors = self.caches.vectors(fold, cached, validator.encoder)
             source = cached_source(steps, cached, vectors, len(self.sets[0]))
-        task = Task(steps, sampler, source, self.sets[0].manifest.positive)
+        task = Task(steps, sampler, source, self.sets[0].manifest.positive, self.metadata)
         return Ready(task, own, validator, mask_validator, vectors)

@@ -6,7 +6,6 @@ from ciffnet.data.batches import class_weights
 from ciffnet.data.cache import view_count
 from ciffnet.models.stage import TrainingSet
 from ciffnet.training.setup import Ready, Setup
-from tfrecords_tools import metadata
 from tfrecords_tools.folds import split_groups
 
 _MOST_VALUES = 80_000_000  # A stage starts from as many cached views as stay under this.
@@ -28,6 +27,7 @@ def training_set(setup: Setup, ready: Ready) -> TrainingSet:
         groups=split_groups(setup.table.iloc[rows]),
         positive_share=config.positive_share if balanced else labels.mean(),
         positive=setup.sets[0].manifest.positive,
+        metadata=lambda: task.metadata[np.union1d(rows, ready.split.train)],
     )
 
 
@@ -45,8 +45,7 @@ def _vectors(setup: Setup, ready: Ready) -> np.ndarray:
             vectors[:, : network.features] = ready.validator.encoder(rows, "Standardising", view)[:, 0]
         else:  # The last view is an augmented one, as most in training are. The last row is the black image.
             vectors[:, : network.features] = ready.vectors[-1, :-1]
-        if config.metadata:
-            vectors[:, network.features :] = metadata.dropped(
-                task.metadata[rows], config.metadata_dropout, rng
-            )
+        if network.metadata.width:
+            known = network.metadata.draw_known(len(rows), config.metadata_dropout, rng)
+            vectors[:, network.features :] = network.metadata.only(known, task.metadata[rows])
     return found

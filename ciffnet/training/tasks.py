@@ -14,11 +14,9 @@ from ciffnet.data.sources import Arrays, Resident, Source
 from ciffnet.data.splits import Split
 from ciffnet.models.network import Network
 from ciffnet.models.stage import Stage
-from ciffnet.runtime.scoring import metadata_of
 from ciffnet.runtime.step import Step
 from ciffnet.training.steps import Steps
 from ciffnet_support.terminal import progress
-from tfrecords_tools import metadata
 from tfrecords_tools.labels import Positive
 
 _RESIDENT_SHARE = 0.25  # of an accelerator's memory, which cached vectors may take
@@ -46,15 +44,21 @@ class Task:
     """Trains the network of `steps` on what `sampler` draws and `source` loads.
 
     Attributes:
+        metadata: Of all rows of the table, if the network takes any.
         per_row: What a batch gets for each primary beside its label, for all rows of the table.
     """
 
     def __init__(
-        self, steps: Steps, sampler: Sampler, source: Source, positive: Positive = "melanoma"
+        self,
+        steps: Steps,
+        sampler: Sampler,
+        source: Source,
+        positive: Positive = "melanoma",
+        metadata: np.ndarray | None = None,
     ) -> None:
         self.steps, self.sampler, self.source = steps, sampler, source
         self.network, self.engine, self.config = steps.network, steps.engine, steps.config
-        self.metadata = metadata_of(sampler.table, self.config)
+        self.metadata = np.empty((len(sampler.table), 0), np.float32) if metadata is None else metadata
         self.per_row: Batch = {}
         if not sampler.whole_patients and (self.config.extra_weights or self.config.align_sources):
             self.per_row["weight"] = record_set_weights(sampler.rows, sampler.table, self.config)
@@ -67,16 +71,26 @@ class Task:
 
     def batches(self, rng: np.random.Generator) -> list[Batch]:
         """Draw one epoch."""
-        config, drawn = self.config, self.sampler.draw(rng)
+        config, metadata, drawn = self.config, self.network.metadata, self.sampler.draw(rng)
         for batch in drawn:
             batch |= {name: values[batch["primary"]] for name, values in self.per_row.items()}
-            if config.metadata:
+            if metadata.width:
                 for role in self.steps.roles:
-                    known = values_of(batch[role], self.metadata)
-                    batch[f"{role}_metadata"] = metadata.dropped(known, config.metadata_dropout, rng)
+                    batch[f"{role}_known"] = metadata.draw_known(
+                        len(batch[role]), config.metadata_dropout, rng
+                    )
             if config.mixup and self.sampler.allows_mixup:
                 batch["mix"] = rng.beta(config.mixup, config.mixup, len(batch["label"])).astype(np.float32)
         return drawn
+
+    def _completed(self, planned: Batch, primaries: float) -> Batch:
+        """A batch as its step takes it. An epoch's metadata could take gigabytes, so it is added here."""
+        batch = {**planned, "real": planned["real"] / primaries}
+        for role in self.steps.roles:
+            if (known := batch.pop(f"{role}_known", None)) is not None:
+                values = values_of(batch[role], self.metadata)
+                batch[f"{role}_metadata"] = self.network.metadata.only(known, values)
+        return batch
 
     def run_epoch(
         self,
@@ -96,7 +110,7 @@ class Task:
             updates
         ]  # the primaries in a batch's update
         due = np.append(np.diff(updates) > 0, True)
-        shares = ({**batch, "real": batch["real"] / n} for batch, n in zip(planned, together, strict=True))
+        shares = map(self._completed, planned, together)
         optimizer = step.optimizer
         rate, total, unread = float(optimizer.learning_rate.numpy()), 0.0, []
         with progress(label, len(planned)) as advance:

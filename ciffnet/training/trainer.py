@@ -44,7 +44,7 @@ class Trainer:
         engine.exchange()
         passes = Passes(engine, run.config)
         self.config, self.caches = passes.config, Caches(run, sets, passes)
-        self.setup = Setup(sets, passes, self.caches, folds)
+        self.setup = Setup(sets, passes, self.caches, folds, run.description.inputs)
 
     def train(self, fold: int, phase: int, split: Split) -> None:
         if architectures.stages_of(self.config)[phase - 1].trains:

@@ -15,7 +15,7 @@ from ciffnet.models.network import Network
 from ciffnet.runs import folder
 from ciffnet.runtime.encoding import Encoder, Reader
 from ciffnet.runtime.passes import Passes
-from ciffnet.runtime.scoring import Scorer, metadata_of, with_black, with_metadata
+from ciffnet.runtime.scoring import Scorer, with_black, with_metadata
 
 _TRAINING_SAMPLE = 500  # of each class, for the training AUC
 
@@ -30,11 +30,12 @@ class Validator:
         source: Source,
         stored: StoredSource,
         table: pd.DataFrame,
+        metadata: np.ndarray,
     ) -> None:
         self.network, self.config, self.stored, self.table = network, network.config, stored, table
         self.fixed = network.stage.sampler.cached_features
         self.passes, self.encoder = passes, Encoder(passes, network, source)
-        self.labels, self.metadata = table["target"].to_numpy(), metadata_of(table, self.config)
+        self.labels, self.metadata = table["target"].to_numpy(), metadata
         self._kept: dict[bytes, np.ndarray] = {}
 
     def _vectors(self, rows: np.ndarray) -> np.ndarray:

@@ -9,8 +9,11 @@ import pandas as pd
 from keras import ops
 
 from ciffnet.config import Config
+from ciffnet.data import decoding
 from ciffnet.data.context import EMPTY, ring
 from ciffnet.data.model_input import model_input, only_casts
+from tfrecords_tools import input_columns
+from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.records import Records
 
 # Arrays with one row for each input. `stored` holds the values in their stored type, so that few bytes travel
@@ -35,10 +38,14 @@ class Source(ABC):
 
 
 class StoredSource(Source):
-    """What several record sets hold, with their rows numbered one after another."""
+    """What several record sets hold, with their rows numbered one after another.
 
-    def __init__(self, sets: Sequence[Records], config: Config) -> None:
+    The model's input `columns` play a part in the choice of siblings, so that names play none.
+    """
+
+    def __init__(self, sets: Sequence[Records], config: Config, columns: Sequence[InputColumn] = ()) -> None:
         self.sets, self.config = sets, config
+        self._columns = np.concatenate([input_columns.encode(records, columns) for records in sets])
 
     @staticmethod
     @abstractmethod
@@ -61,7 +68,11 @@ class StoredSource(Source):
         """Up to `count` siblings for each of `rows`, which are whole patients, as places among them."""
         if not count:
             return np.full((len(rows), 1), EMPTY, np.int32)
-        return self._ring(table.iloc[rows], self.checksums(rows), count)
+        return self._ring(table.iloc[rows], rows, count)
 
-    def _ring(self, rows: pd.DataFrame, checksums: np.ndarray, count: int) -> np.ndarray:
-        return ring(rows["patient"].to_numpy(), rows["lesion"].to_numpy(), checksums, count)
+    def _ring(self, own: pd.DataFrame, rows: np.ndarray, count: int) -> np.ndarray:
+        """`own` is the table's part for `rows`."""
+        tie_break = np.array([decoding.checksum(inputs) for inputs in self._columns[rows]], np.int64)
+        return ring(
+            own["patient"].to_numpy(), own["lesion"].to_numpy(), self.checksums(rows), count, tie_break
+        )

@@ -13,6 +13,7 @@ from ciffnet.config import Config
 from ciffnet.data import augment, decoding
 from ciffnet.data.context import BLACK
 from ciffnet.data.sources.base import Loaded, Source, StoredSource
+from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.records import Records
 
 
@@ -26,8 +27,8 @@ def _located(sets: Sequence[Records], rows: np.ndarray) -> list[tuple[Records, i
 class Images(StoredSource):
     """At the config's size or, if it has none, the records'. Only the batch in hand is in memory."""
 
-    def __init__(self, sets: Sequence[Records], config: Config) -> None:
-        super().__init__(sets, config)
+    def __init__(self, sets: Sequence[Records], config: Config, columns: Sequence[InputColumn] = ()) -> None:
+        super().__init__(sets, config, columns)
         self.size = config.size or sets[0].manifest.size
         self._sides = {records.manifest.size for records in sets}
         self.known_checksums: dict[int, int] = {}

@@ -13,6 +13,7 @@ from ciffnet.data.sources.arrays import Arrays
 from ciffnet.data.sources.base import Loaded, StoredSource
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import metadata
+from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.records import Records
 from tfrecords_tools.schema import order_by_name
 
@@ -34,13 +35,13 @@ WITHOUT_IMAGES: dict[str, Any] = {
 class Vectors(StoredSource):
     """They pass through the identity backbone. Zeros stand for the black image."""
 
-    def __init__(self, sets: Sequence[Records], config: Config) -> None:
-        super().__init__(sets, config)
+    def __init__(self, sets: Sequence[Records], config: Config, columns: Sequence[InputColumn] = ()) -> None:
+        super().__init__(sets, config, columns)
         parts, start = [], 0
         for records in sets:
-            parts.append((start + np.arange(len(records)), records.vectors[None]))
+            parts.append((start + np.arange(len(records)), self.vectors_of(records)[None]))
             start += len(records)
-        black = np.zeros((1, 1, sets[0].manifest.features), np.float32)
+        black = np.zeros((1, 1, parts[0][1].shape[-1]), np.float32)
         self._arrays = Arrays([*parts, (np.array([BLACK]), black)])
         self._order = list(order_by_name(sets[0].manifest.feature_names)) or slice(None)
 
@@ -49,26 +50,36 @@ class Vectors(StoredSource):
         return records.manifest.features > 0
 
     @staticmethod
+    def vectors_of(records: Records) -> np.ndarray:
+        return records.vectors
+
+    @staticmethod
     def configure(records: Records, base: Config | None, settings: Mapping[str, Any]) -> Config:
         defaults = feature_defaults(len(records), records.manifest.features)
         config = (base or defaults).updated(settings)
-        if idle := [key for key, value in WITHOUT_IMAGES.items() if getattr(config, key) != value]:
-            raise InputError(
-                f"{records.path} holds features, so these have no use: {listing(idle)}. Leave them out."
-            )
+        refuse_image_settings(config, records)
         return config
 
     def load(self, rows: np.ndarray, views: np.ndarray) -> Loaded:
         return self._arrays.load(rows, views)
 
     def checksums(self, rows: np.ndarray) -> np.ndarray:
-        vectors = self.take(rows, np.zeros_like(rows))
-        return np.array([decoding.checksum(vector[self._order]) for vector in vectors], np.int64)
+        vectors = self.take(rows, np.zeros_like(rows))[:, self._order]
+        vectors = np.hstack([vectors, self._columns[rows]])
+        return np.array([decoding.checksum(vector) for vector in vectors], np.int64)
 
-    def _ring(self, rows: pd.DataFrame, checksums: np.ndarray, count: int) -> np.ndarray:
-        tie_break = metadata.encode(rows) @ metadata.AS_ONE_NUMBER
+    def _ring(self, own: pd.DataFrame, rows: np.ndarray, count: int) -> np.ndarray:
+        tie_break = metadata.encode(own) @ metadata.AS_ONE_NUMBER
         return ring_of_vectors(
-            rows["patient"].to_numpy(), rows["lesion"].to_numpy(), checksums, tie_break, count
+            own["patient"].to_numpy(), own["lesion"].to_numpy(), self.checksums(rows), tie_break, count
+        )
+
+
+def refuse_image_settings(config: Config, records: Records) -> None:
+    if idle := [key for key, value in WITHOUT_IMAGES.items() if getattr(config, key) != value]:
+        held = "features" if records.manifest.features else "no images"
+        raise InputError(
+            f"{records.path} holds {held}, so these have no use: {listing(idle)}. Leave them out."
         )
 
 

@@ -4,17 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from ciffnet.config import FEATURES, Config
 from ciffnet.layers import Standardise
 from ciffnet.layers.base import Tensor
 from ciffnet.models.backbones import freeze_statistics, rebuild_backbone
-from ciffnet.models.heads import build_classifier, build_diagnosis_head, build_head, build_neck
+from ciffnet.models.heads import (
+    build_classifier,
+    build_column_scaling,
+    build_diagnosis_head,
+    build_head,
+    build_neck,
+)
 from ciffnet.models.loss import ClassWeights, compound_loss, diagnosis_loss
 from ciffnet.models.network import Network
 from ciffnet.models.probe import adapt_probe, fit_probe
 from ciffnet.models.stage import Stage, TrainingSet, primary_loss
-from tfrecords_tools import metadata
 
 
 class CiffNet(Network):
@@ -30,7 +36,7 @@ class CiffNet(Network):
         fused_loss = _compound_loss if uses_context else primary_loss
         extractor = Stage(
             batches="images",
-            trains=("backbone", "neck", "classifier", "diagnosis"),
+            trains=("backbone", "neck", "classifier", "diagnosis", "columns"),
             epochs=15,
             learning_rate=1e-3,
             build=_add_classifier,
@@ -72,6 +78,8 @@ class CiffNet(Network):
     def classify(
         self, primary: Tensor, context: Tensor = None, index: Tensor = None, training: bool | None = None
     ) -> dict[str, Tensor]:
+        if scale := self.parts.get("columns"):
+            primary, context = scale(primary), None if context is None else scale(context)
         if "head" not in self.parts:
             outputs = super().classify(primary, training=training)
             if training and "diagnosis" in self.parts:
@@ -94,6 +102,8 @@ def _fine_tuned_parts(config: Config) -> tuple[str, ...]:
 def _add_classifier(network: Network) -> None:
     network.parts["neck"] = build_neck(network.spec, network.config)
     network.parts["classifier"] = build_classifier(network.vector_size, network.config)
+    if numbers := network.metadata.numbers:
+        network.parts["columns"] = build_column_scaling(network.vector_size, numbers)
     if network.config.diagnosis_weight:
         network.parts["diagnosis"] = build_diagnosis_head(network.parts["classifier"])
     if "backbone" in network.parts and (network.config.probe or network.config.depths):
@@ -104,17 +114,20 @@ def _start_classifier(network: Network, training: TrainingSet) -> None:
     config, classifier, share = network.config, network.parts["classifier"], training.positive_share
     standardise, logit = classifier.get_layer("standardise"), classifier.get_layer("logit")
     logit.bias.assign([np.log(share / (1 - share))])
+    if "columns" in network.parts:
+        network.parts["columns"].get_layer("standardise").adapt(training.metadata())
     # Elsewhere the vectors will move far in training, so their statistics cannot be fixed now.
     if not (config.freeze_backbone or config.probe or config.depths):
         return
     if network.spec.is_identity:
         network.parts["neck"].get_layer("standardise").adapt(training.inputs(), floor=0)
-    vectors = training.vectors()
+    vectors = _scaled_vectors(network, training)
     standardise.adapt(vectors[0], _floor(config))
-    if config.metadata:  # Under one penalty, its few inputs would count for little beside thousands.
-        emphasis = max(network.features / metadata.WIDTH, 1) ** 0.25
+    if width := network.metadata.width:  # Under one penalty, a few inputs count for little beside thousands.
+        emphasis = max(network.features / width, 1) ** 0.25
         deviation = standardise.deviation.numpy()
         deviation[network.features :] = 0.5 / emphasis
+        deviation[network.vector_size - network.metadata.numbers :] = 1 / emphasis
         standardise.deviation.assign(deviation)
     if config.probe:
         kernel, bias = fit_probe(*_probe_inputs(standardise, vectors, training))
@@ -123,9 +136,18 @@ def _start_classifier(network: Network, training: TrainingSet) -> None:
 
 def _adapt_classifier(network: Network, training: TrainingSet) -> None:
     standardise, logit = map(network.parts["classifier"].get_layer, ("standardise", "logit"))
-    inputs = _probe_inputs(standardise, training.vectors(), training)
+    inputs = _probe_inputs(standardise, _scaled_vectors(network, training), training)
     kernel, bias = adapt_probe(*inputs, logit.kernel.numpy()[:, 0])
     logit.set_weights([kernel[:, None], np.array([bias])])
+
+
+def _scaled_vectors(network: Network, training: TrainingSet) -> np.ndarray:
+    """The training vectors as the classifier and the head get them."""
+    vectors = training.vectors()
+    if scale := network.parts.get("columns"):
+        for view in vectors:
+            view[:] = ops.convert_to_numpy(scale(view))
+    return vectors
 
 
 def _probe_inputs(
@@ -148,9 +170,13 @@ def _add_head(network: Network) -> None:
 
 
 def _start_head(network: Network, training: TrainingSet) -> None:
-    config, head, [vectors] = network.config, network.parts["head"], training.vectors()
+    config, head, [vectors] = network.config, network.parts["head"], _scaled_vectors(network, training)
     standardise = head.get_layer("standardise")
     standardise.adapt(vectors, _floor(config))
+    if width := network.metadata.columns_width:  # Scaled up, a rare class or blank would drown the numbers.
+        deviation = standardise.deviation.numpy()
+        deviation[-width:] = 1
+        standardise.deviation.assign(deviation)
     if config.ccff and config.contrast:
         head.get_layer("contrast").adapt(np.asarray(standardise(vectors)), training.groups)
 

@@ -25,6 +25,7 @@ class Rival(Network):
         "comparator",
         "depths",
         "metadata",
+        "inputs",
         "diagnosis_weight",
         "probe",
         "mixup",
