@@ -210,17 +210,27 @@ def numbers(cells: pd.Series) -> pd.Series:
         except ValueError:
             return float("nan")
 
-    return cells.map(parse).astype(float)
+    try:  # Where all are plain or blank, this is several times faster.
+        return pd.Series([float(cell or "nan") for cell in cells.tolist()], cells.index, float, cells.name)
+    except ValueError:
+        return cells.map(parse).astype(float)
 
 
 def spreadsheet_safe(cells: pd.Series) -> pd.Series:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return cells.str.replace(r"^('*[=+\-@])", r"'\1", regex=True)
+    return _substituted(cells, r"^('*[=+\-@])", r"'\1")
 
 
 def spreadsheet_plain(cells: pd.Series) -> pd.Series:
     """Undo `spreadsheet_safe`."""
-    return cells.str.replace(r"^'('*[=+\-@])", r"\1", regex=True)
+    return _substituted(cells, r"^'('*[=+\-@])", r"\1")
+
+
+def _substituted(cells: pd.Series, pattern: str, replacement: str) -> pd.Series:
+    """Most columns have no such cell, which one search of their whole text shows quickly."""
+    if not re.search(pattern, "\n".join(cells.dropna().tolist()), re.MULTILINE):
+        return cells
+    return cells.str.replace(pattern, replacement, regex=True)
 
 
 def to_csv(frame: pd.DataFrame) -> str:

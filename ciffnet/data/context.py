@@ -4,6 +4,7 @@ import numpy as np
 
 EMPTY = -1  # in an index: a slot with no image
 BLACK = -2  # as a row number: the paper's black image, which is in no table
+GOLDEN_PER_MILLE = 618  # Steps of this share of a ring spread most evenly, however few are taken.
 _FEWER_SIBLINGS = (1, 2, 3, 5, 7)
 
 
@@ -45,24 +46,31 @@ def ring(
 
 
 def ring_of_vectors(
-    patient: np.ndarray, lesion: np.ndarray, checksum: np.ndarray, tie_break: np.ndarray, count: int
+    patient: np.ndarray,
+    lesion: np.ndarray,
+    checksum: np.ndarray,
+    tie_break: np.ndarray,
+    count: int,
+    striding: bool = False,
 ) -> np.ndarray:
     """As `ring`, but equal vectors all stay in it, since they need not be copies.
 
     Each of them starts from the first, so that none's context rests on its place among them. Where a context
-    ends among equal vectors, those with the lowest `tie_break` are in it.
+    ends among equal vectors, those with the lowest `tie_break` are in it. `striding` takes long steps round
+    the ring, so that where many vectors are equal, a context is a fair sample and not one run of them.
     """
     patients = patient_rows(patient)
     index = np.full((len(patient), max(min(count, max(map(len, patients)) - 1), 1)), EMPTY, np.int32)
     for rows in patients:
         rows = rows[np.lexsort((tie_break[rows], checksum[rows]))]
-        chosen = next_in_ring(rows, lesion, count, starts=np.searchsorted(checksum[rows], checksum[rows]))
+        starts = np.searchsorted(checksum[rows], checksum[rows])
+        chosen = next_in_ring(rows, lesion, count, starts, striding)
         index[rows, : chosen.shape[1]] = chosen
     return index
 
 
 def next_in_ring(
-    rows: np.ndarray, lesion: np.ndarray, count: int, starts: np.ndarray | None = None
+    rows: np.ndarray, lesion: np.ndarray, count: int, starts: np.ndarray | None = None, striding: bool = False
 ) -> np.ndarray:
     """For each of `rows`, up to `count` of those after it, round the end, that show another lesion.
 
@@ -81,13 +89,22 @@ def next_in_ring(
     offset = first_own * (size + 1)  # This keeps the lesions apart, so that one search serves them all.
     start = places if starts is None else starts[places]
     first_wanted = start - (np.searchsorted(offset + places, offset + start) - first_own)
-    wanted = (first_wanted[:, None] + steps) % np.maximum(other_images, 1)
+    ahead = (steps + 1) * _strides(other_images) if striding else steps
+    wanted = (first_wanted[:, None] + ahead) % np.maximum(other_images, 1)
     # A number's place is that number, plus the lesion's own images that come before it.
     own_before = np.searchsorted(offset + others_before, offset[:, None] + wanted, side="right")
     own_before -= first_own[:, None]
     chosen = np.empty_like(wanted)
     chosen[places] = np.where(steps < other_images, rows[(wanted + own_before) % size], EMPTY)
     return chosen
+
+
+def _strides(lengths: np.ndarray) -> np.ndarray:
+    """For each ring, the first step from its golden section up that visits every place before any twice."""
+    strides = lengths * GOLDEN_PER_MILLE // 1000
+    while (repeating := (np.gcd(strides, lengths) != 1) & (lengths > 1)).any():
+        strides = strides + repeating
+    return strides
 
 
 def first_allowed(candidates: np.ndarray, allowed: np.ndarray, count: int) -> np.ndarray:

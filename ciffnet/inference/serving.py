@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ciffnet.data.context import EMPTY
+from ciffnet.data.context import EMPTY, GOLDEN_PER_MILLE
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.keras_model import from_logit
 from ciffnet.inference.resizing import as_stored
@@ -22,6 +22,7 @@ from tfrecords_tools.kept import word_key
 from tfrecords_tools.pixels import Geometry
 
 _IMAGES_AT_ONCE = 32
+_STRIDES_TRIED = 32  # Under 9 million, one of so many numbers in a row shares no divisor with a length.
 _FIELDS = {"age": tf.float32, "sex": tf.string, "site": tf.string}
 
 
@@ -112,11 +113,9 @@ def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor, col
     spec, context = networks[0].spec, networks[0].config.context
     if spec.is_identity:
         by_name = tf.gather(images, spec.order, axis=1) if spec.order else images
-        index = _ring_of_vectors(
-            _checksums(tf.concat([by_name, columns], axis=1)),
-            tf.linalg.matvec(known, metadata.AS_ONE_NUMBER),
-            context,
-        )
+        checksums = _checksums(tf.concat([by_name, columns], axis=1))
+        tie_break = tf.linalg.matvec(known, metadata.AS_ONE_NUMBER)
+        index = _ring_of_vectors(checksums, tie_break, context, striding=bool(networks[0].config.inputs))
     else:
         order = tf.argsort(_checksums(columns), stable=True) if columns.shape[1] else tf.range(count)
         index = _ring(_checksums(images), order, context)
@@ -168,14 +167,24 @@ def _checksums(inputs: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(tf.fingerprint(inputs), tf.int64)
 
 
-def _ring_of_vectors(checksums: tf.Tensor, tie_break: tf.Tensor, count: int) -> tf.Tensor:
+def _ring_of_vectors(checksums: tf.Tensor, tie_break: tf.Tensor, count: int, striding: bool) -> tf.Tensor:
     """`context.ring_of_vectors`, for one patient."""
     order = tf.argsort(tie_break, stable=True)
     order = tf.gather(order, tf.argsort(tf.gather(checksums, order), stable=True))
     start = tf.searchsorted(tf.gather(checksums, order), checksums)[:, None]
     own_place, steps, length = tf.argsort(order)[:, None], tf.range(count), tf.size(order)
-    places = start + steps + tf.cast(start + steps >= own_place, tf.int32)  # Each steps over itself.
+    others = tf.maximum(length - 1, 1)
+    places = (start + ((steps + 1) * _stride(others) if striding else steps)) % others
+    places += tf.cast(places >= own_place, tf.int32)  # Each steps over itself.
     return tf.where(steps < length - 1, tf.gather(order, places % length), EMPTY)
+
+
+def _stride(length: tf.Tensor) -> tf.Tensor:
+    """That of `context._strides`."""
+    candidates = length * GOLDEN_PER_MILLE // 1000 + tf.range(_STRIDES_TRIED)
+    divisors = tf.range(2, length + 1)
+    repeating = tf.reduce_any((length % divisors == 0) & (candidates[:, None] % divisors == 0), axis=1)
+    return tf.reduce_min(tf.boolean_mask(candidates, ~repeating))
 
 
 def _ring(checksums: tf.Tensor, order: tf.Tensor, count: int) -> tf.Tensor:

@@ -1,6 +1,7 @@
 import tracemalloc
 
 import numpy as np
+import pytest
 
 from ciffnet.data.context import EMPTY, next_in_ring, ring, ring_of_vectors
 
@@ -40,3 +41,13 @@ def test_equal_vectors_each_look_on_from_the_first_of_them():
             for row, walk in enumerate(walks)
         ]
         assert ring_of_vectors(np.zeros(size, int), lesion, checksum, age, count).tolist() == expected
+
+
+@pytest.mark.parametrize("size", [2, 5, 11, 31, 211])
+def test_striding_gives_a_fair_sample_of_a_patient_whose_vectors_are_often_equal(size):
+    grade, zeros = np.arange(size) % 2, np.zeros(size, int)
+    index = ring_of_vectors(zeros, np.arange(size), grade, zeros, 10, striding=True)
+    for row, siblings in enumerate(index):
+        assert len(set(siblings) - {row, -1}) == min(size - 1, 10)
+        assert abs(grade[siblings].sum() - len(siblings) / 2) <= 1
+    assert len({tuple(grade[siblings]) for siblings in index[grade == 0]}) == 1

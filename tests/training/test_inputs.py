@@ -107,6 +107,9 @@ def test_the_saved_model_takes_columns_by_name(run, tmp_path):
     import tensorflow as tf
 
     patient = odd_measurements(3, seed=2, prefix="NEW").assign(patient_id="one")
+    patient.loc[10:, COLUMNS] = (
+        patient.loc[10:, COLUMNS].assign(lv_noise=-0.0).round(-2)
+    )  # These are often equal.
     patient.loc[:3, "Skin Type"] = [" i i", "VI", "", "iii"]
     path = api.export(run.path, tmp_path / "model")
     expected = api.predict(run.path, table=patient)["target"]

@@ -70,9 +70,10 @@ class Vectors(StoredSource):
 
     def _ring(self, own: pd.DataFrame, rows: np.ndarray, count: int) -> np.ndarray:
         tie_break = metadata.encode(own) @ metadata.AS_ONE_NUMBER
-        return ring_of_vectors(
-            own["patient"].to_numpy(), own["lesion"].to_numpy(), self.checksums(rows), tie_break, count
-        )
+        patient, lesion = own["patient"].to_numpy(), own["lesion"].to_numpy()
+        # A clinic's grades and whole millimetres are often equal. Runs on features alone keep their rule.
+        striding = bool(self.config.inputs)
+        return ring_of_vectors(patient, lesion, self.checksums(rows), tie_break, count, striding)
 
 
 def refuse_image_settings(config: Config, records: Records) -> None:
