@@ -1,9 +1,5 @@
 """Time and memory of the whole job at ISIC 2020's size, and at a tenth of it, on generated images."""
 
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -14,35 +10,21 @@ from typer import Option
 
 from ciffnet.data.synthetic import draw_lesion
 from ciffnet.runs.folder import Run
-from ciffnet_support.errors import RunError
 from ciffnet_support.program import run_command
 from ciffnet_support.terminal import progress, say, show_table
+from experiments.costs import Cost, cost_of
 
 
-def _cost(*arguments: object) -> tuple[float, float]:
-    """A command's seconds and peak gigabytes."""
-    started = time.monotonic()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "ciffnet", *map(str, arguments)], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RunError(f"`ciffnet {arguments[0]}` failed.")
-    return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9
-
-
-def _job(
-    tables: dict[str, pd.DataFrame], images: Path, work: Path, size: int
-) -> dict[str, tuple[float, float]]:
+def _job(tables: dict[str, pd.DataFrame], images: Path, work: Path, size: int) -> dict[str, Cost]:
     work.mkdir()
     costs, run = {}, ("--run", work / "run")
     for name, table in tables.items():
         table.to_csv(work / f"{name}.csv", index=False)
         inputs = "--images", images, "--table", work / f"{name}.csv"
-        costs[f"prepare {name}"] = _cost("prepare", *inputs, "--out", work / name, "--size", size)
+        costs[f"prepare {name}"] = cost_of("prepare", *inputs, "--out", work / name, "--size", size)
     recipe = "--backbone", "tiny", "--epochs", "2,2,2", "--fold", 0
-    costs["train"] = _cost("train", "--records", work / "train", *run, *recipe)
-    costs["predict"] = _cost("predict", *run, "--records", work / "test", "--out", work / "submission.csv")
+    costs["train"] = cost_of("train", "--records", work / "train", *run, *recipe)
+    costs["predict"] = cost_of("predict", *run, "--records", work / "test", "--out", work / "submission.csv")
     return costs
 
 
@@ -71,8 +53,8 @@ def full_scale(
     show_table(
         ["", "a tenth, s", "all, s", "growth", "peak GB"],
         [
-            [k, f"{small[k][0]:.0f}", f"{s:.0f}", f"{s / small[k][0]:.1f}", f"{gb:.2f}"]
-            for k, (s, gb) in large.items()
+            [k, f"{small[k].seconds:.0f}", f"{s:.0f}", f"{s / small[k].seconds:.1f}", f"{gb:.2f}"]
+            for k, (s, _, gb) in large.items()
         ],
         f"{len(rows)} images, against {sum(map(len, tenth.values()))}",
     )
