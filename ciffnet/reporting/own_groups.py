@@ -21,10 +21,7 @@ def cells_of(
     owner: Run | Records, by: Sequence[str], tables: Sequence[Path], columns: Mapping[str, str] | None
 ) -> pd.DataFrame:
     """The columns' text by the names of the `owner`'s images: from any `tables`, and else those it kept."""
-    if isinstance(owner, Run):
-        names, headings = owner.images["image_name"], owner.description.records.kept
-    else:
-        names, headings = owner.rows["image_name"], owner.manifest.kept
+    names, headings = _names_and_headings(owner)
     if tables:
         return _from_tables(names, by, tables, columns)
     wanted = [name for name in by if column_key(name) not in _ALWAYS_GIVEN or kept.matching(name, headings)]
@@ -33,6 +30,21 @@ def cells_of(
     except InputError as error:
         raise InputError(f"{error} For any other, give the --table that has it.") from None
     return owner.kept_columns(found).set_axis(names)
+
+
+def kept_of(owner: Run | Records, wanted: Sequence[str], rows: pd.DataFrame) -> dict[str, pd.Series]:
+    """As `of_rows`, for those of the `wanted` columns that the `owner` kept."""
+    names, headings = _names_and_headings(owner)
+    keys = set(map(column_key, wanted))
+    return of_rows(
+        owner.kept_columns([one for one in headings if column_key(one) in keys]).set_axis(names), rows
+    )
+
+
+def _names_and_headings(owner: Run | Records) -> tuple[pd.Series, list[str]]:
+    if isinstance(owner, Run):
+        return owner.images["image_name"], owner.description.records.kept
+    return owner.rows["image_name"], owner.manifest.kept
 
 
 def _from_tables(
@@ -52,7 +64,7 @@ def of_rows(cells: pd.DataFrame, rows: pd.DataFrame) -> dict[str, pd.Series]:
     """Each column row for row with `rows`, as numbers if it holds them, and else as words."""
     found = {}
     for heading, column in cells.loc[rows["image_name"]].set_axis(rows.index).items():
-        numbers = kept.as_numbers(column)
+        numbers = kept.as_numbers(column, "the table", cells)
         found[heading] = kept.as_words(column) if numbers is None else numbers
     return found
 

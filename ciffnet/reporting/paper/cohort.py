@@ -1,6 +1,6 @@
 """Who and what was analysed, in all and by label, with what is unknown of them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
@@ -20,14 +20,23 @@ _TITLE = (
 
 def table(evaluation: Evaluation) -> PaperTable:
     """With test records, the images that the run was developed on come first."""
-    cohorts = {"analysed": (evaluation.rows, _own_columns(evaluation))}
-    if evaluation.external:
-        run = evaluation.runs[0]
+    by, external = evaluation.own_columns, evaluation.external
+    run = evaluation.runs[0] if evaluation.runs else None
+    described = [*by, *(column.name for column in run.description.inputs)] if run else []
+    owner = external.records if external else run
+    inputs = (
+        own_groups.kept_of(owner, [name for name in described if name not in by], evaluation.rows)
+        if owner
+        else {}
+    )
+    cohorts = {"analysed": (evaluation.rows, by | inputs)}
+    if run and external:
         rows = with_lesion_counts(run.images.rename(columns={"target": "label"}))
-        shared = [name for name in cohorts["analysed"][1] if name in run.description.records.kept]
-        own = own_groups.of_rows(run.kept_columns(shared).set_axis(rows["image_name"]), rows)
-        cohorts = {"development": (rows, own), "test": cohorts["analysed"]}
-    lines = [{"data": data, **line} for data, cohort in cohorts.items() for line in _lines(*cohort)]
+        cohorts = {
+            "development": (rows, own_groups.kept_of(run, described, rows)),
+            "test": cohorts["analysed"],
+        }
+    lines = [{"data": data, **line} for data, cohort in cohorts.items() for line in _lines(*cohort, inputs)]
     frame = pd.DataFrame(lines).convert_dtypes()
     printed = []
     for data, own_lines in frame.groupby("data", sort=False):
@@ -36,13 +45,13 @@ def table(evaluation: Evaluation) -> PaperTable:
     return PaperTable(frame, printed)
 
 
-def _own_columns(evaluation: Evaluation) -> dict[str, pd.Series]:
-    """Those of `--by`, and those that the model takes as inputs."""
-    return dict(evaluation.own_columns)
+def _lines(
+    rows: pd.DataFrame, own: Mapping[str, pd.Series], inputs: Collection[str]
+) -> Iterator[dict[str, Any]]:
+    """Counts for all and for each subgroup, each column of numbers being preceded by its quartiles.
 
-
-def _lines(rows: pd.DataFrame, own: Mapping[str, pd.Series]) -> Iterator[dict[str, Any]]:
-    """Counts for all and for each subgroup, each column of numbers being preceded by its quartiles."""
+    A model may have dozens of `inputs`, so those that are numbers are not cut into bands.
+    """
     yield {"column": "all", "group": "", **_counts(rows)}
     # A patient counts once towards the lesions per patient, and as positive if any of their lesions is.
     patients = rows.groupby("patient_id")[["count", "label"]].max()
@@ -57,6 +66,8 @@ def _lines(rows: pd.DataFrame, own: Mapping[str, pd.Series]) -> Iterator[dict[st
             continue
         if column in numbers and pd.api.types.is_numeric_dtype(numbers[column][0]):
             yield {"column": column, "group": "median", **_quartiles(*numbers[column])}
+            if column in inputs:
+                groups = groups.where(groups == UNKNOWN)
         for group, members in rows.groupby(groups, observed=True):
             yield {"column": column, "group": group_name(column, str(group)), **_counts(members)}
 
