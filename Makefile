@@ -52,7 +52,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) '.[hub,benchmark,jax,dev]'
+	$(INSTALL) '.[hub,benchmark,jax,onnx,dev]'
 	touch $@ .venv/.installed
 
 .venv-oldest/.installed: ITS_PYTHON = $(OLDEST_PYTHON)
@@ -60,5 +60,5 @@ $(BIN)/python:
 .venv-%/.installed: setup.cfg constraints-%.txt
 	$(ITS_PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet --constraint constraints-$*.txt \
-		--editable '.[hub,benchmark,jax,dev]'
+		--editable '.[hub,benchmark,jax,onnx,dev]'
 	touch $@

@@ -2,8 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
 
 from ciffnet.data.context import fewer_siblings
+from ciffnet.evaluation.decisions import Decisions
 from ciffnet.evaluation.risk import Calibration, check_shares
 from ciffnet.runs.folder import Run
 from ciffnet_support.atomic import write_json
@@ -64,9 +68,21 @@ def _stored(
 def _fit(
     run: Run, chosen: Mapping[int, int], sensitivity: float, column: str = "target"
 ) -> Calibration | None:
+    return Calibration.fit(_held_out(run, chosen, column), sensitivity)
+
+
+def _held_out(run: Run, chosen: Mapping[int, int], column: str) -> pd.DataFrame:
     rows = run.out_of_fold(chosen)
     # A fold that has not reached a phase with context has one score only.
-    return Calibration.fit(rows.assign(score=rows[column].fillna(rows["target"])), sensitivity)
+    return rows.assign(score=rows[column].fillna(rows["target"]))
+
+
+def held_out_calls(
+    run: Run, chosen: Mapping[int, int], sensitivity: float, context: int | None = None
+) -> dict[str, Any] | None:
+    """How a threshold for that sensitivity fares on patients who played no part in its choice."""
+    rows = _held_out(run, chosen, _score_column(run, chosen, context))
+    return Decisions.cross_fitted(rows, sensitivity).at_sensitivity(rows, resamples=1000, seed=0)
 
 
 def store_calibration(run: Run) -> None:

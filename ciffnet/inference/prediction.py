@@ -12,7 +12,7 @@ from ciffnet.config import LARGEST_CONTEXT, Precision
 from ciffnet.data.augment import DIHEDRAL
 from ciffnet.evaluation.operating_point import calibration_at, in_words
 from ciffnet.inference.submission import Inputs, joined_vectors, remark, with_details
-from ciffnet.reporting.report import write_patient_report
+from ciffnet.reporting.patient import Scoring, write_patient_page
 from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runtime import engines
@@ -93,7 +93,8 @@ def predict(
         if report:
             shown = rows["patient_id"][scores["target"].idxmax()] if patient is None else patient
             found = ensemble.score(np.flatnonzero(rows["patient_id"] == shown), siblings, controls=True)
-            write_patient_report(ensemble, found, calibration, describe_choice(chosen), Path(report))
+            scoring = Scoring(opened, chosen, siblings, calibration)
+            write_patient_page(scoring, ensemble, found, {}, True, Path(report))
     return submission
 
 

@@ -86,7 +86,7 @@ class Gallery:
         }
         mistakes = {}
         for title, some in kinds.items():
-            mistakes[title] = [Mistake(self._lesion(one.row), one.score) for one in some.itertuples()]
+            mistakes[title] = [Mistake(self.lesion(one.row), one.score) for one in some.itertuples()]
         return mistakes
 
     def most_moved(self, attended: Attended, rows: pd.DataFrame, alone: np.ndarray) -> dict[str, list[Case]]:
@@ -104,22 +104,24 @@ class Gallery:
         cases = {}
         for title, moved in kinds.items():
             furthest = [n for n in np.argsort(-moved, kind="stable")[:_CASES] if moved[n] > 0]
-            cases[title] = [self.case(row[n], scores[n], alone[n], attended[row[n]]) for n in furthest]
+            cases[title] = [self._case(row[n], scores[n], alone[n], attended[row[n]]) for n in furthest]
         return cases
 
-    def case(self, row: int, score: float, alone: float, attention: Attention) -> Case:
-        """A lesion beside the siblings that it attended to most."""
+    def siblings(self, attention: Attention) -> list[Lesion]:
+        """Those that a lesion attended to most."""
         order = np.argsort(-attention.weights, kind="stable")
         shown = order[attention.siblings[order] >= 0][:_MOST_SIBLINGS]
-        siblings = [self._lesion(attention.siblings[n], attention.weights[n]) for n in shown]
+        return [self.lesion(attention.siblings[n], attention.weights[n]) for n in shown]
+
+    def _case(self, row: int, score: float, alone: float, attention: Attention) -> Case:
         patient = patient_name(self.records.rows["patient_id"][row])
-        return Case(self._lesion(row), patient, score, alone, siblings)
+        return Case(self.lesion(row), patient, score, alone, self.siblings(attention))
 
     def _rows_in_records(self, rows: pd.DataFrame) -> np.ndarray:
         return np.asarray(pd.Index(self.records.rows["image_name"]).get_indexer(rows["image_name"]))
 
-    def _lesion(self, row: int, attention: float = 0.0) -> Lesion:
-        if row not in self.thumbnails and not self.records.manifest.features:
+    def lesion(self, row: int, attention: float = 0.0) -> Lesion:
+        if row not in self.thumbnails and self.records.manifest.size:
             side = min(_THUMBNAIL, self.records.manifest.size)
             buffer = io.BytesIO()
             pixels.square(self.records.jpeg(row), side, "squash").save(buffer, "JPEG", quality=85)

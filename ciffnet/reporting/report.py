@@ -1,55 +1,38 @@
-"""The HTML pages. Each is one file, with no script and nothing to fetch."""
+"""The pages of `evaluate` and `compare`."""
 
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ciffnet import __version__
 from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.reporting import plots, tables
-from ciffnet.reporting.attention import Attention, attended_in
+from ciffnet.reporting.attention import attended_in
 from ciffnet.reporting.comparison_tables import comparison_tables
-from ciffnet.reporting.gallery import Gallery, patient_name
+from ciffnet.reporting.gallery import Gallery
 from ciffnet.reporting.measuring import Evaluation
+from ciffnet.reporting.pages import write_page
 from ciffnet.runs.folder import Run
 from ciffnet.runtime import engines
-from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
 
-if TYPE_CHECKING:
-    from ciffnet.runtime.ensemble import Ensemble, Scored
-
-_MOST_LESIONS = 250
-_MOST_HEAT_MAPS = 50
-
-
-def _write_page(template: str, path: Path, **content: Any) -> None:
-    pages = Environment(loader=PackageLoader("ciffnet.reporting"), autoescape=True, undefined=StrictUndefined)
-    write_text(path, pages.get_template(template).render(version=__version__, **content))
-
-
-def _are_synthetic(rows: pd.DataFrame) -> bool:
-    return bool(rows["image_name"].str.startswith("SYNTHETIC").all())
-
 
 def write_comparison(result: dict[str, Any], rows: pd.DataFrame, path: Path) -> None:
     """The page of `compare`."""
-    _write_page(
+    write_page(
         "comparison.html.j2",
         path,
+        rows,
         result=result,
         thumbnails={},
         heat={},
         tables=comparison_tables(result),
         plots=[plots.gains_over_first(result["recipes" if len(result["recipes"]) > 1 else "models"])],
-        synthetic=_are_synthetic(rows),
     )
 
 
@@ -61,9 +44,10 @@ def write_report(evaluation: Evaluation, records: PathLike | None, path: Path) -
         alone = "the retrained no-context model"
     else:
         alone = "the model with its context masked"
-    _write_page(
+    write_page(
         "report.html.j2",
         path,
+        evaluation.rows,
         result=result,
         headline=tables.headline(result),
         tables=tables.tables_of(result),
@@ -73,7 +57,6 @@ def write_report(evaluation: Evaluation, records: PathLike | None, path: Path) -
         alone=alone,
         shown_seed=run.config.seed if run and len(evaluation.runs) > 1 else None,
         settings=run.config.model_dump(exclude={"cache_dir"}) if run else {},
-        synthetic=_are_synthetic(evaluation.rows),
     )
 
 
@@ -145,31 +128,3 @@ def _add_heat_maps(gallery: Gallery, run: Run, evaluation: Evaluation, rows: np.
         folds = gallery.records.rows["fold"].to_numpy()[rows]
         for fold, network in zip(evaluation.chosen, networks, strict=True):
             gallery.add_heat(passes, [network], rows[folds == fold])
-
-
-def write_patient_report(
-    ensemble: "Ensemble", found: "Scored", calibration: Calibration | None, models: str, path: Path
-) -> None:
-    """A page of one patient, whom `found` has scored with its controls."""
-    gallery = Gallery(ensemble.records)
-    patient = ensemble.records.rows["patient_id"][found.rows[0]]
-    scores = found.mean()
-    alone = found.mean("masked")
-    shown = np.argsort(-scores, kind="stable")[:_MOST_LESIONS]
-    gallery.add_heat(ensemble.passes, ensemble.networks, found.rows[shown[:_MOST_HEAT_MAPS]])
-    _write_page(
-        "patient.html.j2",
-        path,
-        cases=[
-            gallery.case(found.rows[n], scores[n], alone[n], Attention(found.siblings[n], found.attention[n]))
-            for n in shown
-        ],
-        thumbnails=gallery.thumbnails,
-        heat=gallery.heat,
-        calibration=calibration,
-        operating_point=in_words(calibration) if calibration else "",
-        synthetic=patient.startswith("SYNTHETIC"),
-        patient=patient_name(patient),
-        lesions=len(scores),
-        models=models,
-    )

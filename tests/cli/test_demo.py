@@ -59,5 +59,5 @@ def test_the_pages_load_in_a_browser_by_themselves(demo, width):
                 ".lesion", "all => all.map(e => getComputedStyle(e).backgroundImage)"
             )
             assert len(lesions) > 10 and all("data:image/jpeg" in image for image in lesions)
-        assert page.eval_on_selector_all("img", "all => all.filter(e => e.naturalWidth).length") == 9
+        assert page.eval_on_selector_all("img", "all => all.filter(e => e.naturalWidth).length") == 10
         assert page.inner_text(".verdict").startswith("Patient context helps") and not events

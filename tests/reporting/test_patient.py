@@ -1,0 +1,44 @@
+"""The patient page says what `predict --details` and `evaluate` do."""
+
+import re
+
+import pytest
+
+from ciffnet import api
+from ciffnet.reporting.patient import percent
+
+
+def text_of(html):
+    return " ".join(re.sub("<[^>]+>", "", html).split())
+
+
+def test_all_lesions_stand_in_order_of_risk_with_the_flags_accuracy_and_contexts_effect(study, tmp_path):
+    run, page = study / "runs/seed0", tmp_path / "patient.html"
+    options = {"records": study / "records", "details": True, "prevalence": 0.02}
+    details = api.predict(run, **options, report=page, patient="7")
+    alone = api.predict(run, **options, context=0).set_index("image_name")["risk"]
+    own = details[details["patient_id"] == "7"].sort_values("target", ascending=False)
+    html = page.read_text(encoding="utf-8")
+    cards = [text_of(card) for card in re.findall(r'<article class="card.*?</article>', html, re.S)]
+    assert len(cards) == len(own) and sum(" from " in card for card in cards)
+    for card, lesion in zip(cards, own.itertuples(), strict=True):
+        flag = " flagged" if lesion.flagged else ""
+        assert card.startswith(f"risk {percent(lesion.risk)}{flag} {lesion.rank}. {lesion.image_name} ")
+        if " from " in card:
+            way = "raised" if lesion.risk > alone[lesion.image_name] else "lowered"
+            assert f"{way} from {percent(alone[lesion.image_name])}" in card
+
+    calls, text = api.evaluate(run)["at_sensitivity"], text_of(html)
+    assert f"flags caught {100 * calls['sensitivity']:.0f} in 100" in text
+    assert f"other lesions, {100 * calls['specificity']:.0f} in 100" in text
+    # Of 1,000 lesions, 20 are melanomas.
+    flagged = 20 * calls["sensitivity"] + 980 * (1 - calls["specificity"])
+    assert f"1 flagged lesion in {flagged / (20 * calls['sensitivity']):.0f} is a melanoma" in text
+    assert f"{own['flagged'].sum()} of {len(own)} lesions" in text and "Research software" in text
+
+
+@pytest.mark.parametrize(
+    ("risk", "words"), [(0.0004, "under 0.1%"), (0.0214, "2.1%"), (0.0999, "10%"), (0.999, "over 99%")]
+)
+def test_a_risk_claims_neither_certainty_nor_many_digits(risk, words):
+    assert percent(risk) == words
