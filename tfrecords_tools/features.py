@@ -19,10 +19,11 @@ from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.label_columns import as_binary, is_label_column
 from tfrecords_tools.names import pair_names, require_distinct
 from tfrecords_tools.numerals import read_numbers
+from tfrecords_tools.roles import ALIASES, OTHER_NAME_COLUMNS
 from tfrecords_tools.schema import FEATURE_TYPE
 from tfrecords_tools.sources import ImageFile
 from tfrecords_tools.staging import Converted
-from tfrecords_tools.table import ALIASES, OTHER_NAME_COLUMNS, read_named
+from tfrecords_tools.table import read_named
 
 _NOT_FEATURES = {
     *(alias for role, aliases in ALIASES.items() if role != "age" for alias in aliases),

@@ -8,7 +8,8 @@ import pandas as pd
 
 from ciffnet_support.errors import InputError
 from tfrecords_tools.delimited import column_key
-from tfrecords_tools.table import ALIASES, read_table
+from tfrecords_tools.roles import ALIASES
+from tfrecords_tools.table import read_table
 
 # Scores are left out, since they are often sorted or joined, and then numbered afresh.
 _FOLLOW_ROW_NUMBERS = ("images", "features")

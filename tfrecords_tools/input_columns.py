@@ -37,7 +37,9 @@ def in_words(columns: Sequence[InputColumn]) -> str:
     """How each column is taken, for a user to check."""
     numbers = [one.name for one in columns if not one.classes]
     clauses = [f"{listing(numbers, 60)} as numbers"] if numbers else []
-    clauses += [f"{one.name} as classes ({listing(one.classes)})" for one in columns if one.classes]
+    clauses += [
+        f"{one.name} as classes ({listing(map(repr, one.classes))})" for one in columns if one.classes
+    ]
     return "; ".join(clauses)
 
 

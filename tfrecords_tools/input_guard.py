@@ -30,7 +30,7 @@ _FEWEST_IDS = 10
 _EXPECTED_REPEATS = 10  # Whole measurements would repeat so often, so numbers that never do are serial.
 _NEARLY_ALL = 0.98
 _BY_CHANCE = 1e-3
-_CURE = "Leave each out of the setting inputs."
+_CURE = "Name only the others, with --set inputs=COLUMN,COLUMN."
 
 
 def refuse_by_name(records: Records, keys: Sequence[str]) -> None:

@@ -21,8 +21,9 @@ from tfrecords_tools.labels import Positive
 from tfrecords_tools.names import UNREAD_FORMATS, image_key
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.records import Records
+from tfrecords_tools.roles import ALIASES
 from tfrecords_tools.sources import ImageFile, encoding_hint, open_source
-from tfrecords_tools.table import ALIASES, Table, one_patient, read_table
+from tfrecords_tools.table import Table, one_patient, read_table
 
 _SKIP_HINT = "--skip-bad leaves such images out, and records that it did."
 

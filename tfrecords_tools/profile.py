@@ -74,7 +74,7 @@ class ColumnProfile(BaseModel):
                 yield (
                     f"has values that the model never learnt, for {counted(len(unseen), 'image')}: "
                     f"{listing(map(repr, unseen.unique()))}. They count as unknown. It knows "
-                    f"{listing(column.classes, 20)}."
+                    f"{listing(map(repr, column.classes), 20)}."
                 )
         elif self.numbers and theirs.numbers:
             values, width = cells.dropna().to_numpy(), self.numbers.highest - self.numbers.lowest

@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import redirect_stderr, suppress
-from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -15,11 +14,9 @@ from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools import labels, limits, table_remarks
 from tfrecords_tools.delimited import (
-    MISSING,
     NoHeaderError,
     column_key,
     heading,
-    headings,
     numbers,
     read_delimited,
 )
@@ -27,25 +24,16 @@ from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.joining import Joined, by_image, join_tables, numbered_by_patient
 from tfrecords_tools.kept import find_columns
 from tfrecords_tools.label_columns import is_label_column
-
-_SITE_LEVELS = tuple(f"anatom_site_{level}" for level in range(1, 6))
-ALIASES = {
-    "image_name": ("image_name", "image", "image_id", "isic_id", "img_id", "filename", "file_name", "derm"),
-    "patient_id": ("patient_id", "patient", "patientid"),
-    "lesion_id": ("lesion_id", "lesionid"),
-    "sex": ("sex", "gender"),
-    "age": ("age_approx", "age", "age_approximate"),
-    "site": (
-        *("anatom_site_general_challenge", "anatom_site_general", "localization", "site"),
-        *(*_SITE_LEVELS, "anatom_site", "body_site", "region", "location"),
-    ),
-    "fold": ("fold",),
-}
-# Files of features or scores may call their names so too. The last may be a mere row number.
-OTHER_NAME_COLUMNS = ("image_path", "file_path", "filepath", "path", "file", "name", "id")
-_DESCRIBED_ROLES = ("age", "sex", "site")
-_LABEL_ROLES = ("target", "diagnosis")
-_UNKNOWN = MISSING | {"-1", "-1.0", "unknown"}
+from tfrecords_tools.roles import (
+    DESCRIBED_ROLES,
+    OTHER_NAME_COLUMNS,
+    candidate_columns,
+    chosen_columns,
+    chosen_label_columns,
+    column_of,
+    roles_of,
+    without_metadata,
+)
 
 
 class Table(NamedTuple):
@@ -112,11 +100,12 @@ def read_table(
     files = as_paths(paths)
     keep = as_names(keep, "keep")
     _check_arguments(files, positive, {"columns": columns, "diagnoses": diagnoses})
-    chosen = _chosen_columns(columns or {})
+    chosen = chosen_columns(columns or {})
     vocabulary = Vocabulary(diagnoses)
     joined = _join(files, chosen, vocabulary, keep)
     cells = joined.cells
-    kept = find_columns(keep, list(cells), keep_flag, listing(files))
+    typed = [name for name in cells if name != "image_name" or name in joined.name_columns]
+    kept = find_columns(keep, typed, keep_flag, listing(files))
     chosen = {role: heading(cells, column_key(name)) or name for role, name in chosen.items()}
     marked: list[str] = []
     if drop_marked:
@@ -125,7 +114,7 @@ def read_table(
     def labels_of(cells: pd.DataFrame) -> labels.Labels:
         if not positive:
             return labels.unlabelled(len(cells))
-        candidates = _without_metadata(cells, chosen)
+        candidates = without_metadata(cells, chosen)
         return labels.read_labels(candidates, positive, chosen, vocabulary, joined.origins)
 
     try:
@@ -133,14 +122,14 @@ def read_table(
         rows = _metadata(cells, chosen)
         found = labels_of(cells)
         rows["target"] = found.values
-        folds = _column(cells, "fold", chosen)
+        folds = column_of(cells, "fold", chosen)
         if positive and (folds != "").any():
             rows["fold"] = _folds(folds)
     except InputError as error:
         raise InputError(f"{listing(files)}: {error}") from None
-    described = {role: _column(cells, role, chosen) for role in _DESCRIBED_ROLES}
+    described = {role: column_of(cells, role, chosen) for role in DESCRIBED_ROLES}
     own_headings = {role: str(column.name) for role, column in described.items() if (column != "").any()}
-    roles = _roles(cells, chosen, joined.name_columns, vocabulary)
+    roles = roles_of(cells, chosen, joined.name_columns, vocabulary)
     return Table(
         rows=_with_patients(rows.reset_index(drop=True)),
         label_source=found.source,
@@ -166,22 +155,6 @@ def as_names(keep: str | Sequence[str], argument: str) -> list[str]:
     return names
 
 
-def _roles(
-    cells: pd.DataFrame, chosen: Mapping[str, str], name_columns: Sequence[str], vocabulary: Vocabulary
-) -> dict[str, str]:
-    """What each column is read as, of those that are read. Where it has two roles, the graver comes last."""
-    by_key = {"image_type": "image_type", "tfrecord": "fold"}
-    for role in *_DESCRIBED_ROLES, "fold", "lesion_id", "patient_id":
-        by_key[column_key(str(_column(cells, role, chosen).name))] = role
-    if by_key.keys() & set(_SITE_LEVELS):
-        by_key = dict.fromkeys(_SITE_LEVELS, "site") | by_key
-    by_key |= dict.fromkeys(("image_name", *name_columns), "image_name")
-    by_key |= dict.fromkeys(_chosen_label_columns(chosen), "label")
-    labelling = [name for name in cells if is_label_column(name, vocabulary)]
-    by_key = dict.fromkeys(map(column_key, labelling), "label") | by_key
-    return {name: by_key[column_key(name)] for name in cells if column_key(name) in by_key}
-
-
 def _left_out(
     cells: pd.DataFrame,
     names: Sequence[str],
@@ -191,7 +164,7 @@ def _left_out(
     """These rows are only counted, so a fault in their labels is no error. It makes their targets NaN."""
     if not names:
         return None
-    patients = _column(cells, "patient_id", chosen)
+    patients = column_of(cells, "patient_id", chosen)
     patients = patients.mask(patients == "", "image:" + cells["image_name"])
     rows = pd.DataFrame({"image_name": cells["image_name"], "patient_id": patients, "target": np.nan})
     with suppress(InputError), redirect_stderr(io.StringIO()):  # The notes on labels were given already.
@@ -199,25 +172,13 @@ def _left_out(
     return rows.loc[list(names)]
 
 
-def _candidates(chosen: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """The keys of the columns that may hold each role of ALIASES, with the user's choice first."""
-    return {
-        role: (column_key(chosen[role]), *aliases) if role in chosen else aliases
-        for role, aliases in ALIASES.items()
-    }
-
-
-def _chosen_label_columns(chosen: Mapping[str, str]) -> set[str]:
-    return {column_key(chosen[role]) for role in _LABEL_ROLES if role in chosen}
-
-
 def _join(
     files: Sequence[Path], chosen: Mapping[str, str], vocabulary: Vocabulary, keep: Sequence[str]
 ) -> Joined:
     def is_label(name: str) -> bool:
-        return column_key(name) in _chosen_label_columns(chosen) or is_label_column(name, vocabulary)
+        return column_key(name) in chosen_label_columns(chosen) or is_label_column(name, vocabulary)
 
-    joined = join_tables(files, _candidates(chosen), is_label, keep)
+    joined = join_tables(files, candidate_columns(chosen), is_label, keep)
     present = joined.cells.columns
     for role, name in chosen.items():
         if not heading(present, column_key(name)) and role != "image_name":
@@ -255,12 +216,6 @@ def _of_type(cells: pd.DataFrame, image_type: str | None) -> tuple[pd.DataFrame,
     return cells[kept], cells.index[~kept].tolist()
 
 
-def _without_metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
-    """The columns that may hold labels."""
-    metadata = set().union(*_candidates(chosen).values()) - _chosen_label_columns(chosen)
-    return cells.drop(columns=headings(cells, metadata))
-
-
 def _check_arguments(files: Sequence[Path], positive: object, mappings: Mapping[str, object]) -> None:
     if not files:
         raise InputError("Give at least one --table.")
@@ -275,43 +230,9 @@ def _maps_text_to_text(given: object) -> bool:
     return isinstance(given, Mapping) and all(isinstance(x, str) for x in [*given, *given.values()])
 
 
-def _chosen_columns(columns: Mapping[str, str]) -> dict[str, str]:
-    """The column that the user named for each role. A role may be given by any of its aliases."""
-    roles = {alias: role for role, aliases in ALIASES.items() for alias in aliases}
-    roles |= {role: role for role in _LABEL_ROLES}
-    chosen: dict[str, str] = {}
-    for alias, name in columns.items():
-        if not (role := roles.get(column_key(alias))):
-            raise InputError(f"--column: {alias!r} is not one of {listing([*ALIASES, *_LABEL_ROLES])}.")
-        if column_key(chosen.setdefault(role, name)) != column_key(name):
-            raise InputError(f"--column gives {role} both {chosen[role]} and {name}. Keep one.")
-    for (role, name), (other_role, other) in combinations(chosen.items(), 2):
-        # An image's name may well stand for its patient or its lesion, but a label stands for nothing else.
-        if column_key(name) == column_key(other) and {role, other_role} & set(_LABEL_ROLES):
-            raise InputError(f"--column gives {name} as both {role} and {other_role}. Keep one.")
-    return chosen
-
-
-def _column(cells: pd.DataFrame, role: str, chosen: Mapping[str, str]) -> pd.Series:
-    """A role's first column that has any values, with blanks for the unknown ones."""
-    names = [chosen[role]] if role in chosen else headings(cells, ALIASES[role])
-    columns = {name: cells[name].mask(cells[name].str.lower().isin(_UNKNOWN), "") for name in names}
-    filled = [name for name, column in columns.items() if (column != "").any()]
-    if not filled:
-        return pd.Series("", index=cells.index, name=role)
-    column = columns[filled[0]]
-    if (
-        column_key(filled[0]) in _SITE_LEVELS
-    ):  # The archive spreads a site over levels, any of which may be blank.
-        for name in filled:
-            if column_key(name) in _SITE_LEVELS:
-                column = column.mask(column == "", columns[name])
-    return column
-
-
 def _metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
-    patients = _column(cells, "patient_id", chosen)
-    lesions = _column(cells, "lesion_id", chosen)
+    patients = column_of(cells, "patient_id", chosen)
+    lesions = column_of(cells, "lesion_id", chosen)
     if numbered_by_patient(patients, lesions):
         note(f"Patients share values of {lesions.name}, so each value is read within its patient.")
         lesions = lesions.mask((patients != "") & (lesions != ""), patients + "/" + lesions)
@@ -320,9 +241,9 @@ def _metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
             "image_name": cells["image_name"],
             "patient_id": patients,
             "lesion_id": lesions,
-            "sex": _column(cells, "sex", chosen).str.lower().replace({"m": "male", "f": "female"}),
-            "age": _numeric(_column(cells, "age", chosen)),
-            "site": _column(cells, "site", chosen).str.lower(),
+            "sex": column_of(cells, "sex", chosen).str.lower().replace({"m": "male", "f": "female"}),
+            "age": _numeric(column_of(cells, "age", chosen)),
+            "site": column_of(cells, "site", chosen).str.lower(),
         }
     )
 
@@ -348,7 +269,7 @@ def _with_patients(rows: pd.DataFrame) -> pd.DataFrame:
 
 def read_named(path: Path, name_column: str | None = None) -> pd.DataFrame:
     """A file of features or scores, indexed by its column of names, which becomes `image_name`."""
-    candidates = _candidates({"image_name": name_column} if name_column else {})["image_name"]
+    candidates = candidate_columns({"image_name": name_column} if name_column else {})["image_name"]
     try:
         cells = read_delimited(path, candidates)
     except NoHeaderError:

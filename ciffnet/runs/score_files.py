@@ -24,7 +24,8 @@ from tfrecords_tools.joining import by_image
 from tfrecords_tools.labels import UNLABELLED, Positive
 from tfrecords_tools.names import pair_names, stem_key, twin_hint
 from tfrecords_tools.numerals import read_numbers
-from tfrecords_tools.table import ALIASES, read_named, read_table
+from tfrecords_tools.roles import ALIASES
+from tfrecords_tools.table import read_named, read_table
 
 # Columns under these names describe an image, so they cannot hold its score.
 _DESCRIBING = {alias for aliases in ALIASES.values() for alias in aliases}
