@@ -14,7 +14,8 @@ from tfrecords_tools.numerals import read_column
 _NO_NUMBER = MISSING | {"unknown", "unk", "missing", "?", "."}
 # Among words, `none` is an answer, as in "none, mild, severe". So is `-`, beside `+`.
 _NO_WORD = _NO_NUMBER - {"none"}
-_MOST_NUMBERED_CLASSES = 20  # Stages such as 1, 2, 3a and 3b are words. With more numbers, it is a measure.
+_MOST_NUMBERED_CLASSES = 12  # Stages such as 1, 2, 3a and 3b are words. With more numbers, it is a measure.
+_ALMOST_A_NUMBER = re.compile(r"\W{0,2}\d+([.,．]\d+)?\D{0,8}")  # such as <0.1, (2.5), 3.1- and 4 mm
 
 
 def find_column(wanted: str, headings: Sequence[str], flag: str, where: str) -> str:
@@ -59,13 +60,15 @@ def as_numbers(
 ) -> pd.Series | None:
     """A column of numbers as floats, with NaN for what is unknown, or None if it is one of words.
 
-    A measurement with stray words, such as `<0.1`, is refused, since each value would become a class.
+    A measurement with stray words or units, such as `<0.1`, is refused, since each value would become a class.
     The columns `beside` it may show the decimal mark.
     """
     values, strays = _numbers_and_strays(cells, where, beside)
     if strays.empty:
         return values if values.notna().any() else None
-    if values.nunique() > _MOST_NUMBERED_CLASSES and values.count() >= len(strays):
+    almost = strays[strays.map(_ALMOST_A_NUMBER.fullmatch).notna()]
+    mostly_numbers = values.count() + len(almost) >= len(strays) - len(almost)
+    if mostly_numbers and values.nunique() + almost.nunique() > _MOST_NUMBERED_CLASSES:
         raise _stray_words(strays, where)
     return None
 

@@ -103,5 +103,7 @@ def test_numbers_are_told_from_words():
         assert as_numbers(pd.Series(words)) is None
     with pytest.raises(InputError, match=r"'<0\.1' in 1 row"):
         as_numbers(pd.Series([*map(str, range(30)), "<0.1"]))
+    with pytest.raises(InputError, match="'0 mm'"):
+        as_numbers(pd.Series([f"{n} mm" for n in range(15)]))
     cells = pd.Series(["type ii", "Type II", "Type II", "TypeII", "N/A", "-", "none"])
     assert as_words(cells).tolist() == [*["Type II"] * 4, "", "", "none"]
