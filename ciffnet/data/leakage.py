@@ -69,7 +69,8 @@ def between(known: Records, other: Records, inputs: tuple[str, ...] = ()) -> Ove
 
 def _copied_numbers(known: Records, other: Records, inputs: Sequence[str]) -> np.ndarray | None:
     shared = [key for key in inputs if all(heading(one.manifest.kept, key) for one in (known, other))]
-    numbers = [column for column in columns_of(known, shared) if not column.classes]
+    pairs = zip(columns_of(known, shared), columns_of(other, shared), strict=True)
+    numbers = [ours for ours, theirs in pairs if not (ours.classes or theirs.classes)]
     if not numbers:
         return None
     ours, theirs = (cells_of(one, numbers) for one in (known, other))

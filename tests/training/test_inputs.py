@@ -87,6 +87,12 @@ def test_odd_values_are_warned_of_and_an_unseen_class_is_unknown(run, capsys):
     assert "Check its units" in capsys.readouterr().err
 
 
+def test_other_records_are_evaluated_with_the_control(run, tmp_path):
+    records = prepare(odd_measurements(60, seed=5, prefix="TEST"), tmp_path / "test")
+    found = api.evaluate(run.path, test=records.path, resamples=100, report=tmp_path / "report.html")
+    assert found["auc"] > 0.9 and found["controls"]["no_context"]["auc"] < 0.65
+
+
 def served(model, table, signature="serving_default", **more):
     import tensorflow as tf
 
