@@ -60,8 +60,8 @@ def as_numbers(
 ) -> pd.Series | None:
     """A column of numbers as floats, with NaN for what is unknown, or None if it is one of words.
 
-    A measurement with stray words or units, such as `<0.1`, is refused, since each value would become a class.
-    The columns `beside` it may show the decimal mark.
+    A measurement with stray words or units, such as `<0.1`, is refused, since each value would become a
+    class. The columns `beside` it may show the decimal mark.
     """
     values, strays = _numbers_and_strays(cells, where, beside)
     if strays.empty:
