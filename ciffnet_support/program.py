@@ -6,14 +6,14 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
 from ciffnet_support.errors import InputError, RunError
 from ciffnet_support.stopping import stoppable
-from ciffnet_support.terminal import note
+from ciffnet_support.terminal import note, say
 
 
 class _Command(TyperCommand):
@@ -33,7 +33,7 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def make_app(*commands: Callable[..., None], about: str | None = None) -> typer.Typer:
+def make_app(*commands: Callable[..., None], about: str | None = None, version: str = "") -> typer.Typer:
     app = typer.Typer(
         help=about,
         add_completion=False,
@@ -43,8 +43,25 @@ def make_app(*commands: Callable[..., None], about: str | None = None) -> typer.
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for command in commands:
-        app.command(cls=_Command)(command)
+        # The list of commands would otherwise cut each summary short.
+        app.command(cls=_Command, short_help=(command.__doc__ or "").partition("\n")[0])(command)
+    if version:
+        app.callback()(_offering(version))
     return app
+
+
+def _offering(version: str) -> Callable[[bool], None]:
+    def show(asked: bool) -> None:
+        if asked:
+            say(version)
+            raise typer.Exit
+
+    flag = typer.Option("--version", callback=show, is_eager=True, help="Show the version and exit.")
+
+    def options(_: Annotated[bool, flag] = False) -> None:
+        pass
+
+    return options
 
 
 @cache
@@ -56,12 +73,12 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     _note_once(f"Warning: {message}")
 
 
-def run_command(*commands: Callable[..., None], about: str | None = None) -> None:
+def run_command(*commands: Callable[..., None], about: str | None = None, version: str = "") -> None:
     """Run a program of one or more commands, turning expected failures into a message and a status."""
     warnings.showwarning = _show_warning
     try:
         with stoppable():
-            make_app(*commands, about=about)()
+            make_app(*commands, about=about, version=version)()
     except (InputError, RunError) as error:
         note(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

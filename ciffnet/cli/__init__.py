@@ -1,5 +1,6 @@
 """The `ciffnet` program. Commands import their work only when they run, so that `--help` is quick."""
 
+from ciffnet import __version__
 from ciffnet.cli import baselines, blend, compare, demo, evaluate, export, predict, train
 from ciffnet_support.program import run_command
 from tfrecords_tools.command import prepare
@@ -11,9 +12,8 @@ COMMANDS = (
 
 
 def main() -> None:
-    run_command(
-        *COMMANDS, about="Melanoma detection with patient context. Research software, not a medical device."
-    )
+    about = "Melanoma detection with patient context. Research software, not a medical device."
+    run_command(*COMMANDS, about=about, version=f"ciffnet {__version__}")
 
 
 def run_alone(command: str, module: str) -> None:

@@ -14,7 +14,7 @@ from tfrecords_tools.command import DiagnosisFlags
 def evaluate(
     runs: Annotated[
         list[Path] | None,
-        Argument(metavar="[RUN]...", help="A run, or several that differ in seed alone.", show_default=False),
+        Argument(metavar="RUN", help="A run, or several that differ in seed alone.", show_default=False),
     ] = None,
     run: flags.Runs = None,
     predictions: Annotated[Path | None, Option(help="Or a file of image names and scores.")] = None,

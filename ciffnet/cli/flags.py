@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 Runs = Annotated[list[Path] | None, Option(help="The same as RUN. Repeat it for more.")]
 ListedRuns = Annotated[
-    list[Path] | None, Argument(metavar="[RUN]...", help="Runs, each at its last phase.", show_default=False)
+    list[Path] | None, Argument(metavar="RUN", help="Runs, each at its last phase.", show_default=False)
 ]
 ScoreFiles = Annotated[list[Path] | None, Option(help="A file of out-of-fold scores. Repeat it for more.")]
 LabelTables = Annotated[list[Path] | None, Option(help="The labels and patients of --predictions.")]

@@ -42,7 +42,7 @@ def evaluate(
     """Return what `ciffnet evaluate --json` prints. The arguments are its flags."""
     runs, tables, by = as_paths(run), as_paths(table), as_names(by, "by")
     if bool(runs) == bool(predictions) or (predictions and not tables):
-        raise InputError("Give either runs, or --predictions with the --table that has their labels.")
+        raise InputError("Give either --run, or --predictions with the --table that has their labels.")
     if runs and tables and not by:
         raise InputError("A run has its own labels, so --table has a use only with --by. Leave it out.")
     check_shares(sensitivity, prevalence)
