@@ -41,7 +41,7 @@ def generate(
     seed: int = 0,
     prefix: str = "SYNTHETIC",
 ) -> Path:
-    """Write `images/` and `table.csv`, in ISIC 2020's layout, and return the table's path.
+    """Write `images/` and `table.csv`, in ISIC 2020's layout with a `skin_tone`, and return the table's path.
 
     Four in ten melanomas look atypical in themselves. The rest depend on the scenario:
 
@@ -56,6 +56,7 @@ def generate(
         count = int(rng.choice([2, 3, 4, 16, 20]) if scenario == "count" else rng.integers(5, 15))
         hue, skin = rng.uniform(0, 2 * np.pi), np.array([226, 188, 168]) + rng.normal(0, 4)
         person = {"patient_id": f"{prefix}_P{patient:04}", "sex": rng.choice(["female", "male"])}
+        person["skin_tone"] = "lighter" if skin[0] > 226 else "darker"
         age = 5 * int(rng.integers(5, 17))
         for _ in range(count):
             melanoma = bool(rng.random() < (1.2 / count if scenario == "count" else 0.15))
