@@ -20,7 +20,7 @@ def baselines(
     ] = None,
     out: Annotated[Path | None, Option(help="The folder to write, for --records or --ph2.")] = None,
     extra: Annotated[
-        list[Path] | None, Option(help="More records to train on.  [default: the run's]")
+        list[Path] | None, Option(metavar="RECORDS", help="More records to train on.  [default: the run's]")
     ] = None,
     backbone: Annotated[str | None, Option(help="Use this frozen backbone's map, and not colours.")] = None,
     depths: Annotated[int, Option(help="Join the backbone's maps of so many depths.")] = 1,

@@ -18,7 +18,8 @@ def blend(
     table: flags.LabelTables = None,
     no_metadata: Annotated[bool, Option("--no-metadata", help="Blend the scores alone.")] = False,
     submission: Annotated[
-        list[Path] | None, Option(help="Test scores, once for each --predictions: named alike, or in order.")
+        list[Path] | None,
+        Option(metavar="CSV", help="Test scores, once for each --predictions: named alike, or in order."),
     ] = None,
     test_table: Annotated[Path | None, Option(help="The test images' patients and metadata.")] = None,
     test_records: Annotated[Path | None, Option(help="Test records, which each --run scores.")] = None,

@@ -19,7 +19,8 @@ def evaluate(
     run: flags.Runs = None,
     predictions: Annotated[Path | None, Option(help="Or a file of image names and scores.")] = None,
     table: Annotated[
-        list[Path] | None, Option(help="The labels and patients of --predictions, or the columns of --by.")
+        list[Path] | None,
+        Option(metavar="CSV", help="The labels and patients of --predictions, or the columns of --by."),
     ] = None,
     by: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Give results by a kept column, or one of --table.")

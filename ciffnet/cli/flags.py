@@ -5,12 +5,16 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-Runs = Annotated[list[Path] | None, Option(help="The same as RUN. Repeat it for more.")]
+Runs = Annotated[list[Path] | None, Option(metavar="RUN", help="The same as RUN. Repeat it for more.")]
 ListedRuns = Annotated[
     list[Path] | None, Argument(metavar="RUN", help="Runs, each at its last phase.", show_default=False)
 ]
-ScoreFiles = Annotated[list[Path] | None, Option(help="A file of out-of-fold scores. Repeat it for more.")]
-LabelTables = Annotated[list[Path] | None, Option(help="The labels and patients of --predictions.")]
+ScoreFiles = Annotated[
+    list[Path] | None, Option(metavar="CSV", help="A file of out-of-fold scores. Repeat it for more.")
+]
+LabelTables = Annotated[
+    list[Path] | None, Option(metavar="CSV", help="The labels and patients of --predictions.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Positive = Annotated[
     Literal["melanoma", "malignant"] | None,

@@ -26,7 +26,7 @@ def about_file(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
         )
     if rows["score"].isin([0, 1]).all():
         notes.append(
-            "The scores are only 0 and 1, so they are taken as the model's yes-or-no calls, and AUC is the "
+            "The scores are only 0 and 1, so they are taken as the model's predicted classes, and AUC is the "
             "mean of sensitivity and specificity."
         )
     if result["auc"] is not None and result["auc"] < 0.5:

@@ -75,7 +75,7 @@ def ranking_curves(
 
 
 def calibration_of_risks(risks: Mapping[str, Any]) -> Plot:
-    axes = _axes("mean risk, by tenth of the images", "share positive, with its binomial interval")
+    axes = _axes("mean predicted risk, by decile", "observed proportion (binomial 95% interval)")
     predicted, observed = ([one[key] for one in risks["bins"]] for key in ("predicted", "observed"))
     low, high = np.transpose(
         [share_interval(one["observed"], 0, one["images"], "share") for one in risks["bins"]]
@@ -90,7 +90,7 @@ def calibration_of_risks(risks: Mapping[str, Any]) -> Plot:
 
 
 def calibration_of_scores(scores: Mapping[str, Any]) -> Plot:
-    axes = _axes("mean score, by tenth of the images", "share positive")
+    axes = _axes("mean score, by decile", "observed proportion")
     predicted, observed = ([one[key] for one in scores["bins"]] for key in ("predicted", "observed"))
     axes.plot(predicted, observed, "o-", label="the scores")
     largest = max(*predicted, *observed)
@@ -99,15 +99,15 @@ def calibration_of_scores(scores: Mapping[str, Any]) -> Plot:
 
 
 def decision_curve(risks: Mapping[str, Any]) -> Plot:
-    axes = _axes("risk from which one acts", "net benefit")
+    axes = _axes("threshold probability", "net benefit")
     curve = risks["decision_curve"]
     thresholds = [one["risk"] for one in curve]
-    axes.plot(thresholds, [one["model"] for one in curve], color="C0", label="by the model's risk")
-    axes.plot(thresholds, [one["all"] for one in curve], color="C1", linestyle="--", label="on all lesions")
-    axes.axhline(0, color="grey", linestyle=":", label="on none")
+    axes.plot(thresholds, [one["model"] for one in curve], color="C0", label="the model")
+    axes.plot(thresholds, [one["all"] for one in curve], color="C1", linestyle="--", label="treat all")
+    axes.axhline(0, color="grey", linestyle=":", label="treat none")
     axes.xaxis.set_major_locator(MaxNLocator(nbins=5, steps=[1, 2, 5, 10]))
     axes.set_ylim(-0.25 * risks["prevalence"], 1.1 * risks["prevalence"])
-    return _finish(axes, "Decision curve: positives found per lesion, less false alarms at their cost")
+    return _finish(axes, "Decision curve")
 
 
 class _Gain(NamedTuple):

@@ -52,10 +52,12 @@ def tables_of(result: Result) -> dict[str, Table]:
         "cohorts": _cohorts(result.get("cohorts", {})),
         "measures": _measures(result),
         "thresholds": _thresholds(result, digits),
-        "calls": _with_intervals(result["at_sensitivity"], CALLS, "Acting at the chosen threshold"),
+        "calls": _with_intervals(result["at_sensitivity"], CALLS, "At the chosen threshold"),
         "calibration": _calibration(result),
         "line": _with_intervals(
-            result["risk"], CALIBRATION_LINE, "The risks' calibration. Ideal are 0 and 1."
+            result["risk"],
+            CALIBRATION_LINE,
+            "Calibration of the risks. The ideal intercept is 0, and the ideal slope 1.",
         ),
         **subgroup_tables(result["breakdown"]),
         "ranks": _ranks(result["within_patient"]),
@@ -75,7 +77,7 @@ def _measures(result: Result) -> Table:
         measures = [bounded(figures, measure) for measure in MEASURES]
         rows.append([name, figures["images"], figures["positives"], *measures])
     header = ["", "images", "positives", "AUC", "average precision", "partial AUC"]
-    title = "Ranking, with 95% intervals. Partial AUC is the area above 80% sensitivity, at most 0.2."
+    title = "Discrimination, with 95% intervals. Partial AUC is the area above 80% sensitivity, at most 0.2."
     return Table(header, rows, title)
 
 
@@ -129,7 +131,7 @@ def subgroup_tables(breakdown: Result, keep_all: bool = False) -> dict[str, Tabl
         "breakdown": table(
             ["images", "patients", "positives"],
             ranking,
-            "Subgroups, with 95% intervals that are not widened for their number.",
+            "Subgroups, with 95% intervals that are not adjusted for multiple comparisons.",
         ),
         "acting_by_group": table([], acting, "Subgroups at the threshold and calibration that all share."),
     }
@@ -182,7 +184,7 @@ def _thresholds(result: Result, digits: int) -> Table:
     for name, point in points.items():
         if point:
             rows.append([name, *(_as_precise_as_known(point, measure, digits) for measure in measures)])
-    return Table(["threshold", *measures], rows, "Yes-or-no calls")
+    return Table(["threshold", *measures], rows, "Classification at a threshold")
 
 
 def _as_precise_as_known(figures: Result, name: str, digits: int) -> str:
@@ -216,9 +218,7 @@ def _calibration(result: Result) -> Table:
         words = "the run's risks" if "test" in result else "risks, calibrated on other patients"
         rows.append([words, *(shown(risks[name], digits) for name in ("mean_risk", "brier", "ece"))])
     if figures:
-        rows.append(
-            ["always the share positive", shown(share, digits), shown(share * (1 - share), digits), ""]
-        )
+        rows.append(["the prevalence alone", shown(share, digits), shown(share * (1 - share), digits), ""])
     return Table(["", "mean", "Brier", "calibration error"], rows, "Calibration")
 
 

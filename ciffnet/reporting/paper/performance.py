@@ -53,7 +53,7 @@ def _figures(result: Result) -> Iterator[_Figure]:
     if risks := result["risk"]:
         yield from (_Figure(model, measure, key, risks) for key, measure in tables.CALIBRATION_LINE.items())
         yield _Figure(model, "Brier score", "brier", risks)
-        yield _Figure(model, "Brier score of always the share positive", "brier_of_prevalence", risks)
+        yield _Figure(model, "Brier score of the prevalence alone", "brier_of_prevalence", risks)
     for name, control in result["controls"].items():
         if name != "model":
             yield _Figure(NAMES.get(name, name), "AUC", "auc", control)
