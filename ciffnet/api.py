@@ -2,7 +2,7 @@
 
 from ciffnet.baselines import on_folds, ph2_tables
 from ciffnet.blending import job as blending
-from ciffnet.inference import prediction, saved_model
+from ciffnet.inference import exporting, prediction
 from ciffnet.reporting import comparing
 from ciffnet.reporting import job as reporting
 from ciffnet.runs.named_files import takes_data_by_model
@@ -19,8 +19,8 @@ __all__ = [
 ]  # fmt: skip
 
 train = checks_paths(training.train)
-export = checks_paths(saved_model.export)
-load = checks_paths(saved_model.load)
+export = checks_paths(exporting.export)
+load = checks_paths(exporting.load)
 baselines = checks_paths(on_folds.baselines)
 ph2_baselines = checks_paths(ph2_tables.ph2_baselines)
 

@@ -1,1 +1,1 @@
-"""Submissions and SavedModels."""
+"""Submissions and exported models."""

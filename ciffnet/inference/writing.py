@@ -1,4 +1,4 @@
-"""Writing a SavedModel's graph, which needs Keras on TensorFlow, whichever engine the caller runs on.
+"""Writing a SavedModel's graph or an ONNX file. Both need Keras on TensorFlow, whichever engine the caller runs on.
 
 Keras keeps one backend for a process's life. So under JAX, this module runs as a program of its own.
 """
@@ -22,7 +22,7 @@ def write_saved_model(
     run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path
 ) -> None:
     if engines.load() != "tensorflow":
-        return _in_own_process(run, chosen, calibration, path)
+        return _in_own_process("SavedModel", run, chosen, calibration, path)
     from ciffnet.inference import serving
     from ciffnet.runs.networks import load_networks
 
@@ -30,9 +30,20 @@ def write_saved_model(
     serving.save(load_networks(run, chosen), known.size, known.geometry, calibration, path)
 
 
-def _in_own_process(run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path) -> None:
-    note("Only TensorFlow can write a SavedModel, so it does this in a process of its own.")
-    request = [str(run.path), list(chosen.items()), calibration, str(path)]
+def write_onnx(run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path) -> None:
+    if engines.load() != "tensorflow":
+        return _in_own_process("ONNX model", run, chosen, calibration, path)
+    from ciffnet.inference import onnx_file
+
+    onnx_file.save(run, chosen, calibration, path)
+
+
+def _in_own_process(
+    kind: str, run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path
+) -> None:
+    article = "an" if kind == "ONNX model" else "a"
+    note(f"Only TensorFlow can write {article} {kind}, so it does this in a process of its own.")
+    request = [kind, str(run.path), list(chosen.items()), calibration, str(path)]
     done = subprocess.run(
         [sys.executable, "-m", __name__, json.dumps(request)],
         env=os.environ | {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"},
@@ -42,12 +53,13 @@ def _in_own_process(run: Run, chosen: Mapping[int, int], calibration: Calibratio
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2].removeprefix("Error: ")
         error = InputError if done.returncode == 2 else RunError
-        raise error(f"The SavedModel was not written. {reason} --format keras needs no TensorFlow.")
+        raise error(f"The {kind} was not written. {reason} --format keras needs no TensorFlow.")
 
 
 def _serve(request: str) -> None:
-    run, chosen, calibration, path = json.loads(request)
-    write_saved_model(Run(run), dict(chosen), Calibration(*calibration) if calibration else None, Path(path))
+    kind, run, chosen, calibration, path = json.loads(request)
+    write = write_onnx if kind == "ONNX model" else write_saved_model
+    write(Run(run), dict(chosen), Calibration(*calibration) if calibration else None, Path(path))
 
 
 if __name__ == "__main__":
