@@ -41,12 +41,20 @@ def check_agreement(path: Path, reference: keras.Model, networks: Sequence[Netwo
         results = [dict(zip(names, session.run(names, inputs), strict=True)) for inputs in patients]
     except Exception as error:  # onnxruntime's errors share no other base class.
         raise refusal("onnxruntime cannot run what the converter made of it", error) from error
+    adds_black = any(map(fills_with_black, networks))
     for inputs, found in zip(patients, results, strict=True):
-        adds_black = any(map(fills_with_black, networks))
-        expected = reference(_with_black_last(inputs) if adds_black else inputs, training=False)
+        expected = _keras_scores(reference, _with_black_last(inputs) if adds_black else inputs)
         for name in ("logit", "probability", "risk"):
             if name in found:
-                _compare(name, found[name], keras.ops.convert_to_numpy(expected[name]))
+                _compare(name, found[name], expected[name])
+
+
+def _keras_scores(model: keras.Model, inputs: Arrays) -> Arrays:
+    """A lone row is given twice: for a single image, oneDNN's convolutions can be 100 times slower."""
+    lesions = len(inputs["primary" if "primary" in inputs else "primary_metadata"])
+    doubled = {name: np.repeat(rows, 2, axis=0) if len(rows) == 1 else rows for name, rows in inputs.items()}
+    outputs = model(doubled, training=False)
+    return {name: keras.ops.convert_to_numpy(values)[:lesions] for name, values in outputs.items()}
 
 
 def _compare(name: str, found: np.ndarray, expected: np.ndarray) -> None:

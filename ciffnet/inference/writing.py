@@ -1,4 +1,4 @@
-"""Writing a SavedModel's graph or an ONNX file. Both need Keras on TensorFlow, whichever engine the caller runs on.
+"""Writing a SavedModel's graph or an ONNX file. Both need Keras on TensorFlow, whatever the engine.
 
 Keras keeps one backend for a process's life. So under JAX, this module runs as a program of its own.
 """
