@@ -47,7 +47,7 @@ def export(
     chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)
     if format == "onnx":
-        note(f"Exporting {describe_choice(chosen)}.")
+        note(f"Exporting {describe_choice(chosen)}. Converting and checking a backbone can take minutes.")
         with atomic_write(path) as draft:
             write_onnx(opened, chosen, calibration, draft)
     else:

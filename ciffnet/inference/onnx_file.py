@@ -32,6 +32,7 @@ def save(run: Run, chosen: Mapping[int, int], calibration: Calibration | None, p
         _check_size(reference, len(chosen))
         model = _converted(graph, reference.input, path)
         _replace_erfc(model.graph)
+        _replace_sign_bit(model.graph)
         _require_standard_operators(model)
         _name_lengths(model.graph)
         model.doc_string = NOTICE
@@ -88,6 +89,24 @@ def _replace_erfc(graph: onnx.GraphProto) -> None:
         erf = f"{node.output[0]}_erf"
         graph.node.insert(place, onnx.helper.make_node("Erf", node.input, [erf]))
         graph.node.insert(place + 1, onnx.helper.make_node("Sub", ["erfc_one", erf], node.output))
+
+
+def _replace_sign_bit(graph: onnx.GraphProto) -> None:
+    """Keras's `argmax` reads the sign bit, which ONNX cannot, so as to rank -0 under 0.
+
+    Without the two operators that pick the bit out, its test becomes `x < 0`. That ties the two zeros, and
+    `peak` has the same value whichever is chosen.
+    """
+    casts = {node.output[0]: node for node in graph.node if node.op_type == "Bitcast"}
+    masks = [node for node in graph.node if node.op_type == "BitwiseAnd" and node.input[0] in casts]
+    constants = {node.input[1] for node in masks}
+    for mask in masks:
+        for node in casts[mask.input[0]], mask:
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output, node.name))
+    # onnxruntime would warn of an unused constant.
+    unused = constants - {name for node in graph.node for name in node.input}
+    for constant in [one for one in graph.initializer if one.name in unused]:
+        graph.initializer.remove(constant)
 
 
 def _require_standard_operators(model: onnx.ModelProto) -> None:

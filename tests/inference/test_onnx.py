@@ -59,6 +59,7 @@ def elaborate(cohort, tmp_path_factory):
     table = table.assign(width=rng.normal(5, 2, len(table)), skin=rng.choice(["I", "II"], len(table)))
     records = api.prepare(cohort / "images", table, folder / "set", size=32, folds=2, keep=["width", "skin"])
     recipe = {"metadata": True, "inputs": ("width", "skin"), "missing_context": "black", "size": 24}
+    recipe |= {"comparator": "cbam", "mksa": False}  # Its maximum needs an operator to be replaced.
     run = api.train(
         records.path, folder / "run", fold="all", freeze_backbone=True, **recipe, **QUICK, **SMALL
     )
@@ -127,7 +128,8 @@ def test_the_file_is_standard_onnx_and_holds_a_shared_backbone_once(elaborate):
     onnx.checker.check_model(model, full_check=True)
     assert [one.domain for one in model.opset_import] == [""]
     assert [tuple(one.dims) for one in model.graph.initializer].count((16, 3, 3, 3)) == 1
-    assert sum(node.op_type == "Conv" for node in model.graph.node) <= 2 * 3 + 4 * 3  # with MKSA's
+    # For each of the two roles, the backbone has three convolutions, and each fold's CBAM has one.
+    assert sum(node.op_type == "Conv" for node in model.graph.node) == 2 * (3 + 2)
 
 
 def test_its_description_is_enough_to_encode_metadata(elaborate, new):
