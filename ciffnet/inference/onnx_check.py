@@ -67,7 +67,7 @@ def _compare(name: str, found: np.ndarray, expected: np.ndarray) -> None:
 
 
 def _generated(model: keras.Model, lesions: int, rows: int, slots: int, rng: np.random.Generator) -> Arrays:
-    inputs = {}
+    inputs: Arrays = {}
     for name, one in model.input.items():
         count = rows if name.startswith("context") else lesions
         if name == "index":

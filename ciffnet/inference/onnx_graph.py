@@ -48,8 +48,9 @@ class OnnxGraph(keras.Model):
 
         each = []
         for network in self.networks:
-            context = (vectors(network, "context"), given["index"]) if network.uses_context else (None, None)
-            each.append(network.classify(vectors(network, "primary"), *context, training=False))
+            context = vectors(network, "context") if network.uses_context else None
+            primary, index = vectors(network, "primary"), given.get("index")
+            each.append(network.classify(primary, context, index, training=False))
         outputs = each[0] if len(each) == 1 else {"logit": mean_probability([one["logit"] for one in each])}
         if adds_black and "context_logit" in outputs:
             outputs["context_logit"] = outputs["context_logit"][1:]
