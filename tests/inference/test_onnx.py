@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from ciffnet import api
 from ciffnet.data.synthetic import draw_lesion
@@ -16,13 +17,13 @@ onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 EXAMPLE = """
-import glob, numpy as np, onnxruntime, PIL.Image, PIL.ImageOps
+import glob, numpy as np, onnxruntime, PIL.Image as Image, PIL.ImageOps as ImageOps
 
 model, files = onnxruntime.InferenceSession("model.onnx"), sorted(glob.glob("patient/*.jpg"))
 about, inputs, n = model.get_modelmeta().custom_metadata_map, model.get_inputs(), len(files)
-square = PIL.ImageOps.fit if about["geometry"] == "crop" else PIL.Image.Image.resize
-photos = (PIL.ImageOps.exif_transpose(PIL.Image.open(file)).convert("RGB") for file in files)
-images = np.float32([square(photo, (int(about["size"]),) * 2) for photo in photos])
+square, side = ImageOps.fit if about["geometry"] == "crop" else Image.Image.resize, int(about["records_size"])
+photos = (ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files)
+images = np.float32([square(x, (side,) * 2).resize([int(about["size"])] * 2, Image.BILINEAR) for x in photos])
 index = [[(i + k) % n if k < n else -1 for k in range(1, int(about["context"]) + 1)] for i in range(n)]
 given = {"primary": images, "context": images, "index": np.int32(index)}
 feed = {x.name: given[x.name] if x.name in given else np.zeros((n, x.shape[1]), "float32") for x in inputs}
@@ -166,13 +167,14 @@ def test_ten_lines_score_jpegs_with_onnxruntime_alone(
     choice = {} if with_context else {"fold": 0, "phase": 1}
     arguments = {"images": tmp_path / "patient", "table": unknown, **choice}
     found = list(ast.literal_eval(done.stdout).values())
-    # `predict` stores each picture as a JPEG at the records' size first, and the example does not.
+    # `predict` stores each picture as a JPEG first, and the example does not.
     np.testing.assert_allclose(found, api.predict(run, **arguments)["target"], atol=0.05)
     # With that step left out of `predict`'s inputs too, nothing else differs.
     [(order, inputs)] = api.model_inputs(run, **arguments)
     jpegs = [(new["images"] / f"{name}.jpg").read_bytes() for name in order]
     for role in {"primary", "context"} & set(inputs):
-        inputs[role][: len(order)] = [pixels.square(jpeg, inputs[role].shape[1], "crop") for jpeg in jpegs]
+        size, stored = inputs[role].shape[1:3], (pixels.square(jpeg, 32, "crop") for jpeg in jpegs)
+        inputs[role][: len(order)] = [image.resize(size, Image.Resampling.BILINEAR) for image in stored]
     [expected] = onnxruntime.InferenceSession(str(file)).run(["probability"], inputs)
     np.testing.assert_allclose(found, pd.Series(expected, order)[names], atol=1e-4)
     assert len([line for line in EXAMPLE.splitlines() if line]) == 10
