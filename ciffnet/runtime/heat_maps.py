@@ -40,6 +40,14 @@ class Cut(NamedTuple):
         return list(keras.tree.flatten(self.before(images, training=False)))
 
 
+class Depth(NamedTuple):
+    """A batch's feature maps at one depth, each of shape (images, height, width, channels)."""
+
+    maps: Tensor
+    blank: Tensor  # of the same images with nothing to see in them
+    gradient: Tensor  # of the logit
+
+
 def heat_maps(passes: Passes, networks: Sequence[Network], records: Records, rows: np.ndarray) -> np.ndarray:
     """Of shape (rows, SIDE, SIDE), from 0 to each image's peak at 1, for lesions judged without context."""
     engine, config = passes.engine, networks[0].config
@@ -57,6 +65,25 @@ def heat_maps(passes: Passes, networks: Sequence[Network], records: Records, row
     return np.asarray(heat / np.maximum(heat.max(axis=(1, 2), keepdims=True), 1e-30))
 
 
+def logits_alone(
+    network: Network, images: Tensor, metadata: Tensor, through: Callable[..., Tensor] | None = None
+) -> Tensor:
+    """Each image's logit without context. `through` is as in `Network.encode`."""
+    vectors = ops.concatenate([network.encode(images, "primary", False, through), metadata], axis=-1)
+    alone = ops.full((images.shape[0], 1), EMPTY, "int32")
+    return network.classify(vectors, vectors, alone, training=False)["logit"]
+
+
+def blank_like(images: Tensor) -> Tensor:
+    return ops.broadcast_to(ops.mean(ops.cast(images, "float32"), (1, 2), keepdims=True), images.shape)
+
+
+def summed(shares: Sequence[Tensor]) -> Tensor:
+    """Each depth's shares, by place and channel, as one map of side SIDE where each counts by its total."""
+    maps = [ops.sum(one, -1, keepdims=True) for one in shares]
+    return sum(ops.image.resize(one, (SIDE, SIDE))[..., 0] * one.shape[1] * one.shape[2] for one in maps)
+
+
 class Evidence:
     """Each place's share of the logit, to first order, beyond that of the image's average place.
 
@@ -69,34 +96,34 @@ class Evidence:
         self.cuts = {id(part): Cut.of(part) for name, part in network.parts.items() if is_backbone(name)}
 
     def __call__(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return summed([centred_shares(depth) for depth in self.depths(batch)])
+
+    def depths(
+        self, batch: Mapping[str, Tensor], blanking: Callable[[Tensor], Tensor] = blank_like
+    ) -> list[Depth]:
+        """Of every backbone that the network calls. `blanking` takes from images what there is to see."""
         images = self.engine.model_inputs(batch["primary"])
         maps: dict[int, list[Tensor]] = {}  # by the id of each backbone that the network calls
         blank: dict[int, list[Tensor]] = {}
 
         def noting(backbone: keras.Model, x: Tensor) -> Tensor:
-            cut, colour = self.cuts[id(backbone)], ops.mean(ops.cast(x, "float32"), (1, 2), keepdims=True)
-            maps[id(backbone)], blank[id(backbone)] = cut.maps(x), cut.maps(ops.broadcast_to(colour, x.shape))
+            cut = self.cuts[id(backbone)]
+            maps[id(backbone)], blank[id(backbone)] = cut.maps(x), cut.maps(blanking(x))
             return cut.after(maps[id(backbone)])
 
         def logits(given: list[list[Tensor]]) -> Tensor:
             outputs = {key: self.cuts[key].after(own) for key, own in zip(maps, given, strict=True)}
-            features = self.network.encode(
-                images, "primary", False, lambda backbone, _: outputs[id(backbone)]
-            )
-            vectors = ops.concatenate([features, batch["metadata"]], axis=-1)
-            alone = ops.full((images.shape[0], 1), EMPTY, "int32")
-            return self.network.classify(vectors, vectors, alone, training=False)["logit"]
+            return logits_alone(self.network, images, batch["metadata"], lambda part, _: outputs[id(part)])
 
         self.network.encode(images, "primary", False, noting)
-        shares = []
+        depths = []
         for key, gradients in zip(maps, self.engine.gradient(logits, list(maps.values())), strict=True):
             as_grids = self.cuts[key].as_grids
             for as_grid, *tensors in zip(as_grids, maps[key], blank[key], gradients, strict=True):
-                shares.append(_share(*(ops.cast(as_grid(one), "float32") for one in tensors)))
-        return sum(shares)
+                depths.append(Depth(*(ops.cast(as_grid(one), "float32") for one in tensors)))
+        return depths
 
 
-def _share(maps: Tensor, blank: Tensor, gradient: Tensor) -> Tensor:
-    features = maps - blank
-    share = ops.sum(gradient * (features - ops.mean(features, (1, 2), keepdims=True)), -1, keepdims=True)
-    return ops.image.resize(share, (SIDE, SIDE))[..., 0] * maps.shape[1] * maps.shape[2]
+def centred_shares(depth: Depth) -> Tensor:
+    features = depth.maps - depth.blank
+    return depth.gradient * (features - ops.mean(features, (1, 2), keepdims=True))
