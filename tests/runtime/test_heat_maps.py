@@ -7,6 +7,7 @@ from ciffnet.models.builders import new_network
 from ciffnet.runtime import engines
 from ciffnet.runtime.heat_maps import SIDE, heat_maps
 from ciffnet.runtime.passes import Passes
+from experiments.heat_maps.methods import OURS, Methods
 from tests.making import scramble
 from tfrecords_tools.records import Records
 
@@ -40,3 +41,27 @@ def test_it_changes_with_the_weights(cohort, settings, part):
     for seed in range(30):
         scramble(network.parts[part], seed)
     assert before.max() == 1 and np.abs(heat_maps(passes, [network], records, ROWS) - before).mean() > 0.02
+
+
+def test_the_experiment_measures_the_maps_that_the_pages_show(cohort):
+    records = Records(cohort / "records")
+    network = new_network(1, {"backbone": "tiny", "size": 32, "depths": 2, "mksa": False, "metadata": True})
+    passes = Passes(engines.start(), network.config)
+    images = stored_inputs([records], network.config).take(ROWS, 0 * ROWS)
+    methods = Methods(passes, network, network.metadata.of(records)[ROWS])
+    measured = np.maximum(methods.maps([OURS], images)[OURS], 0)
+    shown = heat_maps(passes, [network], records, ROWS)
+    np.testing.assert_allclose(measured / measured.max((1, 2), keepdims=True), shown, atol=1e-3)
+
+
+def test_the_experiments_integrated_gradients_add_up_to_the_rise_from_a_blank_image(cohort, monkeypatch):
+    monkeypatch.setattr("experiments.heat_maps.methods._STEPS", 64)  # The sum is exact only in the limit.
+    records = Records(cohort / "records")
+    network = new_network(1, {"backbone": "tiny", "size": SIDE, "mksa": False})
+    images = stored_inputs([records], network.config).take(ROWS, 0 * ROWS)
+    blank = np.ones_like(images) * images.mean((1, 2), keepdims=True)
+    model = network.compose()
+    rise = np.ravel(model({"primary": images})["logit"] - model({"primary": blank})["logit"])
+    methods = Methods(Passes(engines.start(), network.config), network, network.metadata.of(records)[ROWS])
+    found = methods.maps(["integrated"], images)["integrated"].sum((1, 2))
+    np.testing.assert_allclose(found, rise, atol=0.1 * np.abs(rise).max())
