@@ -31,7 +31,7 @@ def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> 
     Also return the box that the frame fills: a reduced JPEG's last row and column may be partial.
     `reserve` is called once before decoding, with the bytes of memory that decoding may need.
     """
-    if data[128:132] == b"DICM":
+    if _is_dicom(data):
         image = _dicom(data, reserve)
         reduced = None
     else:
@@ -49,6 +49,20 @@ def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> 
     if reduced and upright and stored == image.size:
         return image, reduced[1]
     return image, (0, 0, *image.size)
+
+
+def shorter_side(data: bytes) -> int:
+    """Of the picture as the file holds it, from the header alone."""
+    if not _is_dicom(data):
+        return min(_open(data).size)
+    import pydicom
+
+    dataset = pydicom.dcmread(io.BytesIO(data), stop_before_pixels=True)
+    return int(min(dataset.Columns, dataset.Rows))
+
+
+def _is_dicom(data: bytes) -> bool:
+    return data[128:132] == b"DICM"
 
 
 def eight_bit_rgb(image: Image.Image) -> Image.Image:

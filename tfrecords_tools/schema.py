@@ -22,14 +22,13 @@ FEATURE_TYPE = np.dtype("<f4")
 INDEX_COLUMNS = (
     "image_name", "patient_id", "fold", "target", "diagnosis", "lesion_id", "sex", "age", "site",
     "source_hash", "jpeg_hash", "features_hash", "copy_hash", "shard", "offset", "length",
-    "mask_hash", "mask_offset", "mask_length",
+    "mask_hash", "mask_offset", "mask_length", "original_side",
 )  # fmt: skip
-INDEX_TEXTS = tuple(
-    name for name in INDEX_COLUMNS if not name.endswith(("fold", "target", "age", "offset", "length"))
-)
+_NUMBER_ENDINGS = "fold", "target", "age", "offset", "length", "side"
+INDEX_TEXTS = tuple(name for name in INDEX_COLUMNS if not name.endswith(_NUMBER_ENDINGS))
 NO_MASK = {"mask_hash": "", "mask_offset": 0, "mask_length": 0}
 # What an older index is read as, where it lacks these columns.
-LATER_COLUMNS = {"diagnosis": "", "features_hash": "", "copy_hash": "", **NO_MASK}
+LATER_COLUMNS = {"diagnosis": "", "features_hash": "", "copy_hash": "", "original_side": 0, **NO_MASK}
 MARKED_DUPLICATE = "a duplicate, by the table's tfrecord = -1"  # a reason in the manifest's `skipped`
 
 

@@ -39,6 +39,7 @@ class Converted(NamedTuple):
     data: bytes = b""
     source_hash: str = ""  # of the user's file, where equal files mean that images are duplicates
     fault: str = ""
+    original_side: int = 0  # a picture's shorter side before resizing
 
 
 class Staged(NamedTuple):
@@ -50,6 +51,7 @@ class Staged(NamedTuple):
     source_hash: str
     stored_hash: str
     fault: str
+    original_side: int = 0
 
 
 def describe(files: Sequence[ImageFile | None]) -> list[tuple[str, int, int] | None]:
@@ -116,10 +118,9 @@ def _finished_entries(piece: Path) -> list[Staged] | None:
 def _write_piece(piece: Path, files: Iterable[Converted], advance: Callable[[int], None]) -> list[Staged]:
     entries = []
     with atomic_write(piece) as draft, draft.open("wb") as handle:
-        for data, source_hash, fault in files:
-            entries.append(
-                Staged(piece.name, handle.tell(), len(data), source_hash, content_hash(data), fault)
-            )
+        for data, source_hash, fault, original_side in files:
+            place = piece.name, handle.tell(), len(data)
+            entries.append(Staged(*place, source_hash, content_hash(data), fault, original_side))
             handle.write(data)
             advance(1)
     write_json(piece.with_suffix(".json"), entries)
@@ -140,7 +141,8 @@ def _convert(file: ImageFile, size: int, geometry: pixels.Geometry) -> Converted
         check_file_size(file)
         with _FILES.reserve(file.size), decoding() as reserve:
             data = file.read()
-            return Converted(pixels.encode(pixels.square(data, size, geometry, reserve)), content_hash(data))
+            jpeg = pixels.encode(pixels.square(data, size, geometry, reserve))
+            return Converted(jpeg, content_hash(data), original_side=pixels.shorter_side(data))
     except Exception as error:  # Decoders raise all kinds, and each is reported under its file's name.
         return Converted(fault=str(error) or type(error).__name__)
 
