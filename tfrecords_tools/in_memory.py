@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ciffnet_support.arguments import checks_paths, takes
 from ciffnet_support.errors import InputError
+from ciffnet_support.paths import as_paths
 from tfrecords_tools.in_memory_images import listed_files, table_of, write_images
 from tfrecords_tools.in_memory_names import RowNames, is_path
 from tfrecords_tools.in_memory_tables import write_features, write_tables
@@ -27,6 +28,10 @@ _WRITERS: dict[str, Callable[[Any, Path, RowNames], Any]] = {
 }
 
 
+class SuppliedTable(str):
+    """The path of a table that the user did not give, and that only puts a list of image files in order."""
+
+
 def takes_data(function: Callable[..., Result], table_is_optional: bool = False) -> Callable[..., Result]:
     """Let a command's function take data wherever it takes a file. docs/reference.md lists the forms."""
     signature, checked = inspect.signature(function), checks_paths(function)
@@ -36,7 +41,7 @@ def takes_data(function: Callable[..., Result], table_is_optional: bool = False)
         bound = signature.bind(*args, **kwargs)
         given = bound.arguments
         in_memory = _in_memory(given, signature.parameters)
-        if table_is_optional and _supply_table(given):
+        if is_supplied := table_is_optional and _supply_table(given):
             in_memory.insert(0, "table")
         if not in_memory:
             return checked(*bound.args, **bound.kwargs)
@@ -46,6 +51,8 @@ def takes_data(function: Callable[..., Result], table_is_optional: bool = False)
                 for name in in_memory:
                     written = _WRITERS[name](given[name], Path(scratch, name), names)
                     given[name] = _as_taken(written, signature.parameters[name])
+                if is_supplied:
+                    given["table"] = [SuppliedTable(path) for path in as_paths(given["table"])]
                 return checked(*bound.args, **bound.kwargs)
             except InputError as error:
                 # Without its folder, a temporary file has the name of the user's argument.

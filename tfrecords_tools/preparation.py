@@ -19,6 +19,7 @@ from tfrecords_tools.features import read_features
 from tfrecords_tools.folds import check_given_folds, linked
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.names import UNREAD_FORMATS, image_key
+from tfrecords_tools.patient_facts import Facts
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.records import Records
 from tfrecords_tools.roles import ALIASES
@@ -89,10 +90,11 @@ def prepare_for_scoring(
     geometry: Geometry,
     columns: Mapping[str, str],
     inputs: Sequence[str] = (),
+    facts: Facts | None = None,
 ) -> Records:
     """Records without labels or folds. With no table, all the images are one patient's.
 
-    `inputs` are the headings of further columns that a table must have.
+    `inputs` are the headings of further columns that a table must have. `facts` hold for all the images.
     """
     parsed = read_table(tables, None, columns, keep=inputs, keep_flag="The run's input") if tables else None
     if parsed and not (images or features):
@@ -112,7 +114,7 @@ def prepare_for_scoring(
             parsed = one_patient(_own_names(content.files, Path(images)))
         else:
             parsed = one_patient([str(file.path) for file in content.files])
-        return build(parsed, content, out, Options())
+        return build(parsed._replace(rows=parsed.rows.assign(**facts or {})), content, out, Options())
 
 
 def _check_values(size: int, geometry: Geometry, options: Options) -> None:

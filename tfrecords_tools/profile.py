@@ -88,7 +88,7 @@ class ColumnProfile(BaseModel):
 
 
 class Profile(BaseModel):
-    """A summary that holds no image, name or single vector.
+    """A summary that holds no image, name or single vector. A run profiles its pictures apart from this.
 
     Attributes:
         known: The share of the images that have an age, a sex and a site.
@@ -124,6 +124,7 @@ class Profile(BaseModel):
         metadata: bool,
         counts: bool,
         headings: Mapping[str, str] | None = None,
+        have_a_table: bool = True,
     ) -> list[str]:
         """A sentence for each way in which `rows` differ in what the model uses: `metadata`, `counts`.
 
@@ -131,21 +132,24 @@ class Profile(BaseModel):
         """
         found: list[str] = []
         if metadata:
-            found += self._about_metadata(rows, headings or {})
+            found += self._about_metadata(rows, headings or {}, have_a_table)
         if counts:
             found += self._about_counts(rows)
         return [f"in {where}, {doubt}" for doubt in found]
 
-    def _about_metadata(self, rows: pd.DataFrame, headings: Mapping[str, str]) -> Iterator[str]:
+    def _about_metadata(
+        self, rows: pd.DataFrame, headings: Mapping[str, str], have_a_table: bool
+    ) -> Iterator[str]:
         fields = _as_the_model_reads(rows)
         for name, column in fields.items():
             known = column.notna()
             if known.mean() * _RARELY_KNOWN < self.known[name]:
                 trained_on = f" ({self.ages})" if name == "age" else ""
+                other_cure = f"name it with --column {name}=NAME" if have_a_table else f"give --{name}"
                 yield (
                     f"{known.sum():,} of {counted(len(rows), 'image')} have a known {name}, and "
                     f"{self.known[name]:.0%} had one in training{trained_on}. The others count as unknown. "
-                    f"Give a table with that column, or name it with --column {name}=NAME."
+                    f"Give a table with that column, or {other_cure}."
                 )
         yield from self._about_ages(rows, headings.get("age", "age"))
         for name in metadata.CATEGORIES:

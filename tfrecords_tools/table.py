@@ -24,6 +24,7 @@ from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.joining import Joined, by_image, join_tables, numbered_by_patient
 from tfrecords_tools.kept import find_columns
 from tfrecords_tools.label_columns import is_label_column
+from tfrecords_tools.patient_facts import SHORT_SEXES
 from tfrecords_tools.roles import (
     DESCRIBED_ROLES,
     OTHER_NAME_COLUMNS,
@@ -241,7 +242,7 @@ def _metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
             "image_name": cells["image_name"],
             "patient_id": patients,
             "lesion_id": lesions,
-            "sex": column_of(cells, "sex", chosen).str.lower().replace({"m": "male", "f": "female"}),
+            "sex": column_of(cells, "sex", chosen).str.lower().replace(SHORT_SEXES),
             "age": _numeric(column_of(cells, "age", chosen)),
             "site": column_of(cells, "site", chosen).str.lower(),
         }

@@ -31,7 +31,7 @@ def predict(
     patient: Annotated[str | None, Option(help="Whom --report shows.  [default: the top score's]")] = None,
     name_column: Annotated[str, Option(help="The heading of the names, such as isic_id.")] = "image_name",
     details: Annotated[
-        bool, Option("--details", help="Add each lesion's risk, flag, rank, spread and metadata.")
+        bool, Option("--details", help="Add each lesion's risk, flag, rank, spread, metadata and warning.")
     ] = False,
     sensitivity: flags.Sensitivity = None,
     prevalence: flags.Prevalence = None,
@@ -40,6 +40,11 @@ def predict(
         Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"],
         Option(help="By default float32 on a CPU, and on an accelerator its fastest."),
     ] = "auto",
+    age: Annotated[float | None, Option(metavar="YEARS", help="With no table, the patient's age.")] = None,
+    sex: Annotated[
+        str | None, Option(metavar="female|male", help="With no table, the patient's sex.")
+    ] = None,
+    site: Annotated[str | None, Option(help="With no table, the site of all lesions, such as torso.")] = None,
 ) -> None:
     """Score images beside their patients' other lesions, and write a Kaggle submission."""
     from ciffnet import api
@@ -65,6 +70,9 @@ def predict(
         prevalence=prevalence,
         features_out=features_out,
         precision=precision,
+        age=age,
+        sex=sex,
+        site=site,
     )
     page = f", and one patient's page to {report}" if report else ""
     # If a file went to standard output, this message must not be mixed into it.

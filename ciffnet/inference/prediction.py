@@ -11,18 +11,21 @@ import pandas as pd
 from ciffnet.config import LARGEST_CONTEXT, Precision
 from ciffnet.data.augment import DIHEDRAL
 from ciffnet.evaluation.operating_point import calibration_at, in_words
+from ciffnet.inference.doubtful import about_doubtful, served_by
 from ciffnet.inference.submission import Inputs, joined_vectors, remark, with_details
 from ciffnet.reporting.patient import Scoring, write_patient_page
 from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runtime import engines
+from ciffnet.runtime.picture_check import PictureCheck, check_for, unchecked
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError
 from ciffnet_support.outputs import guard_outputs
-from ciffnet_support.paths import PathLike, as_paths, is_stream
+from ciffnet_support.paths import PathLike, is_stream
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import column_key, to_csv
 from tfrecords_tools.features import write_features
+from tfrecords_tools.patient_facts import read_facts
 
 if TYPE_CHECKING:
     from ciffnet.runtime.ensemble import Ensemble
@@ -49,9 +52,13 @@ def predict(
     prevalence: float | None = None,
     features_out: PathLike | None = None,
     precision: Precision = "auto",
+    age: float | None = None,
+    sex: str | None = None,
+    site: str | None = None,
 ) -> pd.DataFrame:
     """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
-    opened, inputs = Run(run), Inputs(records, images, features, as_paths(table), columns or {})
+    opened = Run(run)
+    inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
     _check_values(name_column, tta, context)
     opened.config.updated({"precision": precision})  # A bad value is named before any work.
     if patient is not None and not report:
@@ -79,12 +86,16 @@ def predict(
         if patient is not None and patient not in set(rows["patient_id"]):
             raise InputError(f"--patient: there is no patient {patient!r}.")
         remark(opened, scored_records, chosen, inputs.have_a_table)
+        check = check_for(opened, chosen, scored_records)
+        for lack in unchecked(opened, chosen, check):
+            note(lack)
         ensemble = load_ensemble(opened, chosen, scored_records, precision, max(tta, 1))
-        by_fold, vectors = _score_all(ensemble, siblings, keep_vectors=bool(features_out))
+        by_fold, vectors = _score_all(ensemble, siblings, check, keep_vectors=bool(features_out))
+        warnings = check.warnings()
         scores = pd.DataFrame({name_column: rows["image_name"], "target": by_fold.mean(axis=0)})
         if details and calibration:
             note(in_words(calibration))
-            scores = pd.concat([scores, with_details(rows, by_fold, calibration)], axis=1)
+            scores = pd.concat([scores, with_details(rows, by_fold, calibration, warnings)], axis=1)
         submission = scores.iloc[order].reset_index(drop=True)
         if out:
             write_text(Path(out), to_csv(submission))
@@ -94,7 +105,7 @@ def predict(
             shown = rows["patient_id"][scores["target"].idxmax()] if patient is None else patient
             found = ensemble.score(np.flatnonzero(rows["patient_id"] == shown), siblings, controls=True)
             scoring = Scoring(opened, chosen, siblings, calibration)
-            write_patient_page(scoring, ensemble, found, {}, True, Path(report))
+            write_patient_page(scoring, ensemble, found, warnings, True, Path(report))
     return submission
 
 
@@ -117,14 +128,22 @@ def _warn_of_idle_flags(
 
 
 def _score_all(
-    ensemble: "Ensemble", siblings: int, keep_vectors: bool
+    ensemble: "Ensemble", siblings: int, check: PictureCheck, keep_vectors: bool
 ) -> tuple[np.ndarray, list[list[np.ndarray]]]:
-    """Each fold's probabilities of all rows and, if they are to be kept, each part's vectors by fold."""
+    """Each fold's probabilities of all rows and, if they are to be kept, each part's vectors by fold.
+
+    It warns of the pictures that `check` doubts.
+    """
     probabilities, vectors = [], []
-    for part in ensemble.in_parts(siblings):
+    contexts: dict[int, np.ndarray] = {}
+    for part in ensemble.in_parts(siblings, check=check):
+        doubtful = part.rows[check.doubts.loc[part.rows].any(axis=1)]
+        contexts |= served_by(doubtful, part.rows, part.siblings)
         probabilities.append(part.probabilities["score"])
         if keep_vectors:
             vectors.append(part.vectors)
+    if contexts:
+        note(about_doubtful(ensemble.records.rows["image_name"], check.warnings(), contexts))
     return np.hstack(probabilities), vectors
 
 
@@ -138,9 +157,13 @@ def model_inputs(
     columns: Mapping[str, str] | None = None,
     fold: int | str = "all",
     phase: int | None = None,
+    age: float | None = None,
+    sex: str | None = None,
+    site: str | None = None,
 ) -> list[tuple[list[str], dict[str, np.ndarray]]]:
     """Each patient's image names, and the inputs with which `load`'s model scores them as `predict` does."""
-    opened, inputs = Run(run), Inputs(records, images, features, as_paths(table), columns or {})
+    opened = Run(run)
+    inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
     with inputs.opened_for(opened) as scored_records:
         chosen = opened.trained(fold, phase)
         for warning in doubts.about_scoring(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,11 @@ from ciffnet.evaluation.risk import Calibration
 from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.seen import Seen
-from ciffnet_support.errors import InputError, counted
-from ciffnet_support.paths import PathLike
+from ciffnet_support.errors import InputError, counted, listing
+from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
+from tfrecords_tools.in_memory import SuppliedTable
+from tfrecords_tools.patient_facts import Facts
 from tfrecords_tools.preparation import prepare_for_scoring
 from tfrecords_tools.records import Records
 
@@ -28,6 +30,26 @@ class Inputs(NamedTuple):
     features: PathLike | None
     tables: Sequence[Path]
     columns: Mapping[str, str]
+    facts: Facts
+
+    @classmethod
+    def of(
+        cls,
+        records: PathLike | None,
+        images: PathLike | None,
+        features: PathLike | None,
+        table: PathLike | Sequence[PathLike],
+        columns: Mapping[str, str] | None,
+        facts: Facts,
+    ) -> Self:
+        tables = as_paths(table)
+        is_supplied = isinstance(table, list) and any(isinstance(one, SuppliedTable) for one in table)
+        if facts and (records or (tables and not is_supplied)):
+            raise InputError(
+                f"{_as_flags(facts)} cannot go with {'--records' if records else '--table'}, where each row "
+                "has its own age, sex and site. They describe one patient's --images, with no table."
+            )
+        return cls(records, images, features, tables, columns or {}, facts)
 
     @property
     def have_a_table(self) -> bool:
@@ -51,6 +73,11 @@ class Inputs(NamedTuple):
             raise InputError(
                 "--column names a column of --table. Give --images with --table, or leave it out."
             )
+        if self.facts and not run.config.metadata:
+            note(
+                f"Warning: the scores ignore {_as_flags(self.facts)}, since {run.path} was not trained with "
+                "--set metadata=true."
+            )
         if self.records:
             yield known.conformed(Records(self.records))
             return
@@ -68,9 +95,14 @@ class Inputs(NamedTuple):
                 known.geometry,
                 self.columns,
                 [column.name for column in run.description.inputs],
+                self.facts,
             )
             records.called = "--table"
             yield known.conformed(records, "--features")
+
+
+def _as_flags(facts: Facts) -> str:
+    return listing(f"--{name}" for name in facts)
 
 
 def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: bool = True) -> None:
@@ -102,8 +134,10 @@ def warn_of_leakage(run: Run, inputs: Records, chosen: Mapping[int, int]) -> Non
         )
 
 
-def with_details(rows: pd.DataFrame, each: np.ndarray, calibration: Calibration) -> pd.DataFrame:
-    """The columns of `--details`, from each fold's probabilities of `rows`."""
+def with_details(
+    rows: pd.DataFrame, each: np.ndarray, calibration: Calibration, warnings: Mapping[int, str]
+) -> pd.DataFrame:
+    """The columns of `--details`, from each fold's probabilities of `rows` and the doubtful rows' reasons."""
     score = pd.Series(each.mean(axis=0))
     found = {
         "risk": calibration.risk(score),
@@ -111,7 +145,8 @@ def with_details(rows: pd.DataFrame, each: np.ndarray, calibration: Calibration)
         "rank": score.groupby(rows["patient"]).rank(method="min", ascending=False).astype(int),
         "spread": pd.DataFrame(each).std(),
     }
-    return pd.DataFrame(found).join(rows[["patient_id", "sex", "age", "site"]])
+    details = pd.DataFrame(found).join(rows[["patient_id", "sex", "age", "site"]])
+    return details.assign(warning=[warnings.get(row, "") for row in rows.index])
 
 
 def joined_vectors(parts: Sequence[Sequence[np.ndarray]]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """`evaluate --test`: a run's scores on other labelled records, less what it has seen in training."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,12 @@ from ciffnet.runs.results import has_control
 from ciffnet.runs.score_files import with_lesion_counts
 from ciffnet.runs.seen import Seen
 from ciffnet.runtime import engines
-from ciffnet_support.errors import InputError, counted
+from ciffnet.runtime.picture_check import REASONS, PictureCheck, check_for, unchecked
+from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.terminal import note
 from tfrecords_tools.records import Records
+
+_USUAL_SHARE = 0.03  # Fewer of the pictures from a run's own site are doubted.
 
 
 class External(NamedTuple):
@@ -26,6 +29,7 @@ class External(NamedTuple):
     attended: Attended
     left_out: int  # the images of patients that the run knows
     notes: list[str]
+    doubtful_pictures: dict[str, Any] | None  # None if there are no pictures, or the run has no profile
 
 
 def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> External:
@@ -42,10 +46,40 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
         )
     notes += doubts.about_scoring(run, records, f"--test {records.path}", run.uses_context(chosen))
     note(f"Scoring {counted(len(records), 'image')} with {describe_choice(chosen)}.")
-    scores, attended = _score(run, chosen, records)
+    check = check_for(run, chosen, records)
+    scores, attended = _score(run, chosen, records, check)
+    doubtful = _shares(check.doubts[~seen], records.rows["target"][~seen]) if check.profiles else None
+    notes += [_about_doubtful(doubtful)] if doubtful else unchecked(run, chosen, check)
     rows = records.rows[["image_name", "patient_id", "sex", "age", "site"]].join(scores)
     rows = with_lesion_counts(rows.assign(label=records.rows["target"]))
-    return External(records, rows[~seen].reset_index(drop=True), attended, int(seen.sum()), notes)
+    return External(records, rows[~seen].reset_index(drop=True), attended, int(seen.sum()), notes, doubtful)
+
+
+def _shares(reasons: pd.DataFrame, labels: pd.Series) -> dict[str, Any]:
+    """A picture may be doubtful for several reasons, and then counts under each."""
+    doubtful, positive = reasons.any(axis=1), labels == 1
+    return {
+        "images": int(doubtful.sum()),
+        "share": float(doubtful.mean()),
+        "share_among_positives": float(doubtful[positive].mean()) if positive.any() else None,
+        "by_reason": {reason: int(count) for reason, count in reasons.sum().items()},
+    }
+
+
+def _about_doubtful(found: Mapping[str, Any]) -> str:
+    if not found["images"]:
+        return "The check of each picture doubts none."
+    shares = f"{found['share']:.1%} of all"
+    if found["share_among_positives"] is not None:
+        shares += f" and {found['share_among_positives']:.1%} of the positives"
+    reasons = listing(f"{count:,} {REASONS[key]}" for key, count in found["by_reason"].items() if count)
+    sign = ""
+    if found["share"] > _USUAL_SHARE:
+        sign = f" Over {_USUAL_SHARE:.0%} is a sign that this site's pictures differ from the run's."
+    return (
+        f"The check of each picture doubts {counted(found['images'], 'image')}, {shares}: {reasons}. They "
+        f"are in all the figures, and `predict --details` names them.{sign}"
+    )
 
 
 def _seen_patients(run: Run, chosen: Mapping[int, int], records: Records) -> tuple[np.ndarray, list[str]]:
@@ -68,7 +102,9 @@ def _seen_patients(run: Run, chosen: Mapping[int, int], records: Records) -> tup
     return seen, notes
 
 
-def _score(run: Run, chosen: Mapping[int, int], records: Records) -> tuple[pd.DataFrame, Attended]:
+def _score(
+    run: Run, chosen: Mapping[int, int], records: Records, check: PictureCheck
+) -> tuple[pd.DataFrame, Attended]:
     """The chosen models' mean scores, with a column for each context and one for the run's control."""
     engines.start()
     from ciffnet.runtime.ensemble import load_ensemble
@@ -78,7 +114,7 @@ def _score(run: Run, chosen: Mapping[int, int], records: Records) -> tuple[pd.Da
     own = len(chosen)  # In the ensemble, the control's networks follow the run's own.
     scores = []
     attended: Attended = {}
-    for part in ensemble.in_parts(run.config.context, uses_context):
+    for part in ensemble.in_parts(run.config.context, uses_context, check):
         means = {name: each[:own].mean(axis=0) for name, each in part.probabilities.items()}
         if len(ensemble.networks) > own:
             means["no_context"] = part.probabilities["score"][own:].mean(axis=0)

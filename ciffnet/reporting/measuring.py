@@ -159,6 +159,7 @@ def _about_test(external: External, own_rows: pd.DataFrame) -> dict[str, Any]:
     return {
         "test": external.records.path.resolve().name,
         "seen_in_training": external.left_out,
+        "doubtful_pictures": external.doubtful_pictures,
         "cohorts": {"run": diagnostics.cohort(own_rows), "test": diagnostics.cohort(external.rows)},
     }
 

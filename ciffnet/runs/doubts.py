@@ -22,7 +22,7 @@ def about_scoring(
             f"{run.path} takes columns that {records.path} has not kept: {listing(lacking, 50)}. Repeat its "
             f"`prepare` with a flag for each, such as --keep {shlex.quote(lacking[0])}."
         )
-    return _against(run.profile, records, where, run, uses_context)
+    return _against(run.profile, records, where, run, uses_context, have_a_table)
 
 
 def about_training(request: Request, run: Run, uses_context: bool) -> list[str]:
@@ -41,14 +41,19 @@ def about_training(request: Request, run: Run, uses_context: bool) -> list[str]:
 
 
 def _against(
-    profile: Profile | None, records: Records, where: str, run: Run, uses_context: bool
+    profile: Profile | None,
+    records: Records,
+    where: str,
+    run: Run,
+    uses_context: bool,
+    have_a_table: bool = True,
 ) -> list[str]:
     rows, manifest = records.rows, records.manifest
     config, columns = run.config, run.description.inputs
     if profile is None:
         found = metadata.oddities(rows, where, manifest.headings) if config.metadata else []
     else:
-        found = profile.doubts(rows, where, config.metadata, uses_context, manifest.headings)
+        found = profile.doubts(rows, where, config.metadata, uses_context, manifest.headings, have_a_table)
     if profile and profile.features:
         names = manifest.feature_names or [f"features[:, {n}]" for n in range(manifest.features)]
         found += profile.feature_doubts(rows, records.vectors, names, where)

@@ -32,6 +32,7 @@ HISTORY = "history.csv"
 CURVES = "curves.png"
 PREDICTIONS = "predictions.csv"
 ATTENTION = "attention.npz"
+PICTURES = "pictures.npz"
 SUMMARY = "summary.json"
 
 

@@ -16,6 +16,7 @@ from ciffnet.runs.networks import load_networks
 from ciffnet.runtime import engines
 from ciffnet.runtime.encoding import Reader
 from ciffnet.runtime.passes import Passes
+from ciffnet.runtime.picture_check import PictureCheck
 from ciffnet.runtime.scoring import Scorer, power_of_two, with_black, with_metadata
 from tfrecords_tools.records import Records
 
@@ -55,11 +56,18 @@ class Ensemble:
         further_views = [[engine.put(view, {})] for view in self.stored.test_time_views(tta, own_rows)]
         self._views: list[list[Placed]] = [[], *further_views]  # what each adds to a loaded batch
 
-    def in_parts(self, context: int, controls: bool = False) -> Iterator[Scored]:
-        """Score all the records' rows, in their order."""
+    def in_parts(
+        self, context: int, controls: bool = False, check: PictureCheck | None = None
+    ) -> Iterator[Scored]:
+        """Score all the records' rows, in their order. One with a `check` must be the first scoring."""
+        self.stored.on_decode = check.measure if check else None
         patient = self.records.rows["patient"].to_numpy()
         starts = np.unique(np.searchsorted(patient, patient[:: _VIEWS_AT_ONCE // len(self._views)]))
-        return (self.score(np.arange(*part), context, controls) for part in pairwise([*starts, len(patient)]))
+        for start, stop in pairwise([*starts, len(patient)]):
+            part = self.score(np.arange(start, stop), context, controls)
+            if check:
+                check.add(part.rows, part.vectors)
+            yield part
 
     def probabilities(self, context: int) -> np.ndarray:
         return np.concatenate([part.mean() for part in self.in_parts(context)])

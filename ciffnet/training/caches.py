@@ -34,23 +34,30 @@ class Caches:
     def maps(self) -> Source:
         """The frozen backbone's maps of all the record sets, which all folds share."""
         shape, dtype = cached_form(self.spec.output_shape, self.config)
-
-        def stream(images: Images, rows: np.ndarray, views: np.ndarray, label: str) -> Iterator[np.ndarray]:
-            """The backbone is built only for a cache that is not there yet."""
-            encode = self.passes.maps(self.frozen_backbone, averaged=shape != self.spec.output_shape)
-            reader = Reader(self.passes.engine, images, self.config.batch_size)
-            return reader.stream(encode, rows, views, label)
-
         parts, start = [], 0
         for records in self.sets:
             rows = np.append(np.arange(len(records)), BLACK)
             identity = "maps", records.fingerprint, self._backbone_identity
             label = f"Caching the frozen backbone's maps of {records.path.name}"
-            own_stream = partial(stream, Images([records], self.config))
+            own_stream = partial(self._encode_maps, Images([records], self.config))
             maps = self._cache.views(identity, rows, own_stream, shape, dtype, label)
             parts.append((np.where(rows == BLACK, BLACK, rows + start), maps))
             start += len(records)
         return Arrays(parts)
+
+    def maps_in_memory(self, images: Source, rows: np.ndarray) -> Source:
+        """As `maps`, but of a few rows' plain views, and with nothing written."""
+        _, dtype = cached_form(self.spec.output_shape, self.config)
+        batches = self._encode_maps(images, rows, 0 * rows, "Encoding a sample of the pictures")
+        return Arrays([(rows, np.concatenate([batch.astype(dtype) for batch in batches])[None])])
+
+    def _encode_maps(
+        self, images: Source, rows: np.ndarray, views: np.ndarray, label: str
+    ) -> Iterator[np.ndarray]:
+        """The backbone is built only here, for maps that no cache has yet."""
+        shape, _ = cached_form(self.spec.output_shape, self.config)
+        encode = self.passes.maps(self.frozen_backbone, averaged=shape != self.spec.output_shape)
+        return Reader(self.passes.engine, images, self.config.batch_size).stream(encode, rows, views, label)
 
     def vectors(self, fold: int, rows: np.ndarray, encoder: Encoder) -> np.ndarray:
         """Of shape (views, rows, features), from the extractor as this fold's earlier phases left it."""

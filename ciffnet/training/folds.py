@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ciffnet.data.splits import Split, describe
 from ciffnet.models import architectures
-from ciffnet.runs.folder import Run
+from ciffnet.runs.folder import PICTURES, Run
 from ciffnet.runtime.engines.base import Engine
 from ciffnet.training.trainer import Callbacks, Trainer
 from ciffnet_support.atomic import remove_drafts, write_text
@@ -32,6 +32,8 @@ class FoldTraining:
             begun = False
             for phase in range(1, self.last + 1):
                 if self._is_done(fold, phase):
+                    if self._lacks_profile(fold, phase):
+                        self._trainer.add_profile(fold, phase)
                     continue
                 trainer = self._trainer
                 if not begun:
@@ -56,6 +58,10 @@ class FoldTraining:
             f"Fold {fold} phase {phase}: going on to {wanted} epochs. What it replaces moves to superseded/."
         )
         return False
+
+    def _lacks_profile(self, fold: int, phase: int) -> bool:
+        scores_pictures = bool(self.run.description.records.size) and self.run.scores(fold, phase)
+        return scores_pictures and not (self.run.phase(fold, phase) / PICTURES).exists()
 
     @cached_property
     def _trainer(self) -> Trainer:

@@ -13,6 +13,7 @@ from ciffnet.evaluation.digits import decimals_for
 from ciffnet.evaluation.metrics import auc, shown
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
+from ciffnet.runs.picture_profile import PictureProfile
 from ciffnet.training.curves import plot_history
 from ciffnet.training.loop import Loop
 from ciffnet.training.setup import Ready
@@ -79,9 +80,11 @@ def measure(ready: Ready, loop: Loop, split: Split) -> Outcome:
     return Outcome(arrays, predictions, attention, summary)
 
 
-def store(run: Run, loop: Loop, outcome: Outcome) -> None:
+def store(run: Run, loop: Loop, outcome: Outcome, pictures: PictureProfile | None) -> None:
     with atomic_write(run.phase(loop.fold, loop.phase)) as draft:
         weights.save(draft / folder.WEIGHTS, outcome.weights)
+        if pictures:
+            pictures.save(draft / folder.PICTURES)
         if outcome.attention:
             weights.save(draft / folder.ATTENTION, outcome.attention)
         if outcome.predictions is not None:

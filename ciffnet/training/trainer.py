@@ -13,15 +13,17 @@ from ciffnet.data.splits import Split
 from ciffnet.models import architectures
 from ciffnet.models.network import Network
 from ciffnet.runs import networks
-from ciffnet.runs.folder import Run
+from ciffnet.runs.folder import PICTURES, Run
 from ciffnet.runtime import allocator
 from ciffnet.runtime.engines.base import Engine
 from ciffnet.runtime.passes import Passes
 from ciffnet.training import outcome
 from ciffnet.training.caches import Caches
 from ciffnet.training.loop import Loop
+from ciffnet.training.profiling import Profiler
 from ciffnet.training.setup import Ready, Setup
 from ciffnet.training.starting import training_set
+from ciffnet_support.atomic import remove_drafts
 from ciffnet_support.errors import RunError
 from ciffnet_support.terminal import note
 from tfrecords_tools.records import Records
@@ -45,6 +47,7 @@ class Trainer:
         passes = Passes(engine, run.config)
         self.config, self.caches = passes.config, Caches(run, sets, passes)
         self.setup = Setup(sets, passes, self.caches, folds, run.description.inputs)
+        self._profiler = Profiler(run, self.setup, self.caches)
 
     def train(self, fold: int, phase: int, split: Split) -> None:
         if architectures.stages_of(self.config)[phase - 1].trains:
@@ -57,6 +60,17 @@ class Trainer:
         note(
             f"Fold {fold} phase {phase} has nothing more to train, and keeps the result of phase {phase - 1}."
         )
+
+    def add_profile(self, fold: int, phase: int) -> None:
+        """Give a finished phase the profile of its pictures, which earlier releases did not store."""
+        pictures = self._profiler.of_stored(fold, phase)
+        self.engine.exchange()  # Each worker must have seen that the file is lacking, before it appears.
+        if self.engine.chief:
+            remove_drafts(self.run.phase(fold, phase))
+            pictures.save(self.run.phase(fold, phase) / PICTURES)
+        self.engine.exchange()
+        _release_memory()
+        note(f"Fold {fold} phase {phase} now has a profile of its pictures.")
 
     def forget_steps(self, phase: int) -> None:
         """Free what a phase keeps for the next fold, where there is none."""
@@ -81,8 +95,9 @@ class Trainer:
             raise RunError(
                 f"{loop.label}: the workers' weights differ. Do they have the same flags and records?"
             )
+        pictures = self._profiler.of_trained(ready.task.network, fold)
         if self.engine.chief:
-            outcome.store(self.run, loop, found)
+            outcome.store(self.run, loop, found, pictures)
         self.engine.exchange()
         note(f"{loop.label} is done: {found.in_words()}.")
 

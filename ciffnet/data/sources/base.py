@@ -1,7 +1,7 @@
 """What every source has, and what one that reads records has besides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,13 @@ class StoredSource(Source):
     """What several record sets hold, with their rows numbered one after another.
 
     The model's input `columns` play a part in the choice of siblings, so that names play none.
+
+    Attributes:
+        on_decode: If it is set, a source of pictures calls it with each row and its stored pixels, when it
+            first decodes them.
     """
+
+    on_decode: Callable[[int, np.ndarray], None] | None = None
 
     def __init__(self, sets: Sequence[Records], config: Config, columns: Sequence[InputColumn] = ()) -> None:
         self.sets, self.config = sets, config

@@ -81,6 +81,8 @@ class Images(StoredSource):
     def _decode(self, row: int, records: Records, place: int, into: np.ndarray | None = None) -> np.ndarray:
         pixels = decoding.decode(records.jpeg(place), into)
         if row not in self.known_checksums:
+            if self.on_decode:
+                self.on_decode(row, pixels)
             self.known_checksums[row] = decoding.checksum(pixels)
         return pixels
 
