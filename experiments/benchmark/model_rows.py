@@ -1,18 +1,24 @@
 """The rows that run a model or its input. Each gives its ratios by name."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import median
 
+import numpy as np
 from joblib import cpu_count
 
 from ciffnet.data.decoding import decode
+from ciffnet.data.picture_quality import LARGEST_SIDE, measure_quality
+from ciffnet.data.splits import all_rows
 from ciffnet.models.builders import new_network
+from ciffnet.runs.picture_profile import SAMPLE, PictureProfile, PixelProfile
 from ciffnet.runtime import engines
+from ciffnet.runtime.picture_check import PictureCheck
 from ciffnet_support.terminal import note
 from experiments.benchmark.ours import Ours
 from experiments.benchmark.pytorch import against_pytorch, race_with_pytorch
-from experiments.benchmark.timing import Row, Setup, race, ratio
+from experiments.benchmark.timing import Row, Setup, peak_gb, race, ratio
 
 _ON_TENSORFLOW = engines.load() == "tensorflow"
 if _ON_TENSORFLOW:  # These baselines are written for it. Under JAX, PyTorch is the only one.
@@ -86,6 +92,35 @@ def predict(setup: Setup) -> Row:
     if _ON_TENSORFLOW:
         row = _with_costs("predict", row)
     return row | {"ratios": row.get("ratios", {}) | against_pytorch(row, "predict", "single")}
+
+
+def check(setup: Setup) -> Row:
+    """The check of each picture, as a share of the CPU time of the cheapest prediction: one network's.
+
+    A difference between two timings would be lost in their noise, so the check's own calls are timed.
+    """
+    ensemble = Ours(setup).ensemble(1)
+    records, rows = ensemble.records, np.arange(len(ensemble.records))
+    side, pictures = min(LARGEST_SIDE, setup.size), [decode(records.jpeg(row)) for row in rows.tolist()]
+    [vectors] = ensemble.score(rows, 0).vectors
+    sample = np.resize(rows, SAMPLE)  # Rows are repeated, so that the profile has its full size.
+    table = all_rows(records, []).iloc[sample]
+    pixels = PixelProfile.of(
+        side, [measure_quality(pictures[row], side) for row in sample], table, setup.size
+    )
+    profile, shares = PictureProfile.of(pixels, vectors[sample], table, 0), []
+    for _ in range(setup.repeats):
+        started = time.process_time()
+        ensemble.probabilities(0)
+        scored = time.process_time()
+        checking = PictureCheck([profile], records)
+        for row, picture in enumerate(pictures):
+            checking.measure(row, picture)
+        checking.add(rows, [vectors])
+        checking.warnings()
+        shares.append(100 * (time.process_time() - scored) / (scored - started))
+    percent = {"median": float(np.median(shares)), "low": min(shares), "high": max(shares)}
+    return {"ratios": {"check_percent": percent}, "our_peak_gb": peak_gb()}
 
 
 def _with_costs(name: str, row: Row) -> Row:

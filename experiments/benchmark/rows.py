@@ -7,9 +7,9 @@ from multiprocessing import get_context
 from ciffnet.runtime import engines
 from experiments.benchmark.timing import Row, Setup
 
-_WITH_AN_ENGINE = ("phase1", "phase2", "phase3", "predict", "input", "loader", "options")
+_WITH_AN_ENGINE = ("phase1", "phase2", "phase3", "predict", "check", "input", "loader", "options")
 ROWS = (*_WITH_AN_ENGINE, "prepare", "commands", "mil")
-ON_EITHER_ENGINE = ("phase1", "predict", "loader", "prepare", "commands", "mil")
+ON_EITHER_ENGINE = ("phase1", "predict", "check", "loader", "prepare", "commands", "mil")
 MEMORY_ROWS = tuple(f"{recipe}_phase{n}" for recipe in ("default", "b5") for n in (1, 2, 3))  # on request
 
 

@@ -1,0 +1,78 @@
+"""How many bad pictures does a run's check catch, and how many good ones does it doubt?"""
+
+import io
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageFilter
+from typer import Option
+
+from ciffnet.runs.folder import Run
+from ciffnet.runtime import engines
+from ciffnet.runtime.picture_check import REASONS, check_for, unchecked
+from ciffnet_support.errors import InputError
+from ciffnet_support.program import run_command
+from ciffnet_support.terminal import show_table
+from tfrecords_tools.preparation import prepare_for_scoring
+from tfrecords_tools.records import Records
+
+_BLUR = 0.01  # the Gaussian's standard deviation, as a share of the side
+
+
+def picture_check(
+    run: Annotated[Path, Option(help="A run that has a profile of its pictures.")],
+    records: Annotated[list[Path], Option(help="Good pictures that the run has not seen. Repeatable.")],
+    images: Annotated[list[Path] | None, Option(help="A folder of bad pictures. Repeatable.")] = None,
+    blurred: Annotated[int, Option(min=0, help="How many of the first records' pictures to blur.")] = 300,
+) -> None:
+    """Give the share of each set that is doubted, in all and by reason, with the positives apart."""
+    opened, lines = Run(run), []
+    known = opened.description.records
+    for path in records:
+        good = known.conformed(Records(path))
+        doubts, positive = _doubts(opened, good), good.rows["target"] == 1
+        lines.append(_line(path.name, doubts))
+        if positive.any():
+            lines += [_line("  positives", doubts[positive]), _line("  others", doubts[~positive])]
+    with TemporaryDirectory() as scratch:
+        folders = [(path.name, path) for path in images or []]
+        if blurred:
+            _write_blurred(Records(records[0]), blurred, Path(scratch, "blurred"))
+            folders.append((f"{records[0].name}, blurred", Path(scratch, "blurred")))
+        for number, (name, folder) in enumerate(folders):
+            out = Path(scratch, f"records{number}")
+            bad = prepare_for_scoring(folder, None, [], out, known.size, known.geometry, {})
+            lines.append(_line(name, _doubts(opened, bad)))
+    show_table(["", "pictures", "doubted", "share", *REASONS], lines, f"The check of each picture by {run}")
+
+
+def _doubts(run: Run, records: Records) -> pd.DataFrame:
+    chosen = run.trained()
+    check = check_for(run, chosen, records)
+    if not check.profiles:
+        raise InputError(" ".join(unchecked(run, chosen, check)) or f"{run.path} takes no pictures.")
+    engines.start()
+    from ciffnet.runtime.ensemble import load_ensemble
+
+    for _ in load_ensemble(run, chosen, records, "auto").in_parts(0, check=check):
+        pass
+    return check.doubts
+
+
+def _write_blurred(records: Records, count: int, folder: Path) -> None:
+    folder.mkdir()
+    for row in np.random.default_rng(0).permutation(len(records))[:count]:
+        picture = Image.open(io.BytesIO(records.jpeg(row)))
+        picture.filter(ImageFilter.GaussianBlur(_BLUR * picture.width)).save(folder / f"{row}.png")
+
+
+def _line(name: str, doubts: pd.DataFrame) -> list[object]:
+    doubted = doubts.any(axis=1)
+    return [name, len(doubts), doubted.sum(), *(f"{share:.1%}" for share in (doubted.mean(), *doubts.mean()))]
+
+
+if __name__ == "__main__":
+    run_command(picture_check)
