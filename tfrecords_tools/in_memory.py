@@ -50,9 +50,9 @@ def takes_data(function: Callable[..., Result], table_is_optional: bool = False)
             try:
                 for name in in_memory:
                     written = _WRITERS[name](given[name], Path(scratch, name), names)
+                    if is_supplied and name == "table":
+                        written = [SuppliedTable(path) for path in as_paths(written)]
                     given[name] = _as_taken(written, signature.parameters[name])
-                if is_supplied:
-                    given["table"] = [SuppliedTable(path) for path in as_paths(given["table"])]
                 return checked(*bound.args, **bound.kwargs)
             except InputError as error:
                 # Without its folder, a temporary file has the name of the user's argument.

@@ -54,7 +54,7 @@ def test_bad_pictures_are_named_with_their_reasons_and_siblings(trained, new, tm
     assert all(reason in warnings[name].split("; ") for name, reason in SPOILT.items())
     said = capsys.readouterr().err
     assert f"Warning: 4 of {len(found)} pictures are doubtful" in said
-    siblings = (found["patient_id"] == "NEW_P0000").sum() - 1
+    siblings = min((found["patient_id"] == "NEW_P0000").sum() - 1, trained.config.context)
     assert f"NEW_000000: {SPOILT['NEW_000000']}. It was context for {siblings} lesions: NEW_0" in said
 
     page = tmp_path / "page.html"
