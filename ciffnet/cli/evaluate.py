@@ -39,6 +39,7 @@ def evaluate(
     allow_missing: flags.AllowMissing = False,
     test: Annotated[Path | None, Option(help="Judge the run on these other labelled records.")] = None,
     prevalence: flags.Prevalence = None,
+    heat_maps: flags.HeatMaps = False,
 ) -> None:
     """Measure a run or a file of scores, with intervals, and say whether context helps."""
     from ciffnet.reporting import job, tables
@@ -56,6 +57,7 @@ def evaluate(
         prevalence=prevalence,
         by=by or [],
         out=out,
+        heat_maps=heat_maps,
         **flags.reading(table, positive, column, diagnosis, allow_missing),
     )
     if as_json:

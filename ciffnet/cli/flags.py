@@ -30,6 +30,9 @@ Sensitivity = Annotated[
 Prevalence = Annotated[
     float | None, Option(help="Give risks for a site with this share of positives.  [default: the run's]")
 ]
+HeatMaps = Annotated[
+    bool, Option("--heat-maps", help="Add heat maps to --report. They explain little: see the manual.")
+]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Leave out the images that lack a score.")]
 
 

@@ -19,7 +19,10 @@ def predict(
     features: Annotated[Path | None, Option(help="Or vectors, for a run on features.")] = None,
     table: Annotated[
         list[Path] | None,
-        Option(help="The table, with any columns of `inputs`. Without one, images are all one patient's."),
+        Option(
+            metavar="CSV",
+            help="The table, with any columns of `inputs`. Without one, images are all one patient's.",
+        ),
     ] = None,
     out: Annotated[Path, Option(help="The submission to write.")] = Path("submission.csv"),
     phase: Annotated[int | None, Option(help="The phase to use.  [default: each fold's last]")] = None,
@@ -45,6 +48,7 @@ def predict(
         str | None, Option(metavar="female|male", help="With no table, the patient's sex.")
     ] = None,
     site: Annotated[str | None, Option(help="With no table, the site of all lesions, such as torso.")] = None,
+    heat_maps: flags.HeatMaps = False,
 ) -> None:
     """Score images beside their patients' other lesions, and write a Kaggle submission."""
     from ciffnet import api
@@ -73,6 +77,7 @@ def predict(
         age=age,
         sex=sex,
         site=site,
+        heat_maps=heat_maps,
     )
     page = f", and one patient's page to {report}" if report else ""
     # If a file went to standard output, this message must not be mixed into it.

@@ -55,6 +55,7 @@ def predict(
     age: float | None = None,
     sex: str | None = None,
     site: str | None = None,
+    heat_maps: bool = False,
 ) -> pd.DataFrame:
     """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
     opened = Run(run)
@@ -63,6 +64,8 @@ def predict(
     opened.config.updated({"precision": precision})  # A bad value is named before any work.
     if patient is not None and not report:
         raise InputError("--patient chooses whom --report shows. Give --report too.")
+    if heat_maps and not report:
+        raise InputError("--heat-maps adds to the page of --report. Give --report too.")
     if (sensitivity, prevalence) != (None, None) and not (details or report):
         raise InputError("--sensitivity and --prevalence shape what --details and --report give. Add one.")
     outputs = {"--out": out, "--report": report, "--features-out": features_out}
@@ -105,7 +108,7 @@ def predict(
             shown = rows["patient_id"][scores["target"].idxmax()] if patient is None else patient
             found = ensemble.score(np.flatnonzero(rows["patient_id"] == shown), siblings, controls=True)
             scoring = Scoring(opened, chosen, siblings, calibration)
-            write_patient_page(scoring, ensemble, found, warnings, True, Path(report))
+            write_patient_page(scoring, ensemble, found, warnings, heat_maps, Path(report))
     return submission
 
 

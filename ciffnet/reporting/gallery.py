@@ -11,6 +11,7 @@ from matplotlib import colormaps
 from PIL import Image
 
 from ciffnet.reporting.attention import Attended, Attention
+from ciffnet_support.terminal import note
 from tfrecords_tools import pixels
 from tfrecords_tools.records import Records
 
@@ -73,7 +74,9 @@ class Gallery:
         """Keep a picture of each row's heat map, which is clear where there is no heat."""
         from ciffnet.runtime.heat_maps import heat_maps
 
-        if len(rows) and all(network.shows_heat for network in networks):
+        if not all(network.shows_heat for network in networks):
+            note("Warning: --heat-maps has no effect, since this model has no maps of the whole image.")
+        elif len(rows):
             for row, heat in zip(rows, heat_maps(passes, networks, self.records, rows), strict=True):
                 self.heat[row] = _heat_picture(heat)
 

@@ -38,6 +38,7 @@ def evaluate(
     prevalence: float | None = None,
     by: str | Sequence[str] = (),
     out: PathLike | None = None,
+    heat_maps: bool = False,
 ) -> dict[str, Any]:
     """Return what `ciffnet evaluate --json` prints. The arguments are its flags."""
     runs, tables, by = as_paths(run), as_paths(table), as_names(by, "by")
@@ -52,6 +53,8 @@ def evaluate(
         raise InputError(f"--positive must be {' or '.join(get_args(Positive))}, not {positive!r}.")
     if not runs:
         _refuse_without("--run", {"--phase": phase, "--records": records, "--test": test})
+    if heat_maps and not (runs and report):
+        raise InputError("--heat-maps adds to a run's --report. Give those, or leave it out.")
     if not test:
         _refuse_without("--test", {"--prevalence": prevalence})
     if not predictions:
@@ -86,7 +89,7 @@ def evaluate(
     if report:
         from ciffnet.reporting.report import write_report  # Matplotlib is slow to import.
 
-        write_report(evaluation, records, Path(report))
+        write_report(evaluation, records, heat_maps, Path(report))
     return evaluation.result
 
 

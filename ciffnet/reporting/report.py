@@ -36,7 +36,7 @@ def write_comparison(result: dict[str, Any], rows: pd.DataFrame, path: Path) -> 
     )
 
 
-def write_report(evaluation: Evaluation, records: PathLike | None, path: Path) -> None:
+def write_report(evaluation: Evaluation, records: PathLike | None, heat_maps: bool, path: Path) -> None:
     """The page of `evaluate`. `records` is the place of the run's records, if they have moved."""
     result, run = evaluation.result, _first_run(evaluation)
     point = result.get("operating_point")
@@ -52,7 +52,7 @@ def write_report(evaluation: Evaluation, records: PathLike | None, path: Path) -
         headline=tables.headline(result),
         tables=tables.tables_of(result),
         plots=_plots(evaluation),
-        **_pictures(evaluation, records),
+        **_pictures(evaluation, records, heat_maps),
         operating_point=in_words(Calibration(**point)) if point else "",
         alone=alone,
         shown_seed=run.config.seed if run and len(evaluation.runs) > 1 else None,
@@ -91,7 +91,7 @@ def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
     return {"ranking": ranking, "acting": acting, "controls": controls, "training": training}
 
 
-def _pictures(evaluation: Evaluation, records: PathLike | None) -> dict[str, Any]:
+def _pictures(evaluation: Evaluation, records: PathLike | None, heat_maps: bool) -> dict[str, Any]:
     """The gallery's share of the page. It keeps what it has if a file that it needs cannot be read."""
     pictures: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
     run, external = _first_run(evaluation), evaluation.external
@@ -105,8 +105,9 @@ def _pictures(evaluation: Evaluation, records: PathLike | None) -> dict[str, Any
             attended = external.attended if external else attended_in(run, evaluation.chosen)
             alone = evaluation.scores.get("no_context", evaluation.scores["masked"])[0]
             pictures["cases"] = gallery.most_moved(attended, evaluation.rows, alone)
-        mistakes = chain.from_iterable(worst.values())
-        _add_heat_maps(gallery, run, evaluation, np.array([one.lesion.row for one in mistakes]))
+        if heat_maps:
+            mistakes = chain.from_iterable(worst.values())
+            _add_heat_maps(gallery, run, evaluation, np.array([one.lesion.row for one in mistakes]))
     except InputError as error:
         pictures["absent"] = "The gallery is not whole: the run's images or its weights could not be read."
         note(f"Warning: the report has no gallery, or only part of it. {error}")

@@ -47,6 +47,16 @@ def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsy
     assert "The gallery is not whole" in page.read_text()
 
 
+@pytest.mark.parametrize("command", ["evaluate", "predict"])
+def test_pages_have_heat_maps_only_when_asked(command, tmp_path):
+    page, function = tmp_path / "page.html", getattr(api, command)
+    for asked in False, True:
+        function(STORED / "run", records=STORED / "records", report=page, heat_maps=asked)
+        assert ('class="heat h' in page.read_text(encoding="utf-8")) == asked
+    with pytest.raises(api.InputError, match="--heat-maps adds to"):
+        function(STORED / "run", records=STORED / "records", heat_maps=True)
+
+
 def test_a_list_of_files_is_scored_in_its_order_as_their_folder_is(tmp_path):
     for shade, name in enumerate("abc"):
         Image.new("L", (32, 32), 100 * shade).save(tmp_path / f"{name}.png")
