@@ -31,16 +31,20 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
         write_text(notice, _SYNTHETIC + "\n")
     say(_SYNTHETIC)
     say("Some of its melanomas look atypical. The rest are odd only for their patient, so they need context.")
+    say("One test picture is blurred, for `predict` to find.")
     say("This takes a few minutes. Run by themselves, these commands also print each epoch and more tables.")
-    for name, patients, seed in ("train", 300, 0), ("test", 10, 1):
-        if not (out / name / "table.csv").exists():
-            synthetic.generate(out / name, patients, seed=seed, prefix=f"SYNTHETIC_{name.upper()}")
+    if not (out / "train/table.csv").exists():
+        synthetic.generate(out / "train", 300, prefix="SYNTHETIC_TRAIN")
+    if not (out / "test/table.csv").exists():
+        synthetic.generate(out / "test", 10, seed=1, prefix="SYNTHETIC_TEST", blurred=[1])
     app = make_app(prepare, train, baselines, predict, export, evaluate)
     for arguments in _steps(out):
         say(f"\n$ ciffnet {shlex.join(arguments)}")
         with brief():
             app(arguments, standalone_mode=False)
-    say(f"\n{_SYNTHETIC}\nOpen {out / 'report.html'} in a browser.")
+    say(
+        f"\n{_SYNTHETIC}\nOpen report.html and patient.html in {out}. A paper's files are in {out / 'paper'}."
+    )
 
 
 def _steps(out: Path) -> list[list[str]]:
@@ -49,12 +53,33 @@ def _steps(out: Path) -> list[list[str]]:
     test_inputs = ["--images", out / "test/images", "--table", out / "test/table.csv"]
     run = ["--run", out / "run"]
     recipe = ["--backbone", "tiny", "--epochs", "6,14,1", "--set", "width=64"]
+    page = ["--report", out / "patient.html", "--patient", "SYNTHETIC_TEST_P0000"]
     steps = [
-        ["prepare", *train_inputs, "--out", out / "records", "--size", 32, "--folds", 2],
+        [
+            "prepare",
+            *train_inputs,
+            "--out",
+            out / "records",
+            "--size",
+            32,
+            "--folds",
+            2,
+            "--keep",
+            "skin_tone",
+        ],
         ["train", "--records", out / "records", *run, *recipe, "--controls"],
         ["baselines", *run],
-        ["predict", *run, *test_inputs, "--out", out / "submission.csv", "--report", out / "patient.html"],
+        ["predict", *run, *test_inputs, "--out", out / "submission.csv", *page],
         ["export", *run, "--fold", "all", "--out", out / "saved_model"],
-        ["evaluate", *run, "--report", out / "report.html"],
+        [
+            "evaluate",
+            out / "run",
+            "--by",
+            "skin_tone",
+            "--out",
+            out / "paper",
+            "--report",
+            out / "report.html",
+        ],
     ]
     return [list(map(str, step)) for step in steps]

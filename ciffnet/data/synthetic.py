@@ -1,11 +1,12 @@
 """Generated patients whose lesions resemble each other. They test the code, and say nothing of skin."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from ciffnet_support.atomic import write_text
 
@@ -40,6 +41,7 @@ def generate(
     size: int = 32,
     seed: int = 0,
     prefix: str = "SYNTHETIC",
+    blurred: Collection[int] = (),
 ) -> Path:
     """Write `images/` and `table.csv`, in ISIC 2020's layout with a `skin_tone`, and return the table's path.
 
@@ -48,6 +50,8 @@ def generate(
     - `context`: their colour is the opposite of their patient's, and as common as any other in the cohort.
     - `noise`: they look like their siblings, so nothing can find them.
     - `count`: they look like their siblings, but patients with few lesions have far more of them.
+
+    The images whose numbers are among `blurred` are out of focus.
     """
     rng = np.random.default_rng(seed)
     (out / "images").mkdir(parents=True, exist_ok=True)
@@ -64,6 +68,8 @@ def generate(
             odd = melanoma and not atypical and scenario == "context"
             name = f"{prefix}_{len(rows):06}"
             image = draw_lesion(hue + rng.normal(0, 0.2) + np.pi * odd, atypical, skin, size, rng)
+            if len(rows) in blurred:
+                image = image.filter(ImageFilter.GaussianBlur(size / 10))
             image.save(out / "images" / f"{name}.jpg", quality=95, subsampling=0)
             about = {
                 "age_approx": age,

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pandas as pd
@@ -20,9 +21,10 @@ def demo(tmp_path_factory):
     return folder / "demo"
 
 
-def test_the_output_fits_two_screens_and_has_no_warning(demo):
+def test_the_output_fits_two_screens_and_warns_only_of_the_blurred_picture(demo):
     output = (demo.parent / "output.txt").read_text()
-    assert len(output.splitlines()) <= 100 and "Warning" not in output
+    assert len(output.splitlines()) <= 100 and output.count("Warning") == 1
+    assert re.search("Warning: 1 of .* pictures is doubtful.*\n.*TEST_000001: .*blurred", output)
     assert "Patient context helps" in output
 
 
@@ -35,6 +37,7 @@ def test_context_gains_a_tenth_and_another_patients_gains_nothing(demo):
         pd.read_csv(demo / "test/table.csv")["image_name"]
     )
     assert (demo / "saved_model/saved_model.pb").exists()
+    assert "skin_tone" in set(pd.read_csv(demo / "paper/subgroups.csv")["column"])
 
 
 @pytest.mark.parametrize("width", [1280, 360])
