@@ -51,9 +51,8 @@ def public_scores(
                 found.append(
                     _scores(api.train(records.path, out / folder / f"seed{seed}", seed=seed, **_RECIPE))
                 )
-        lines = [[str(seed), *_line(one)] for seed, one in enumerate(found)]
-        means = {name: np.mean([one[name] for one in found], axis=0) for name in ("score", "no_context")}
-        lines.append(["Their mean", *_line(found[0].assign(**means))])
+        lines = [[str(seed), *_line([one])] for seed, one in enumerate(found)]
+        lines.append(["All seeds", *_line(found)])
         page += f"\n## {title}\n\n{to_markdown(_HEADER, lines)}"
     write_text(out / "study.md", page)
     say(f"{page}\nIt is in {out / 'study.md'}.")
@@ -69,13 +68,20 @@ def _scores(run: Run) -> pd.DataFrame:
     return rows.assign(no_context=control["score"])
 
 
-def _line(rows: pd.DataFrame) -> list[Any]:
-    model, control = rows["score"].to_numpy(), rows["no_context"].to_numpy()
-    scores = {"model": model, "no_context": control} | controls.plus_metadata(rows, model, control)
+def _line(seeds: list[pd.DataFrame]) -> list[Any]:
+    """The runs have the same records, and so the same order of rows."""
+    each = []
+    for rows in seeds:
+        model, control = rows["score"].to_numpy(), rows["no_context"].to_numpy()
+        counted = controls.with_metadata(rows.assign(sex="", age=np.nan, site=""), control)
+        own = {"model": model, "no_context": control, "counted": counted}
+        each.append(own | controls.plus_metadata(rows, model, control))
+    scores = {name: np.array([own[name] for own in each]) for name in each[0]}
+    count = Comparison(rows, {"with": scores.pop("counted"), "without": scores["no_context"]}).gain(
+        "with", "without"
+    )
     compared = controls.compare(rows, scores, 1000, 0)
     verdict = controls.verdict(compared, True)
-    counted = controls.with_metadata(rows.assign(sex="", age=np.nan, site=""), control)
-    count = Comparison(rows, {"with": np.asarray(counted), "without": control}).gain("with", "without")
     gains = compared["no_context"], compared["no_context_plus_metadata"], count
     return [
         *(shown(compared[name]["auc_within_folds"], 4) for name in ("no_context", "model")),
