@@ -23,7 +23,9 @@ PositiveFlag = Annotated[Literal["melanoma", "malignant"], Option(help="What cou
 
 
 def prepare(
-    table: Annotated[list[Path], Option(help="The CSV table. Repeat it to join labels and metadata.")],
+    table: Annotated[
+        list[Path], Option(metavar="CSV", help="The CSV table. Repeat it to join labels and metadata.")
+    ],
     out: Annotated[Path, Option(help="The folder to write.")],
     images: Annotated[
         Path | None, Option(help="A folder of images (nested or not), or a zip, TFRecord or HDF5 file.")

@@ -115,7 +115,7 @@ def _numbers_classes(cells: pd.Series, diagnoses: dict[str, pd.Series]) -> bool:
     for name, words in diagnoses.items():
         named = words != ""
         if named.any() and (values[named].groupby(words[named].str.lower()).nunique() == 1).all():
-            note(f"Column {cells.name} numbers the classes of column {name}, so it is not read as a verdict.")
+            note(f"Column {cells.name} numbers the classes of column {name}, so it is not read as the label.")
             return True
     return False
 

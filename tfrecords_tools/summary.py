@@ -78,7 +78,7 @@ def _show_patients(rows: pd.DataFrame) -> None:
             f"Found no patient id for {counted(anonymous, 'image')}; each such image is a patient of its own."
         )
     if twins := rows["lesion"].duplicated(keep=False).sum():
-        say(f"{twins} images are duplicates: twins share a fold and are never each other's context.")
+        say(f"{twins} images are duplicates: copies share a fold and are never each other's context.")
 
 
 def _show_columns(manifest: Manifest) -> None:

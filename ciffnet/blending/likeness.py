@@ -113,7 +113,7 @@ def _about_agreement(
 
 def _scale(ordered: np.ndarray) -> str:
     if len(np.unique(ordered)) <= 2:
-        return "yes-or-no calls"
+        return "predicted classes"
     if ordered[0] < 0:
         return "logits or other signed scores"
     if ordered[-1] > 1 + 1e-3:  # A sum of classes' rounded probabilities may pass 1.

@@ -36,10 +36,11 @@ def train(
         str | None, Option(metavar="A,B,C", help="Epochs per phase.  [default: 15,20,5]")
     ] = None,
     batch_size: Annotated[
-        int | None, Option(help="Primaries per step, over all replicas.  [default: 32]")
+        int | None, Option(help="Lesions per step, over all devices.  [default: 32]")
     ] = None,
     extra: Annotated[
-        list[Path] | None, Option(help="More labelled records, for phase 1 only. Repeatable.")
+        list[Path] | None,
+        Option(metavar="RECORDS", help="More labelled records, for phase 1 only. Repeatable."),
     ] = None,
     seed: Annotated[int | None, Option(help="Seed of weights, order and augmentation.")] = None,
     init_from: Annotated[Path | None, Option(help="Start from this run's phase 1.")] = None,
@@ -53,7 +54,7 @@ def train(
         bool, Option("--dry-run", help="Estimate memory, disk space and time, and write nothing.")
     ] = False,
     shared_extractor: Annotated[
-        bool, Option("--shared-extractor", help="One extractor for both roles.")
+        bool, Option("--shared-extractor", help="One backbone for a lesion and its context.")
     ] = False,
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:

@@ -80,7 +80,7 @@ def _own_split(records: Records, fold: int, config: Config) -> Split:
         else:
             monitor = "train"
             remarks.append(
-                f"An inner split would have {positives} positives, fewer than {FEWEST_INNER_POSITIVES}: "
+                f"A validation split would have {positives} positives, fewer than {FEWEST_INNER_POSITIVES}: "
                 "training on all training patients for the set epochs, scheduled by the training loss."
             )
     elif monitor == "fold":
@@ -105,7 +105,7 @@ def _usable_extra(
     remark = f"--extra adds {counted(len(usable), 'image')} to train on"
     if len(usable) < len(extra):
         remark += (
-            f", and leaves out {len(extra) - len(usable):,} that the fold or the inner split has too: "
+            f", and leaves out {len(extra) - len(usable):,} that the fold or the validation split has too: "
             f"{leakage.tally(reasons)}"
         )
     return usable, " ".join([f"{remark}.", *overlap.caveats])

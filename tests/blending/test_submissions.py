@@ -69,7 +69,7 @@ def test_a_useless_submission_is_refused_and_nothing_is_written(given, blended, 
     [
         (logit, "submission['b3'] has logits"),
         (lambda p: p * 100, "submission['b3'] has percentages"),
-        (lambda p: p.round(), "submission['b3'] has yes-or-no calls"),
+        (lambda p: p.round(), "submission['b3'] has predicted classes"),
         (lambda p: 1 - p, "submission['b3'] has a median of 0.9"),
         (lambda p: p.set_axis(np.roll(p.index, 1)), "do not correlate as their members' do"),
     ],

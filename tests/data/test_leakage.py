@@ -70,7 +70,7 @@ def test_extra_loses_what_the_fold_has_and_pictures_are_read_once(main, other, m
     split = make_split(main, [other], 0, Config())
     assert added(split, main, other) == {"of_fold_1", "unrelated"}
     assert split.remarks[-1] == (
-        "--extra adds 2 images to train on, and leaves out 6 that the fold or the inner split has too: "
+        "--extra adds 2 images to train on, and leaves out 6 that the fold or the validation split has too: "
         "1 by content, 1 by name, 1 by near-duplicate picture, 1 by lesion, 1 by patient, "
         "1 by a patient or lesion shared with one of those. The matches by near-duplicate picture are "
         "content = M0, of_fold_1 = M15, picture = M2."
