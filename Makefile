@@ -48,7 +48,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) '.[hub,benchmark]'
+	$(INSTALL) '.[hub,benchmark,onnx]'
 	touch $@
 
 .venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/python

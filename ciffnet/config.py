@@ -59,7 +59,9 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    architecture: str = _structure("ciff-net", "every stage", "`ciff-net`, or one of its [rivals](rivals.md)")
+    architecture: str = _structure(
+        "ciff-net", "every stage", "`ciff-net`, or one of its [rivals](method.md#the-rivals)"
+    )
     backbone: str = _structure("efficientnet-b3", "every stage", "One of the [backbones](#backbones)")
     weights: str = _structure(
         "imagenet", "every stage", "The backbone's: `imagenet`, `noisy-student`, `none` or a file"
@@ -72,7 +74,11 @@ class Config(BaseModel):
         "none", "every stage", "An `se` or `cbam` block on the last map, for Table II"
     )
     depths: int = _structure(
-        0, "every stage", "Also pool the backbone at so many [depths](accuracy.md)", ge=0, le=9
+        0,
+        "every stage",
+        "Also pool so many of the backbone's coarsest maps, or evenly spaced blocks",
+        ge=0,
+        le=9,
     )
     pooling: tuple[Statistic, ...] = _structure(
         get_args(Statistic), "every stage", "What is taken at each depth"
@@ -85,7 +91,7 @@ class Config(BaseModel):
         (), "every stage", "Columns from `prepare --keep` as inputs, by name or by a pattern such as `tbp_*`"
     )
     metadata_dropout: Rate = _setting(
-        0.1, "every stage", "Chance that each field of those two is unknown in training"
+        0.1, "every stage", "Chance that each of those columns is unknown in training"
     )
     diagnosis_weight: float = _setting(0.0, "extractor", "Of the loss of a second head, over diagnoses", ge=0)
     probe: bool = _setting(
@@ -115,9 +121,7 @@ class Config(BaseModel):
     learning_rates: tuple[PositiveFloat, ...] = _setting(
         (), "each its own", "Per phase. CIFF-Net's are 1e-3, 1e-4, 1e-5"
     )
-    batch_size: int = _setting(
-        32, "every stage", "Primaries per step, over all replicas", True, ge=1, le=8192
-    )
+    batch_size: int = _setting(32, "every stage", "Lesions per step, over all devices", True, ge=1, le=8192)
     warmup_epochs: NonNegativeInt = _setting(0, "extractor", "Epochs in which the backbone is held still")
     backbone_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on the backbone's rate")
     mksa_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on MKSA's rate")
@@ -168,14 +172,16 @@ class Config(BaseModel):
     colour_jitter: Rate = _setting(0.0, "every stage", "Most change of brightness, contrast and saturation")
     coarse_dropout: Rate = _setting(0.0, "every stage", "Chance that each of an image's 8×8 cells is black")
     mixup: float = _setting(0.0, "extractor", "The α of mixup's Beta distribution, or 0 for none", ge=0)
-    views: int = _setting(4, "cache", "Views of each image in a cache, the plain one included", ge=1, le=64)
+    views: int = _setting(
+        4, "cache", "Augmented copies of each image in a cache, the plain one included", ge=1, le=64
+    )
 
     precision: Precision = _setting(
         "auto", "hardware", "`float32`, `mixed_float16` or `mixed_bfloat16`", True
     )
     xla: bool | Literal["auto"] = _setting("auto", "hardware", "Compile the steps. JAX always does", True)
     memory_gb: PositiveFloat | Literal["auto"] = _setting(
-        "auto", "hardware", "What each device may use, for the [memory plan](long-runs.md#memory)", True
+        "auto", "hardware", "What each device may use, for the [memory plan](training.md#memory)", True
     )
     accumulate: PositiveInt = _setting(1, "hardware", "Batches per update", True)
     cpu_replicas: int = _setting(1, "hardware", "Logical CPUs to mirror over, for tests", True, ge=1, le=64)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ciffnet.config import Config
+from ciffnet.runs.sweeps import as_typed
 from tfrecords_tools.delimited import to_markdown
 
 
@@ -10,8 +11,10 @@ def settings_table() -> str:
     rows = []
     for name, field in Config.model_fields.items():
         declared: Any = field.json_schema_extra
-        default = "" if field.default in (None, (), "") else f"`{str(field.default).lower()}`"
-        scope = declared["scope"] + ", may change" * declared["resumable"]
+        value = list(field.default) if isinstance(field.default, tuple) else field.default
+        default = "" if value in (None, [], "") else f"`{as_typed(value)}`"
+        scope = f"{declared['scope']}, may change" if declared["resumable"] else declared["scope"]
+        scope = scope.replace("every stage", "all").replace("each its own", "all")
         rows.append([f"`{name}`", default, scope, field.description])
     return to_markdown(["Setting", "Default", "Affects", "Meaning"], rows)
 

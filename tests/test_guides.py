@@ -1,5 +1,6 @@
 """The pages that take a reader through a whole job are run as they stand."""
 
+import ast
 import re
 import shlex
 import sys
@@ -10,21 +11,56 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from ciffnet import api, cli
 from ciffnet.data.synthetic import generate
-from ciffnet.evaluation.metrics import auc
 from ciffnet_support.program import make_app
-from tests.making import SMALL, odd_vectors
+from tests.making import odd_vectors, python
+
+ROOT = Path(__file__).parents[1]
+# The pages' recipe downloads a backbone and wants real pictures. This one of the same kind takes its place.
+SMALL_RECIPE = """
+backbone = "tiny"
+freeze_backbone = true
+mksa = false
+probe = true
+metadata = true
+views = 1
+width = 16
+bfus = 1
+epochs = [0, 1, 0]
+"""
 
 
-def follow(page, scope, *replacement):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text().replace(*replacement or ("", ""))
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.S):
-        if language == "python":
+def code_of(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+
+
+def type_in(line):
+    program, *arguments = shlex.split(line.replace("b0_frozen", "small.toml"))
+    assert program == "ciffnet"
+    if arguments[0] == "prepare":
+        arguments += ["--size", "32", "--folds", "2"]
+    expanded = []
+    for argument in arguments:
+        expanded += sorted(map(str, Path().glob(argument))) if "*" in argument else [argument]
+    make_app(*cli.COMMANDS)(expanded, standalone_mode=False)
+
+
+def follow(page, scope, languages=("sh", "python")):
+    Path("small.toml").write_text(SMALL_RECIPE)
+    for language, code in code_of(page):
+        if language == "python" and language in languages:
             exec(code, scope)
-        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
-            make_app(*cli.COMMANDS)(shlex.split(line)[1:], standalone_mode=False)
+        elif language == "sh":
+            for line in code.splitlines():
+                type_in(line)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 class Tensor(SimpleNamespace):
@@ -42,33 +78,64 @@ class Tensor(SimpleNamespace):
         return Tensor(values=images)
 
 
-def test_own_features_reveal_the_odd_lesion_from_an_array_to_a_submission(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_own_features_reveal_the_odd_lesion_from_an_array_to_a_submission(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(inference_mode=nullcontext, Tensor=Tensor))
     table, vectors = odd_vectors(240, 16)
     train, test = table[table["patient_id"] < 200], table[table["patient_id"] >= 200]
     train = train.assign(fold=train["patient_id"] % 2)
     scope = {"train": train, "test": test.drop(columns="target"), "model": Tensor()}
-    follow("own-features.md", scope | {"loader": lambda rows: np.array_split(vectors[rows.index], 3)})
+    follow("docs/inputs.md", scope | {"loader": lambda rows: np.array_split(vectors[rows.index], 3)})
     assert "Patient context helps" in capsys.readouterr().out
     alone = pd.read_csv("runs/own/no-context/fold0/phase3/predictions.csv")
-    assert auc(alone["label"], alone["target"]) < 0.62
+    assert roc_auc_score(alone["label"], alone["target"]) < 0.62
     submission = pd.read_csv("submission.csv")
     assert submission["image_name"].tolist() == test["image_name"].tolist()
-    assert auc(test["target"], submission["target"]) > 0.9
+    assert roc_auc_score(test["target"], submission["target"]) > 0.9
 
 
-def test_a_run_is_validated_fine_tuned_calibrated_and_loaded(cohort, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    api.train(cohort / "records", "runs/isic", fold=0, epochs=(2, 2, 0), controls=True, **SMALL)
-    generate(Path("clinic"), 14, seed=3, prefix="SYNTHETIC_CLINIC")
-    follow("using-a-run.md", scope := {}, "--size 384", "--size 32")
+def test_the_kaggle_guide_goes_from_the_download_to_two_submissions(capsys):
+    Path("data/jpeg").mkdir(parents=True)
+    for seed, (name, patients) in enumerate({"train": 24, "test": 4}.items()):
+        table = pd.read_csv(generate(Path(name), patients, seed=seed, prefix=f"SYNTHETIC_{name}"))
+        table.drop(columns="target" if name == "test" else []).to_csv(f"data/{name}.csv", index=False)
+        Path(name, "images").rename(f"data/jpeg/{name}")
+    follow("docs/kaggle.md", scope := {})
+
     said = capsys.readouterr().out
-    assert said.count("against the same recipe with no context") == 2 and "The two cohorts" in said
-    scores = api.predict("runs/clinic", records="records/clinic", fold=0).set_index("image_name")["target"]
-    for found in scope["probability"], scope["again"](scope["inputs"])["probability"]:
-        np.testing.assert_allclose(found, scores[scope["names"]], atol=1e-5)
-    assert np.load("vectors.npz")["image_name"].tolist() == scores.index.tolist()
-    details = pd.read_csv("details.csv")
-    assert details["risk"].mean() == pytest.approx(0.03, rel=0.3)
-    assert all('class="heat h' in Path(page).read_text() for page in ("clinic.html", "patient.html"))
+    assert "against the same recipe with no context" in said and "contrast" in said
+    for submission in pd.read_csv("submission.csv"), pd.read_csv("blend/submission.csv"), scope["scores"]:
+        assert list(submission) == ["image_name", "target"] and submission["target"].between(0, 1).all()
+        assert submission["image_name"].tolist() == table["image_name"].tolist()
+
+    # The README's commands find the records and the run as they would have left them.
+    for line in code_of("README.md")[1][1].splitlines():
+        type_in(line)
+    np.testing.assert_allclose(pd.read_csv("submission.csv")["target"], scope["scores"]["target"], atol=1e-6)
+
+
+def test_the_study_guide_goes_from_a_table_to_a_paper_a_new_patient_and_onnx(capsys):
+    headings = {"age_approx": "age", "anatom_site_general_challenge": "site", "skin_tone": "skin_type"}
+    for seed, (name, patients) in enumerate({"clinic": 24, "other": 14, "new": 1}.items()):
+        path = generate(Path(name), patients, seed=seed, prefix=f"SYNTHETIC_{name}")
+        table = pd.read_csv(path).rename(columns=headings)
+        table["diagnosis"] = np.where(table.pop("target"), "melanoma", "nevus")
+        table.assign(diameter_mm=np.random.default_rng(0).gamma(4, size=len(table))).to_csv(path, index=False)
+    Path("new/images").rename("patient")
+    follow("docs/study.md", {}, languages=("sh",))
+
+    said = capsys.readouterr().out
+    assert said.count("over patients and 3 seeds") == 2 and "The two cohorts" in said
+    for paper, columns in {"paper": {"skin_type", "diameter_mm"}, "paper-external": {"skin_type"}}.items():
+        assert len(list(Path(paper).iterdir())) == 15
+        assert columns < set(pd.read_csv(f"{paper}/subgroups.csv")["column"])
+    scores = pd.read_csv("scores.csv")
+    assert {"risk", "flagged", "rank", "spread", "warning"} < set(scores) and (scores["age"] == 60).all()
+    assert Path("patient.html").read_text(encoding="utf-8").count('<article class="card') == len(table)
+
+    [example] = [code for language, code in code_of("docs/study.md") if language == "python"]
+    done = python(
+        "-c", "import sys; sys.modules.update(ciffnet=None, keras=None, tensorflow=None)\n" + example
+    )
+    assert done.returncode == 0, done.stderr
+    expected = api.predict("runs/seed0", images="patient")["target"]
+    np.testing.assert_allclose(list(ast.literal_eval(done.stdout).values()), expected, atol=0.05)

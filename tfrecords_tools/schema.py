@@ -1,4 +1,4 @@
-"""The format of a record set, which docs/formats.md describes."""
+"""The format of a record set, which docs/reference.md describes."""
 
 import hashlib
 from collections.abc import Iterable, Sequence

@@ -1,6 +1,6 @@
 """Multiple-instance baselines as scikit-learn estimators. They import no TensorFlow.
 
-A bag is a 2-D array with one row per instance. docs/baselines.md has the mathematics.
+A bag is a 2-D array with one row per instance. Each estimator's docstring has its mathematics.
 """
 
 from importlib import import_module

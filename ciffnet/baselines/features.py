@@ -1,4 +1,8 @@
-"""Images as bags: of colour statistics, or of a frozen backbone's feature map."""
+"""Images as bags: of colour statistics, or of a frozen backbone's feature map.
+
+A backbone's instance is one of 4×4 cells of its map at 224 px, reduced to 32 principal components. The paper
+never tried that.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import product

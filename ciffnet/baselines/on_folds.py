@@ -1,4 +1,8 @@
-"""The baselines on CIFF-Net's own patient folds and training data."""
+"""The baselines on CIFF-Net's own patient folds and training data.
+
+Classes are balanced by weights, and C is chosen by AUC on splits of the training patients. Scores are divided
+by their spread in training and mapped to 0-1, so that folds can be pooled.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

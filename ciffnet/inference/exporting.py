@@ -63,7 +63,7 @@ def load(
     sensitivity: float | None = None,
     prevalence: float | None = None,
 ) -> Any:
-    """The Keras model of a fold, or the mean of all trained ones. See docs/using-a-run.md."""
+    """The Keras model of a fold, or the mean of all trained ones. See docs/training.md."""
     opened = Run(run)
     chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)

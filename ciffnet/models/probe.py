@@ -1,6 +1,6 @@
 """A logistic regression on standardised vectors, solved to convergence, as a classifier's first weights.
 
-A few hundred steps of Adam with no penalty end far from this solution. docs/accuracy.md has the figures.
+A few hundred steps of Adam with no penalty end far from this solution. docs/results.md has the figures.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""The run folder. docs/formats.md describes it; no other module knows its paths."""
+"""The run folder. docs/reference.md describes it; no other module knows its paths."""
 
 import json
 import os

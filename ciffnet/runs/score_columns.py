@@ -1,4 +1,4 @@
-"""Which column of a file holds the scores, and which hold labels. docs/scores.md gives the rules."""
+"""Which column of a file holds the scores, and which hold labels. docs/inputs.md gives the rules."""
 
 import re
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Where in an image a network finds what raises its score. docs/using-a-run.md has the method."""
+"""Where in an image a network finds what raises its score. docs/method.md has the method."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The memory plan: the fastest form of a training step that fits. docs/long-runs.md describes the forms."""
+"""The memory plan: the fastest form of a training step that fits. docs/training.md describes the forms."""
 
 import math
 from collections.abc import Iterator

@@ -1,12 +1,7 @@
 import json
 import re
-from pathlib import Path
-
-import typer
 
 from ciffnet import cli
-from ciffnet_support.program import make_app
-from experiments.settings_table import settings_table
 from tests.making import python
 
 # This does what `python -m` does, for each command line in turn. Libraries write their noise as they are
@@ -63,11 +58,3 @@ def test_bad_input_exits_2_with_one_message_and_leaves_nothing(tmp_path):
     for (arguments, message), (status, _, errors, files) in zip(BAD_INPUTS.items(), results, strict=True):
         assert (status, files) == (2, []), arguments
         assert message in errors and len(errors.splitlines()) == 1, arguments
-
-
-def test_the_reference_has_each_flag_under_its_command_and_the_settings_as_declared():
-    reference = (Path(__file__).parents[2] / "docs/reference.md").read_text()
-    for name, command in typer.main.get_command(make_app(*cli.COMMANDS)).commands.items():
-        section = reference.split(f"### {name}\n")[1].split("\n#")[0]
-        assert {parameter.opts[0] for parameter in command.params} <= set(re.findall(r"`(--[\w-]+)", section))
-    assert settings_table() in reference

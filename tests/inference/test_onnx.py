@@ -2,6 +2,7 @@ import ast
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,19 +17,8 @@ from tfrecords_tools import pixels
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-EXAMPLE = """
-import glob, numpy as np, onnxruntime, PIL.Image as Image, PIL.ImageOps as ImageOps
-
-model, files = onnxruntime.InferenceSession("model.onnx"), sorted(glob.glob("patient/*.jpg"))
-about, inputs, n = model.get_modelmeta().custom_metadata_map, model.get_inputs(), len(files)
-square, side = ImageOps.fit if about["geometry"] == "crop" else Image.Image.resize, int(about["records_size"])
-photos = (ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files)
-images = np.float32([square(x, (side,) * 2).resize([int(about["size"])] * 2, Image.BILINEAR) for x in photos])
-index = [[(i + k) % n if k < n else -1 for k in range(1, int(about["context"]) + 1)] for i in range(n)]
-given = {"primary": images, "context": images, "index": np.int32(index)}
-feed = {x.name: given[x.name] if x.name in given else np.zeros((n, x.shape[1]), "float32") for x in inputs}
-print(dict(zip(files, model.run(["probability"], feed)[0].tolist())))
-"""
+GUIDE = (Path(__file__).parents[2] / "docs/study.md").read_text(encoding="utf-8")
+EXAMPLE = GUIDE.split("```python")[1].split("```")[0]
 ALONE = "import sys; sys.modules.update(ciffnet=None, keras=None, tensorflow=None, jax=None, onnx=None)"
 SIZES = [1, 3, 30]
 PATIENTS = np.repeat([f"of_{size}" for size in SIZES], SIZES)

@@ -75,7 +75,7 @@ def test_switches(settings, kinds):
 
 
 def test_the_manuals_example_trains_under_compile_and_fit(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/keras.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
     monkeypatch.chdir(tmp_path)
     keras.utils.set_random_seed(0)
     exec(page.split("```python")[1].split("```")[0], made := {})

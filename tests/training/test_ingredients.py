@@ -1,4 +1,4 @@
-"""The settings of docs/accuracy.md."""
+"""The settings that are meant to raise accuracy."""
 
 import keras
 import numpy as np

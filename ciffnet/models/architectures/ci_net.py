@@ -1,4 +1,13 @@
-"""CI-Net (Liu, Xiong and Jiang, 2023): zoom in on a lesion, weigh its features, and compare it to others."""
+"""CI-Net (Liu, Xiong and Jiang, 2023): zoom in on a lesion, weigh its features, and compare it to others.
+
+IEEE TMI 42(3); code at lzh19961031/Dermoscopy_classification. Our departures:
+
+- That code lacks the zoom. We crop to where phase 1's activation map stands out.
+- Any backbone's map is projected to 512 channels. The score is the mean of both branches.
+- We repair what seem two slips. The spatial gate takes its maximum from its own convolution, not the mean's.
+  The pair head uses P·X, since pooling would reduce Pᵀ·X to the mean of X.
+- Its maps lie over the crop, so it has no heat maps.
+"""
 
 import keras
 from keras import layers, ops

@@ -1,4 +1,9 @@
-"""An L-CNN-style ensemble (Wei, Ding and Hu, 2020). We found no code, so most of it is guessed."""
+"""An L-CNN-style ensemble (Wei, Ding and Hu, 2020). We found no code, so most of it is guessed.
+
+IEEE Access, doi:10.1109/ACCESS.2020.2997710. That it trains light networks on matching and differing pairs,
+and fuses them, is known. Our discriminator sees the squared difference of a pair's features. Both members
+have the run's backbone: for two different ones, blend two runs. There is no U-Net.
+"""
 
 from functools import partial
 

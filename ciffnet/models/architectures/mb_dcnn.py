@@ -1,4 +1,9 @@
-"""MB-DCNN (Xie, Zhang, Xia and Shen, 2020): a mask guides a classifier, which guides a better segmenter."""
+"""MB-DCNN (Xie, Zhang, Xia and Shen, 2020): a mask guides a classifier, which guides a better segmenter.
+
+IEEE TMI 39(7); code at YtongXie/MB-DCNN. The segmenters train for 100 epochs by default, not 500, on the rows
+that have masks. Dice is on the held-out fold's masks or, if it has none, on a tenth of the training masks.
+Phase 3 cannot change the AUC.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,12 @@
-"""What the four rival systems of Table II share. docs/rivals.md has their sources and our departures."""
+"""What the four rival systems of Table II share.
+
+The paper's citations were matched by description. All four have our augmentation, validation and schedules,
+and Adam at the authors' rates, but not the authors' decays or AMSGrad. One logit stands for a softmax over
+two classes. At the default `width`, their layers are as wide as the authors'.
+
+In an epoch of pairs, half of the partners are of the other class. Random pairs of ISIC 2020 would share their
+class 97% of the time.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any

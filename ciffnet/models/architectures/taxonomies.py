@@ -1,4 +1,12 @@
-"""Taxonomies (Barata, Celebi and Marques, 2020): an LSTM descends a tree of diagnoses, with attention."""
+"""Taxonomies (Barata, Celebi and Marques, 2020): an LSTM descends a tree of diagnoses, with attention.
+
+Pattern Recognition, 107413; code at catarina-barata/skin-hierarchy. Our departures:
+
+- Our tree is melanocytic or not, then benign or malignant, then HAM10000's seven classes.
+- Embeddings are learnt, not GloVe's. Each softmax is over the parent's children, and the score is the product
+  along melanoma's path. The channel gate is on.
+- A negative row without a diagnosis counts as benign, of any kind.
+"""
 
 import keras
 import numpy as np
