@@ -43,7 +43,7 @@ def figures(entries):
     return {
         (entry["name"], key, place): number
         for entry in entries
-        for key in entry.keys() - {"name"}
+        for key in entry.keys() - {"name", "settings"}
         for place, number in enumerate(np.atleast_1d(entry[key]))
     }
 

@@ -198,7 +198,7 @@ def test_beside_images_and_metadata(cohort, tmp_path, capsys):
     rows = np.flatnonzero(records.rows["patient_id"] == run.predictions(3)["patient_id"][0])
     patient = table.set_index("image_name").loc[records.rows["image_name"][rows]].reset_index()
     expected, page = held_out[patient["image_name"]], tmp_path / "page.html"
-    found = api.predict(run.path, images=cohort / "images", table=patient, report=page)
+    found = api.predict(run.path, images=cohort / "images", table=patient, report=page, heat_maps=True)
     np.testing.assert_allclose(found["target"], expected, atol=1e-5)
     assert "data:image/png" in page.read_text()
     without = api.predict(
