@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,10 +12,10 @@ import pytest
 from ciffnet import api
 from tfrecords_tools.records import Records
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
-@pytest.fixture(
-    params=sorted((Path(__file__).parents[1] / "fixtures").glob("v*")), ids=lambda path: path.name
-)
+
+@pytest.fixture(params=sorted(FIXTURES.glob("v*")), ids=lambda path: path.name)
 def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
@@ -39,3 +40,11 @@ def test_a_stored_checkpoint_and_config_go_on_training(stored):
     before = pd.read_csv(stored / "run/fold0/phase2/history.csv")["loss"].tolist()
     run = api.train(run=stored / "run", config=stored / "config.toml", fold=0, phase=2, epochs=(2, 3, 1))
     assert run.history(0, 2)["loss"].tolist()[:-1] == pytest.approx(before, rel=1e-12)
+
+
+def test_a_released_keras_export_scores_as_its_run_did():
+    stored = FIXTURES / "v2"
+    model = keras.saving.load_model(FIXTURES / "exports-v2/model.keras")
+    expected = pd.read_csv(stored / "submission.csv").set_index("image_name")["target"]
+    for names, inputs in api.model_inputs(stored / "run", records=stored / "records"):
+        np.testing.assert_allclose(model(inputs)["probability"], expected[names], atol=1e-4)
