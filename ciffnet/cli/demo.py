@@ -16,6 +16,8 @@ from ciffnet_support.terminal import brief, say
 from tfrecords_tools.command import prepare
 
 _SYNTHETIC = "The data is synthetic: these figures show that the code works, and say nothing about skin."
+# This patient has a melanoma of each kind, and the blurred picture.
+_SHOWN, _BLURRED = "SYNTHETIC_TEST_P0006", 63
 
 
 def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo")) -> None:
@@ -36,7 +38,7 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
     if not (out / "train/table.csv").exists():
         synthetic.generate(out / "train", 300, prefix="SYNTHETIC_TRAIN")
     if not (out / "test/table.csv").exists():
-        synthetic.generate(out / "test", 10, seed=1, prefix="SYNTHETIC_TEST", blurred=[1])
+        synthetic.generate(out / "test", 10, seed=1, prefix="SYNTHETIC_TEST", blurred=[_BLURRED])
     app = make_app(prepare, train, baselines, predict, export, evaluate)
     for arguments in _steps(out):
         say(f"\n$ ciffnet {shlex.join(arguments)}")
@@ -53,7 +55,7 @@ def _steps(out: Path) -> list[list[str]]:
     test_inputs = ["--images", out / "test/images", "--table", out / "test/table.csv"]
     run = ["--run", out / "run"]
     recipe = ["--backbone", "tiny", "--epochs", "6,14,1", "--set", "width=64"]
-    page = ["--report", out / "patient.html", "--patient", "SYNTHETIC_TEST_P0000"]
+    page = ["--report", out / "patient.html", "--patient", _SHOWN]
     steps = [
         [
             "prepare",

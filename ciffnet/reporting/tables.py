@@ -260,9 +260,9 @@ def headline(result: Result) -> str:
     if "phase" in result:
         subject += f", phase {result['phase']}"
     if "test" in result:
-        subject += f", on {result['test']}"
+        subject += f", tested on {result['test']}"
     within = f" pooled, and {bounded(result, WITHIN)} within folds" if len(result["folds"]) > 1 else ""
-    return f"AUC {bounded(result)}{within}. {subject}: {sample_size(result)}."
+    return f"AUC {bounded(result)}{within}, on {sample_size(result)} ({subject})."
 
 
 def show(result: Result) -> None:
