@@ -56,6 +56,18 @@ def test_the_cohort_is_the_tables_and_users_text_is_no_formula(paper, study):
     assert "'=1+1" in set(pd.read_csv(paper[0] / "subgroups.csv")["group"])
 
 
+def test_the_cohort_has_a_models_inputs_with_their_unknowns(study, tmp_path):
+    table = pd.read_csv(study / "table.csv")
+    table.loc[:6, "diameter"] = None
+    records = api.prepare(table=table, out=tmp_path / "records", keep=["diameter", "centre"], folds=2)
+    run = api.train(records.path, tmp_path / "run", phase=1)
+    api.evaluate(run.path, out=tmp_path, resamples=100)
+    cohort = pd.read_csv(tmp_path / "cohort.csv").set_index(["column", "group"]).sort_index()
+    assert cohort.loc["diameter"].index.tolist() == ["median", "unknown"]
+    assert cohort["images_median"]["diameter", "median"] == table["diameter"].median()
+    assert cohort["images"]["diameter", "unknown"] == 7 and cohort["patients"]["centre", "south"] == 2
+
+
 def test_the_spreadsheets_hold_the_figures_with_every_digit(paper):
     out, result = paper
     figures = pd.read_csv(out / "performance.csv").set_index(["model", "measure"]).sort_index()

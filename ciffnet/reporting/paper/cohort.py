@@ -20,22 +20,13 @@ _TITLE = (
 
 def table(evaluation: Evaluation) -> PaperTable:
     """With test records, the images that the run was developed on come first."""
-    by, external = evaluation.own_columns, evaluation.external
-    run = evaluation.runs[0] if evaluation.runs else None
-    described = [*by, *(column.name for column in run.description.inputs)] if run else []
-    owner = external.records if external else run
-    inputs = (
-        own_groups.kept_of(owner, [name for name in described if name not in by], evaluation.rows)
-        if owner
-        else {}
-    )
+    by, inputs = evaluation.own_columns, _inputs(evaluation)
     cohorts = {"analysed": (evaluation.rows, by | inputs)}
-    if run and external:
+    if evaluation.external:
+        run = evaluation.runs[0]
         rows = with_lesion_counts(run.images.rename(columns={"target": "label"}))
-        cohorts = {
-            "development": (rows, own_groups.kept_of(run, described, rows)),
-            "test": cohorts["analysed"],
-        }
+        development = rows, own_groups.kept_of(run, [*by, *inputs], rows)
+        cohorts = {"development": development, "test": cohorts["analysed"]}
     lines = [{"data": data, **line} for data, cohort in cohorts.items() for line in _lines(*cohort, inputs)]
     frame = pd.DataFrame(lines).convert_dtypes()
     printed = []
@@ -43,6 +34,15 @@ def table(evaluation: Evaluation) -> PaperTable:
         title = _TITLE.replace("cohort", f"{data} cohort") if evaluation.external else _TITLE
         printed.append(Table(["", "patients", "all", "negative", "positive"], _printed(own_lines), title))
     return PaperTable(frame, printed)
+
+
+def _inputs(evaluation: Evaluation) -> dict[str, pd.Series]:
+    """The columns that the model takes, but for those of `--by`."""
+    if not evaluation.runs:
+        return {}
+    run, external = evaluation.runs[0], evaluation.external
+    names = [one.name for one in run.description.inputs if one.name not in evaluation.own_columns]
+    return own_groups.kept_of(external.records if external else run, names, evaluation.rows)
 
 
 def _lines(
