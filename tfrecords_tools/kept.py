@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -111,4 +112,5 @@ def as_words(cells: pd.Series) -> pd.Series:
 
 def word_key(cell: str) -> str:
     """Equal for the spellings of one class. A spreadsheet or pandas may have written 2 as 2.0."""
-    return re.sub(r"^(\d+)\.0$", r"\1", "".join(cell.split()).lower())
+    letters = unicodedata.normalize("NFC", "".join(cell.split()).lower())
+    return re.sub(r"^(\d+)\.0$", r"\1", letters)

@@ -1,5 +1,6 @@
 """The exported graph: one patient's pixels or features to probabilities, as `predict` computes them."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -101,7 +102,10 @@ def _columns(columns: Sequence[InputColumn], tensors: Sequence[tf.Tensor], count
         if column.classes:
             keys = tf.strings.lower(tf.strings.regex_replace(cells, r"[\s\p{Z}]", ""), "utf-8")
             keys = tf.strings.regex_replace(keys, r"^(\d+)\.0$", r"\1")
-            ticks.append(tf.cast(keys == list(map(word_key, column.classes)), tf.float32))
+            # TensorFlow cannot normalize Unicode, so both ways of writing an accent are compared.
+            composed = list(map(word_key, column.classes))
+            decomposed = [unicodedata.normalize("NFD", key) for key in composed]
+            ticks.append(tf.cast((keys == composed) | (keys == decomposed), tf.float32))
         else:
             known.append(tf.cast(tf.math.is_finite(cells), tf.float32))
             values.append(tf.where(tf.math.is_finite(cells) & (cells != 0), cells, 0.0))

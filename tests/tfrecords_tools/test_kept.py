@@ -107,3 +107,5 @@ def test_numbers_are_told_from_words():
         as_numbers(pd.Series([f"{n} mm" for n in range(15)]))
     cells = pd.Series(["type ii", "Type II", "Type II", "TypeII", "N/A", "-", "none"])
     assert as_words(cells).tolist() == [*["Type II"] * 4, "", "", "none"]
+    accented = pd.Series(["S\u00fcd", "S\u00fcd", "Su\u0308d"])
+    assert as_words(accented).tolist() == ["S\u00fcd"] * 3

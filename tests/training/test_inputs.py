@@ -125,6 +125,24 @@ def test_the_saved_model_takes_columns_by_name(run, tmp_path):
     assert "| `skin_type` | Skin Type | string | I, II, III |" in (path / "README.md").read_text()
 
 
+@pytest.mark.skipif(ENGINE != "tensorflow", reason="It loads a SavedModel.")
+def test_an_accent_is_one_class_however_unicode_writes_it(tmp_path):
+    import tensorflow as tf
+
+    composed, decomposed = {"Skin Type": {"II": "S\u00fcd"}}, {"Skin Type": {"II": "Su\u0308d"}}
+    records = prepare(TABLE.replace(decomposed), tmp_path / "records")
+    run = api.train(records.path, tmp_path / "run", fold=0, inputs=COLUMNS, epochs=(0, 1, 0))
+    model = tf.saved_model.load(api.export(run.path, tmp_path / "model"))
+    patient = NEW[NEW["patient_id"] == NEW["patient_id"].iloc[0]].assign(**{"Skin Type": "II"})
+    expected = api.predict(run.path, table=patient.replace(decomposed))["target"]
+    for spelling in composed, decomposed:
+        np.testing.assert_allclose(
+            api.predict(run.path, table=patient.replace(spelling))["target"], expected, atol=1e-6
+        )
+        np.testing.assert_allclose(served(model, patient.replace(spelling)), expected, atol=1e-5)
+    assert not np.allclose(served(model, patient), expected, atol=1e-5)  # II is now no class.
+
+
 def test_other_values_are_noticed_and_more_kept_columns_are_welcome(run, tmp_path):
     copy = shutil.copytree(run.path, tmp_path / "run")
     more = prepare(TABLE.assign(clinic="A"), tmp_path / "more", keep=[*COLUMNS, "clinic"])
@@ -190,7 +208,7 @@ def test_beside_images_and_metadata(cohort, tmp_path, capsys):
         "inputs": "*",
         "metadata": True,
         "epochs": (1, 1, 1),
-        "learning_rates": (1e-2,) * 3,
+        "learning_rates": (1e-3,) * 3,
         "context": 3,
     }
     run = api.train(records.path, tmp_path / "run", fold=0, **options, **SMALL)
@@ -198,6 +216,7 @@ def test_beside_images_and_metadata(cohort, tmp_path, capsys):
     rows = np.flatnonzero(records.rows["patient_id"] == run.predictions(3)["patient_id"][0])
     patient = table.set_index("image_name").loc[records.rows["image_name"][rows]].reset_index()
     expected, page = held_out[patient["image_name"]], tmp_path / "page.html"
+    assert expected.between(0.01, 0.99).any()  # Scores near 0 or 1 would pass any of the tolerances below.
     found = api.predict(run.path, images=cohort / "images", table=patient, report=page, heat_maps=True)
     np.testing.assert_allclose(found["target"], expected, atol=1e-5)
     assert "data:image/png" in page.read_text()
