@@ -4,6 +4,7 @@ import inspect
 import json
 from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import typer
 
@@ -39,3 +40,18 @@ def test_every_flag_and_setting_is_there():
     for name, flags in RELEASED["flags"].items():
         assert set(flags) <= {flag for parameter in commands[name].params for flag in parameter.opts}
     assert set(RELEASED["settings"]) <= set(Config.model_fields)
+
+
+def test_no_flag_depends_on_how_typer_reads_its_metavar():
+    """Typer 0.27, which Kaggle has, turns `run` with the metavar RUN into --RUN, unless the flag is given."""
+    options = [
+        (name, option)
+        for command in cli.COMMANDS
+        for name, parameter in inspect.signature(command).parameters.items()
+        for option in get_args(parameter.annotation)
+        if isinstance(option, typer.models.OptionInfo) and option.metavar
+    ]
+    alike = [(name, option) for name, option in options if option.metavar.lower() == name]
+    assert alike
+    for name, option in alike:
+        assert option.default == f"--{name}"  # In `Annotated`, Typer keeps the first flag there.

@@ -73,7 +73,7 @@ def test_a_respelt_cohort_gives_the_same_records(sample_data, tmp_path):
     words = clean.assign(target=clean["benign_malignant"])
     spellings = [
         clean.to_csv(index=False),
-        "\ufeffMy cohort;;\r\n\r\n" + shouting.to_csv(index=False, sep=";", lineterminator="\r\n;;\r\n"),
+        "\ufeffMy cohort;;\r\n\r\n" + "\r\n;;\r\n".join(shouting.to_csv(index=False, sep=";").splitlines()),
         words.rename(columns=lambda name: name.replace("_", " ").title()).to_csv(index=False, sep="\t"),
         clean.assign(target=clean["target"] + ".0").iloc[:, ::-1].to_csv(quoting=1),
     ]

@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-Runs = Annotated[list[Path] | None, Option(metavar="RUN", help="The same as RUN. Repeat it for more.")]
+# The flag is spelt out, since Typer 0.27 would take it from the metavar, as --RUN.
+Runs = Annotated[
+    list[Path] | None, Option("--run", metavar="RUN", help="The same as RUN. Repeat it for more.")
+]
 ListedRuns = Annotated[
     list[Path] | None, Argument(metavar="RUN", help="Runs, each at its last phase.", show_default=False)
 ]

@@ -58,7 +58,7 @@ def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
             normal_scores(rows, scores),
             np.log(rows["count"]),
             filled_ages(rows, rows),
-            pd.get_dummies(categories, dummy_na=True),
+            pd.get_dummies(categories.astype("string"), dummy_na=True),
         ]
     )
 

@@ -69,7 +69,8 @@ class PixelProfile(NamedTuple):
         # A model that was trained on enlarged pictures is used to them.
         usual_side = min(size, float(np.percentile(sides, _PERCENTILE))) if len(sides) else size
         deviation = np.maximum(textures.std(axis=0), _LEAST_TEXTURE_DEVIATION)
-        variances, axes = np.linalg.eigh(np.cov(textures / deviation, rowvar=False, bias=True))
+        standardised = (textures - textures.mean(axis=0, dtype=float)) / deviation
+        variances, axes = np.linalg.eigh(standardised.T @ standardised / len(textures))
         whitening = axes / np.sqrt(variances + _LEAST_WHITENED_VARIANCE) / deviation[:, None]
         textures = (textures @ whitening).astype(np.float32)
         return cls(

@@ -239,7 +239,7 @@ for size in 16, 56:
 
 @pytest.mark.filterwarnings("ignore:Skipping nested container")
 def test_jax_alone_shrinks_and_enlarges_positions_as_tensorflow_does(tmp_path):
-    build = pytest.importorskip("keras_hub").models.ViTBackbone
+    build = pytest.importorskip("keras_hub", "0.32").models.ViTBackbone  # Earlier ones need TensorFlow.
     source = build(image_shape=(40, 40, 3), patch_size=8, num_layers=1, hidden_dim=8, num_heads=2, mlp_dim=8)
     source.save_to_preset(str(tmp_path))
     done = python("-c", FETCH_WITHOUT_TENSORFLOW, tmp_path, env=os.environ | {"KERAS_BACKEND": "jax"})

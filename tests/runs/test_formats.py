@@ -43,6 +43,7 @@ def test_a_stored_checkpoint_and_config_go_on_training(stored):
 
 
 def test_a_released_keras_export_scores_as_its_run_did():
+    pytest.importorskip("keras", "3.15")  # That one wrote the file, and earlier ones cannot read it.
     stored = FIXTURES / "v2"
     model = keras.saving.load_model(FIXTURES / "exports-v2/model.keras")
     expected = pd.read_csv(stored / "submission.csv").set_index("image_name")["target"]
