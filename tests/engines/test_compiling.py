@@ -44,7 +44,7 @@ def test_prediction_takes_a_precision_and_is_float32_on_a_cpu(trained, cohort, c
     full = api.predict(trained.path, **inputs)["target"]
     assert ": float32," in capsys.readouterr().err
     half = api.predict(trained.path, precision="mixed_bfloat16", **inputs)["target"]
-    # bfloat16 keeps 8 bits. How its rounding adds up depends on the CPU's kernels: 0.005 to 0.022 here.
+    # bfloat16 keeps 8 bits. Its error depends on the CPU's kernels: 0.022 with oneDNN, 0.014 without.
     assert 1e-5 < np.abs(half - full).max() < 0.05
     assert np.corrcoef(half, full)[0, 1] > 0.999
     with pytest.raises(api.InputError, match="precision"):
