@@ -1,112 +1,186 @@
-"""The check that every command makes, before any slow work, on the places where it will write."""
+"""The check that every command makes, before any slow work, on the places where it will write.
 
+An output replaces only a file of the kind that it writes. A single file's kind is told from its content. A
+folder of results has a JSON file with the digest of each other file, so one that was edited is never
+replaced.
+"""
+
+import hashlib
+import json
+import mmap
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-from ciffnet_support.errors import InputError
+from ciffnet_support.atomic import atomic_write, write_json
+from ciffnet_support.errors import InputError, listing
 from ciffnet_support.paths import PathLike, is_stream
 
+# A folder is of each kind if it has that file, with that key in it.
+_STORED = {
+    "records": ("manifest.json", b'"index_sha256"'),
+    "run": ("run.json", b'"ciffnet_version"'),
+    "export": ("export.json", b'"weights_digest"'),
+}
+_DIGESTS = "sha256"  # the key in the JSON file of a folder of results
 
-class StoredFolder(NamedTuple):
+
+class Output(NamedTuple):
+    """A file that a command will write.
+
+    Attributes:
+        path: Its place, or None if its flag was not given.
+        kind: What messages call such a file, such as "a file of scores".
+        is_of_kind: Whether a file that exists is one of that kind.
+    """
+
+    path: PathLike | None
     kind: str
-    description: str  # A folder is of this kind if it has this file, with `key` in it.
-    key: bytes
-    own_names: str  # A pattern for the entries that belong to the folder. Users may add others.
-
-    def owns(self, entry: Path) -> bool:
-        """Whether `entry` lies directly in a folder of this kind, and is one of that folder's own."""
-        if not re.fullmatch(self.own_names, entry.name):
-            return False
-        description = entry.parent / self.description
-        is_readable = os.access(description, os.R_OK) and description.is_file()
-        return is_readable and self.key in description.read_bytes()
+    is_of_kind: Callable[[Path], bool]
 
 
-# A run's control folder has its own run.json, so it is guarded as a run and need not be listed.
-_STORED = (
-    StoredFolder("records", "manifest.json", b'"index_sha256"', r".*"),
-    StoredFolder(
-        "run",
-        "run.json",
-        b'"ciffnet_version"',
-        r"(run|calibration)\.json|images\.csv|backbone\.(json|npz)|fold\d+|baselines|cache|\.locks",
-    ),
-    StoredFolder(
-        "export",
-        "export.json",
-        b'"weights_digest"',
-        r"export\.json|(saved_model|fingerprint)\.pb|variables|assets|README\.md",
-    ),
-)
-_PAGE_SUFFIXES = ("", ".html", ".htm")
-# These files are what a command reads from a folder of images. Others may be its own earlier results.
-_IMAGES = re.compile(r"\.(jpe?g|jfif|png|bmp|tiff?|webp|hei[cf]|dcm|dicom|tfrec(ords?)?|h5|hdf5|zip)", re.I)
+def holds(pattern: bytes) -> Callable[[Path], bool]:
+    """Make a test of a file's kind.
+
+    Args:
+        pattern: A regular expression that the bytes of every such file match from their start.
+
+    Returns:
+        A function that says whether a file, which must not be empty, matches it.
+    """
+
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return bool(re.match(pattern, content, re.DOTALL))
+
+    return matches
 
 
 def guard_outputs(
     *,
-    files: Mapping[str, PathLike | None] | None = None,
+    files: Mapping[str, Output] | None = None,
     folders: Mapping[str, PathLike | None] | None = None,
     inputs: Iterable[PathLike | None] = (),
 ) -> None:
-    """Refuse an output that would replace an input or another output, or change stored records or a run.
+    """Refuse an output that would replace anything but an earlier one, or lies within stored files.
 
-    `files` and `folders` give each output under the name that messages use for it, usually its flag.
-    `inputs` are files and folders. Anywhere, None stands for a flag that was not given.
+    Args:
+        files: Each file to write, under the name that messages use for it, which is usually its flag.
+        folders: Each folder to write, in the same way. The caller must check what it already holds.
+        inputs: What the command reads. Anywhere, None stands for a flag that was not given.
     """
-    places = {flag: Path(path) for flag, path in {**(files or {}), **(folders or {})}.items() if path}
-    input_paths = [Path(path) for path in inputs if path]
+    files, read = files or {}, [Path(path) for path in inputs if path]
+    given = {flag: one.path for flag, one in files.items()} | dict(folders or {})
+    places = {flag: Path(path) for flag, path in given.items() if path}
     for flag, path in places.items():
-        noun = "folder" if flag in (folders or {}) else "file"
-        if fault := _wrong_kind(path, noun) or _harm(path, input_paths) or _unwritable(path):
+        noun = "file" if flag in files else "folder"
+        fault = _wrong_type(path, noun) or _inside_stored(path) or _unwritable(path)
+        if not fault and flag in files:
+            fault = _irreplaceable(path, files[flag], read)
+        if fault:
             raise InputError(f"{flag}: {path} {fault}. Name another {noun} to write.")
     stored = {flag: path.resolve() for flag, path in places.items() if not is_stream(path)}
     for (flag, path), (other_flag, other) in combinations(stored.items(), 2):
         if path.is_relative_to(other) or other.is_relative_to(path) or _same_file(path, other):
             raise InputError(f"{flag} and {other_flag} would both write {path}. Give each its own place.")
-    if "--report" in stored:
-        _require_page(places["--report"])
 
 
-def _require_page(path: Path) -> None:
-    """Under another format's ending, a report would not open."""
-    if path.suffix.lower() not in _PAGE_SUFFIXES:
-        raise InputError(
-            f"--report writes HTML, not {path.suffix}. Give --report {path.with_suffix('.html')}. "
-            "A browser can print that page as a PDF."
-        )
+class ResultsFolder(NamedTuple):
+    """A folder of `--out`, which may hold a user's own files beside the results.
+
+    Attributes:
+        path: The folder.
+        description: The name of its JSON file.
+        names: Those of all the other files that the command may write.
+    """
+
+    path: Path
+    description: str
+    names: Collection[str]
+
+    def guard(
+        self, inputs: Collection[PathLike | None] = (), files: Mapping[str, Output] | None = None
+    ) -> None:
+        """Refuse the folder if any result would replace a file that is not an earlier result, unchanged.
+
+        Args:
+            inputs: What the command reads.
+            files: The command's other outputs, as `guard_outputs` takes them.
+        """
+        guard_outputs(folders={"--out": self.path})
+        if _kind_of(self.path) == "records":
+            raise InputError(f"--out: results would lie among the files of the records in {self.path}.")
+        digests = self._stored_digests()
+        foreign = [self.description] if digests is None and (self.path / self.description).exists() else []
+        for name in self.names:
+            path = self.path / name
+            if path.exists() and not (path.is_file() and _sha256(path) == (digests or {}).get(name)):
+                foreign.append(name)
+        if foreign:
+            raise InputError(
+                f"--out {self.path} has {listing(foreign)}, which ciffnet did not write or which has changed "
+                "since. Move such files away, or choose another folder."
+            )
+        others = [*inputs, *(one.path for one in (files or {}).values())]
+        taken = {Path(one).resolve() for one in others if one}
+        for name in self.description, *self.names:
+            if (self.path / name).resolve() in taken:
+                raise InputError(f"--out would replace {self.path / name}, which this command also uses.")
+        guard_outputs(files=files, inputs=inputs)
+
+    @contextmanager
+    def writing(self, description: dict[str, Any]) -> Iterator[Path]:
+        """Replace all the earlier results with new ones.
+
+        Args:
+            description: The content of the JSON file. The new files' digests are added to it.
+
+        Returns:
+            A context that gives a temporary folder, into which the caller writes the other files.
+        """
+        with TemporaryDirectory() as scratch:
+            yield Path(scratch)
+            self.guard()
+            new = sorted(Path(scratch).iterdir())
+            description[_DIGESTS] = {file.name: _sha256(file) for file in new}
+            # In this order, whatever a stop midway leaves is still described by the JSON file beside it.
+            for name in self.names:
+                (self.path / name).unlink(missing_ok=True)
+            write_json(self.path / self.description, description)
+            for file in new:
+                with atomic_write(self.path / file.name) as draft:
+                    draft.write_bytes(file.read_bytes())
+
+    def _stored_digests(self) -> dict[str, str] | None:
+        try:
+            return dict(json.loads((self.path / self.description).read_bytes())[_DIGESTS])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
 
 
-def _wrong_kind(path: Path, noun: str) -> str | None:
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _wrong_type(path: Path, noun: str) -> str | None:
     if path.exists() and path.is_dir() != (noun == "folder"):
         return "is a folder" if path.is_dir() else "is not a folder"
     return None
 
 
-def _harm(path: Path, inputs: Iterable[Path]) -> str | None:
-    if owner := _owner(path):
-        return f"lies among the files of {owner}"
-    if not path.is_file():
+def _irreplaceable(path: Path, output: Output, inputs: Iterable[Path]) -> str | None:
+    if is_stream(path) or not path.exists():
         return None
-    for given in inputs:
-        if file := _read_as(path, given):
-            return (
-                "is an input of this command" if file == path else f"is an input of this command, as {file}"
-            )
-    return None
-
-
-def _read_as(path: Path, given: Path) -> Path | None:
-    """The name under which a command reads the file `path`, if its input `given` is or holds that file."""
-    if not given.is_dir():
-        return given if _same_file(path, given) else None
-    for file in _files_under(given):
-        if _same_file(path, file) and (_IMAGES.fullmatch(file.suffix) or _owner(file)):
-            return file
+    if any(_same_file(path, one) for one in inputs):
+        return "is an input of this command"
+    if path.stat().st_size and not output.is_of_kind(path):
+        return f"exists and is not {output.kind}, so it is not replaced"
     return None
 
 
@@ -121,26 +195,27 @@ def _unwritable(path: Path) -> str | None:
     return None if nearest == place or os.access(nearest, os.W_OK) else f"is in {nearest}, which is read-only"
 
 
-def _owner(path: Path) -> str | None:
-    """The stored folder to which `path` belongs, either by where it is or by where its links lead."""
+def _inside_stored(path: Path) -> str | None:
+    """Whether a path lies in records, a run or an export, either by where it is or by where its links lead.
+
+    Users keep a report or a submission beside a run's files, none of which is of a kind that an output
+    replaces. So what lies directly in a run or an export is allowed.
+    """
     for place in path.resolve(), Path(os.path.abspath(path)):  # noqa: PTH100
-        for entry in place, *place.parents:
-            for stored in _STORED:
-                if stored.owns(entry):
-                    return f"the {stored.kind} in {entry.parent}"
+        for folder in place.parents:
+            kind = _kind_of(folder)
+            if kind == "records" or (kind and folder != place.parent):
+                return f"lies among the files of the {kind} in {folder}"
+    return None
+
+
+def _kind_of(folder: Path) -> str | None:
+    for kind, (name, key) in _STORED.items():
+        description = folder / name
+        if os.access(description, os.R_OK) and description.is_file() and key in description.read_bytes():
+            return kind
     return None
 
 
 def _same_file(one: Path, other: Path) -> bool:
     return one.exists() and other.exists() and one.samefile(other)
-
-
-def _files_under(root: Path) -> Iterator[Path]:
-    seen = set()
-    for folder, children, names in os.walk(root, followlinks=True):
-        real = Path(folder).resolve()
-        if real in seen:  # Links can form a loop.
-            children.clear()
-        else:
-            seen.add(real)
-            yield from (Path(folder, name) for name in names)

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 from typer import Option
 
+from ciffnet import api
 from ciffnet.evaluation.comparison import WITHIN, Comparison
 from ciffnet.evaluation.metrics import LEAST_SENSITIVITY, MEASURES
 from ciffnet_support.program import run_command
@@ -19,6 +20,7 @@ TRUE_AUCS = {"moderate": 0.75, "high": 0.95}
 TRUE_GAIN = 0.03
 SEEDS = (2, 3, 5)
 SEED_NOISES = (0.0, 0.1)
+LESIONS_WITHOUT_PATIENTS = (80, 400)
 _LESIONS = 4
 _FOLDS = 5
 
@@ -68,6 +70,33 @@ def simulate(positive_patients: int, trials: int, seed: int = 0) -> dict[str, di
     return {name: {key: hits / trials for key, hits in one.items()} for name, one in covered.items()}
 
 
+def several_images(lesions: int, trials: int, seed: int = 0) -> dict[str, float]:
+    """Simulate tables with lesion ids and no patient ids, and pass each through `evaluate`.
+
+    Every fifth lesion is positive, and each has one to eight images, which share 80% of their noise.
+
+    Args:
+        lesions: How many each table has.
+        trials: The number of tables.
+        seed: Of the simulation.
+
+    Returns:
+        The share of tables in which the interval of AUC holds the truth, with and without the lesion ids.
+    """
+    rng, true = np.random.default_rng([seed, lesions]), TRUE_AUCS["moderate"]
+    covered = {"with lesion ids": 0, "without": 0}
+    for trial in range(trials):
+        lesion = np.repeat(np.arange(lesions), rng.integers(1, 9, lesions))
+        table = pd.DataFrame({"lesion_id": lesion, "target": (lesion % 5 == 0).astype(int)})
+        table["image_name"] = [f"SYNTHETIC_{row}" for row in table.index]
+        noise = np.sqrt(0.8) * rng.normal(size=lesions)[lesion] + np.sqrt(0.2) * rng.normal(size=len(lesion))
+        scores = table[["image_name"]].assign(score=noise + separation(true) * table["target"])
+        for name, given in zip(covered, (table, table.drop(columns="lesion_id")), strict=True):
+            low, high = api.evaluate(predictions=scores, table=given, resamples=200, seed=trial)["auc_ci"]
+            covered[name] += low <= true <= high
+    return {name: hits / trials for name, hits in covered.items()}
+
+
 def false_gains(seeds: int, noise: float, trials: int, seed: int = 0) -> dict[str, float]:
     """The share of cohorts in which two equally good recipes are shown to differ, by what is resampled.
 
@@ -106,6 +135,12 @@ def coverage(
         by_seeds = [false_gains(seeds, noise, trials, seed) for seeds in SEEDS]
         lines += [[kind, noise, *(f"{100 * one[kind]:.1f}" for one in by_seeds)] for kind in by_seeds[0]]
     say(to_markdown(["False gains, covering", "Noise", *(f"{seeds} seeds" for seeds in SEEDS)], lines))
+
+    lines = []
+    for lesions in LESIONS_WITHOUT_PATIENTS:
+        shares = several_images(lesions, trials, seed)
+        lines.append([str(lesions), *(f"{100 * share:.1f}" for share in shares.values())])
+    say(to_markdown(["Lesions, each with several images", *shares], lines))
 
 
 if __name__ == "__main__":

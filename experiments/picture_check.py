@@ -1,13 +1,14 @@
 """How many bad pictures does a run's check catch, and how many good ones does it doubt?"""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, ImageOps
 from typer import Option
 
 from ciffnet.runs.folder import Run
@@ -20,13 +21,18 @@ from tfrecords_tools.preparation import prepare_for_scoring
 from tfrecords_tools.records import Records
 
 _BLUR = 0.01  # the Gaussian's standard deviation, as a share of the side
+_FAULTS: dict[str, Callable[[Image.Image], Image.Image]] = {
+    "blurred": lambda image: image.filter(ImageFilter.GaussianBlur(_BLUR * image.width)),
+    "red and blue swapped": lambda image: Image.merge("RGB", image.split()[::-1]),
+    "negative": ImageOps.invert,
+}
 
 
 def picture_check(
     run: Annotated[Path, Option(help="A run that has a profile of its pictures.")],
     records: Annotated[list[Path], Option(help="Good pictures that the run has not seen. Repeatable.")],
     images: Annotated[list[Path] | None, Option(help="A folder of bad pictures. Repeatable.")] = None,
-    blurred: Annotated[int, Option(min=0, help="How many of the first records' pictures to blur.")] = 300,
+    spoilt: Annotated[int, Option(min=0, help="How many of the first records' images get each fault.")] = 300,
 ) -> None:
     """Give the share of each set that is doubted, in all and by reason, with the positives apart."""
     opened, lines = Run(run), []
@@ -39,9 +45,9 @@ def picture_check(
             lines += [_line("  positives", doubts[positive]), _line("  others", doubts[~positive])]
     with TemporaryDirectory() as scratch:
         folders = [(path.name, path) for path in images or []]
-        if blurred:
-            _write_blurred(Records(records[0]), blurred, Path(scratch, "blurred"))
-            folders.append((f"{records[0].name}, blurred", Path(scratch, "blurred")))
+        for fault in _FAULTS if spoilt else ():
+            _write_spoilt(Records(records[0]), spoilt, fault, Path(scratch, fault))
+            folders.append((f"{records[0].name}, {fault}", Path(scratch, fault)))
         for number, (name, folder) in enumerate(folders):
             out = Path(scratch, f"records{number}")
             bad = prepare_for_scoring(folder, None, [], out, known.size, known.geometry, {})
@@ -62,11 +68,10 @@ def _doubts(run: Run, records: Records) -> pd.DataFrame:
     return check.doubts
 
 
-def _write_blurred(records: Records, count: int, folder: Path) -> None:
+def _write_spoilt(records: Records, count: int, fault: str, folder: Path) -> None:
     folder.mkdir()
     for row in np.random.default_rng(0).permutation(len(records))[:count]:
-        picture = Image.open(io.BytesIO(records.jpeg(row)))
-        picture.filter(ImageFilter.GaussianBlur(_BLUR * picture.width)).save(folder / f"{row}.png")
+        _FAULTS[fault](Image.open(io.BytesIO(records.jpeg(row)))).save(folder / f"{row}.png")
 
 
 def _line(name: str, doubts: pd.DataFrame) -> list[object]:

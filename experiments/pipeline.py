@@ -19,7 +19,7 @@ from ciffnet.evaluation.comparison import WITHIN, Comparison
 from ciffnet.evaluation.digits import signed
 from ciffnet.evaluation.metrics import shown
 from ciffnet.runs.folder import Run, out_of_fold
-from ciffnet.runs.seen import Seen
+from ciffnet.runs.overlap import TrainingOverlap
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError
 from ciffnet_support.program import run_command
@@ -41,7 +41,7 @@ def _on_cohort(run: Run, cohort: Records) -> pd.DataFrame:
     """Its scores for all the cohort, which are kept beside the run."""
     path = run.path.with_suffix(f".{cohort.fingerprint[:8]}.csv")
     if not path.exists():
-        if found := Seen(run, cohort).by(run.trained()):
+        if found := TrainingOverlap(run, cohort).by(run.trained()):
             raise InputError(f"{cohort.path} has images that {run.path} trained on. {found[0][1]}")
         write_text(path, to_csv(api.predict(run.path, records=cohort.path)))
     scores = from_csv(path).set_index("image_name")["target"]

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from ciffnet import api
 from ciffnet.config import Config, parse_settings, read_settings
 from ciffnet.runs.folder import Run, out_of_fold
-from ciffnet.runs.seen import Seen
+from ciffnet.runs.overlap import TrainingOverlap
 from ciffnet.runtime import engines
 from ciffnet_support.errors import InputError
 from ciffnet_support.program import run_command
@@ -72,7 +72,7 @@ def _on_test(study: Study, runs: dict[str, Run], test: Records) -> dict[str, pd.
     """Each row's scores on other records. If the first had no patients, CIFF-Net's fusion learns here."""
     scores = {}
     for name, run in runs.items():
-        if found := Seen(run, test).by(run.trained(study.fold)):
+        if found := TrainingOverlap(run, test).by(run.trained(study.fold)):
             raise InputError(f"--test {test.path} has images that {name} trained on. {found[0][1]}")
         target = api.predict(run.path, records=test.path, fold=study.fold).set_index("image_name")["target"]
         scores[name] = out_of_fold(test.rows, target=target[test.rows["image_name"]].to_numpy())

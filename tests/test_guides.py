@@ -137,7 +137,7 @@ def test_the_study_guide_goes_from_a_table_to_a_paper_a_new_patient_and_onnx(cap
         "-c", "import sys; sys.modules.update(ciffnet=None, keras=None, tensorflow=None)\n" + example
     )
     assert done.returncode == 0, done.stderr
-    # The example skips the JPEG step of `prepare`. Without that step, tests/inference/test_onnx.py is exact.
     found = pd.Series({Path(file).stem: score for file, score in ast.literal_eval(done.stdout).items()})
     expected = api.predict("runs/seed0", images="patient").set_index("image_name")["target"]
-    assert found.index.tolist() == expected.index.tolist() and found.corr(expected) > 0.98
+    assert found.index.tolist() == expected.index.tolist()
+    np.testing.assert_allclose(found, expected, atol=1e-4)

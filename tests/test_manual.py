@@ -14,7 +14,7 @@ from experiments.settings_table import settings_table
 from tests.making import python
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(make_app(*cli.COMMANDS)).commands
 
 
@@ -46,7 +46,7 @@ def test_every_link_and_anchor_resolves(page):
 
 
 def test_the_readme_lists_every_page_and_the_code_names_no_other():
-    names = {page.name for page in PAGES[1:]}
+    names = {page.name for page in PAGES[2:]}
     assert set(re.findall(r"\(docs/([\w-]+\.md)\)", text_of("README.md"))) == names
     for package in "ciffnet", "ciffnet_support", "tfrecords_tools", "experiments", "notebooks":
         for path in (ROOT / package).rglob("*"):

@@ -13,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from ciffnet import api
 from ciffnet.baselines import DCSMIL, MILRL, BagScaler
 from tfrecords_tools.folds import assign_folds
+from tfrecords_tools.links.groups import with_groups
 from tfrecords_tools.table import read_table
 
 
@@ -24,8 +25,8 @@ def test_lesion_count_alone_scores_0_721(sample_data, tmp_path):
 
 
 def test_the_whole_tables_folds_are_even_and_part_no_duplicates(sample_data):
-    rows = read_table([sample_data / "isic2020/tables/ISIC_2020_Training_GroundTruth_v2.csv"]).rows.assign(
-        source_hash="", jpeg_hash="", copy_hash=""
+    rows = with_groups(
+        read_table([sample_data / "isic2020/tables/ISIC_2020_Training_GroundTruth_v2.csv"]).rows
     )
     rows["fold"] = assign_folds(rows, 5, 0)
     folds = rows.groupby("fold")

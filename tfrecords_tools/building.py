@@ -16,7 +16,10 @@ from tfrecords_tools import flow, kept_file, opposite_labels, schema, sources, s
 from tfrecords_tools.contents import Content, ImageContent
 from tfrecords_tools.delimited import column_key, heading, to_csv
 from tfrecords_tools.folds import assign_folds
+from tfrecords_tools.kept import measurements
 from tfrecords_tools.labels import Positive, count_words
+from tfrecords_tools.links.groups import connected, with_groups
+from tfrecords_tools.links.overlap import Identities
 from tfrecords_tools.names import twin_hint
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import Table
@@ -54,17 +57,22 @@ def build(table: Table, content: Content, out: Path, options: Options) -> Record
     with _work_folder(out) as work:
         rows = content.stage(plan.rows, work)
         broken = _broken_images(rows, options)
-        rows = rows[rows["fault"] == ""]
-        if rows.empty:
+        if len(broken) == len(rows):
             raise InputError(f"None of the table's images could be read from {content.flag}.")
-        doubtful = _with_opposite_labels(rows, work, content, options)
-        rows = rows[~rows["image_name"].isin(doubtful)]
-        if rows.empty:
+        identities = content.identities(rows, work)
+        rows, copies = identities.rows, identities.copies()
+        doubtful = _with_opposite_labels(
+            rows.assign(copy=connected(len(rows), copies)), work, content, options
+        )
+        usable = ~rows["image_name"].isin(doubtful).to_numpy()
+        if not usable.any():
             raise InputError("Every image has a copy with the opposite label, so none is left.")
+        rows = with_groups(rows, copies)[usable]
         rows["fold"] = assign_folds(rows, options.folds, options.seed)
+        signatures = None if identities.signatures is None else identities.signatures[usable]
         with atomic_write(out) as draft:
             description = _description(table, plan, rows, broken, doubtful)
-            write_record_set(rows, table.kept, work, draft, description)
+            write_record_set(rows, table.kept, signatures, work, draft, description)
     return Records(out)
 
 
@@ -125,14 +133,9 @@ def _already_built(out: Path, plan: _Plan, table: Table) -> Records | None:
         return None
     # Files that no row names are not in the digest, so their number may have changed.
     records.manifest.unnamed_files = plan.unnamed_files
+    records.require_sound_folds()
     note(f"{out} is already prepared from these inputs.")
-    # Older records lack the remarks, and were not searched for opposite labels.
-    records.manifest.remarks = _remarks(table)
-    if found := opposite_labels.find(records.rows, records.jpeg):
-        copies = listing(map(opposite_labels.describe, found))
-        note(
-            f"Warning: {out} has copies with opposite labels: {copies}. Correct the table, and prepare anew."
-        )
+    records.manifest.remarks = _remarks(table)  # Older records lack them.
     return records
 
 
@@ -150,6 +153,11 @@ def _keeps_columns(records: Records, table: Table) -> bool:
     if any(asked[name].tolist() != stored[theirs].tolist() for name, theirs in spelling.items() if theirs):
         return False
     if new := [name for name, theirs in spelling.items() if not theirs]:
+        if manifest.is_table_only:  # More columns can show more rows to be copies, which changes the folds.
+            numbers = measurements(stored.join(asked[new]), {**manifest.kept_roles, **table.kept_roles})
+            one, other = records.rows["lesion"].to_numpy()[Identities(records.rows, None, numbers).copies()].T
+            if (one != other).any():
+                return False
         manifest.kept_sha256 = kept_file.write(records.path, names, stored.join(asked[new]))
         manifest.kept += new
         manifest.kept_roles |= {name: role for name, role in table.kept_roles.items() if name in new}
@@ -196,7 +204,7 @@ def _with_opposite_labels(
         return sources.read_span(work / row["piece"], row["offset"], row["length"])
 
     found = opposite_labels.find(rows, jpeg)
-    thing = "picture" if isinstance(content, ImageContent) else "vector"
+    thing = "image" if isinstance(content, ImageContent) else "vector"
     if found and not options.skip_bad:
         copies = listing(map(opposite_labels.describe, found), 200, "\n  ")
         raise InputError(

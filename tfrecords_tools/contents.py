@@ -9,9 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from tfrecords_tools import features, masks, schema, sources, staging, vector_copies
+from tfrecords_tools import features, masks, schema, sources, staging
+from tfrecords_tools.kept import measurements
+from tfrecords_tools.links.overlap import Identities
 from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.sources import ImageFile
+from tfrecords_tools.table import Table
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,12 @@ class ImageContent:
         if self.mask_files is not None:
             self._stage_masks(rows, work)
         return rows
+
+    def identities(self, rows: pd.DataFrame, work: Path) -> Identities:
+        """What copies are found by, for all the rows that `stage` gave and that have no fault."""
+        readable = rows["source_hash"] != ""  # A row whose mask has a fault has a signature too.
+        found = staging.signatures_of(rows["piece"][readable], work)
+        return Identities(rows[rows["fault"] == ""], found[rows["fault"][readable] == ""])
 
     def _stage_masks(self, rows: pd.DataFrame, work: Path) -> None:
         """Fill in the masks of the images that could be read. A mask's fault becomes its row's."""
@@ -79,19 +88,19 @@ class FeatureContent:
         """Check and copy each row's `file` into the folder `work`, and add where it lies."""
         check = partial(features.checked, names=self.names)
         staged = staging.stage_with(check, (), rows["file"].tolist(), work, "Checking")
-        rows = _with_places(rows, staged, "features_hash")
+        return _with_places(rows, staged, "features_hash")
+
+    def identities(self, rows: pd.DataFrame, work: Path) -> Identities:
         sound = rows[rows["fault"] == ""]
-        if sound["features_hash"].duplicated().any():
-            vectors = np.array([np.frombuffer(file.read(), schema.FEATURE_TYPE) for file in sound["file"]])
-            copies = sound[vector_copies.have_copies(vectors, sound["features_hash"].to_numpy(str))]
-            rows.loc[copies.index, "copy_hash"] = copies["features_hash"]
-        return rows
+        vectors = np.array([np.frombuffer(file.read(), schema.FEATURE_TYPE) for file in sound["file"]])
+        return Identities(sound, numbers=pd.DataFrame(vectors, copy=False))
 
 
 @dataclass(frozen=True)
 class NoContent:
     """For records of a table alone. Every row has the same empty file, and nothing is staged."""
 
+    table: Table
     files: Sequence[ImageFile] = ()
     flag: ClassVar[str] = "--table"
 
@@ -107,6 +116,9 @@ class NoContent:
     def stage(self, rows: pd.DataFrame, work: Path) -> pd.DataFrame:
         return _with_places(rows, [staging.Staged("", 0, 0, "", "", "")] * len(rows), "jpeg_hash")
 
+    def identities(self, rows: pd.DataFrame, work: Path) -> Identities:
+        return Identities(rows, numbers=measurements(self.table.kept, self.table.kept_roles).loc[rows.index])
+
 
 Content = ImageContent | FeatureContent | NoContent
 
@@ -114,6 +126,6 @@ Content = ImageContent | FeatureContent | NoContent
 def _with_places(rows: pd.DataFrame, staged: Sequence[staging.Staged], hash_column: str) -> pd.DataFrame:
     """Add the fields of `staged`, with its hash as `hash_column`. The other hash and the masks are blank."""
     rows = rows.join(pd.DataFrame(staged, index=rows.index, columns=staging.Staged._fields))
-    rows = rows.assign(jpeg_hash="", features_hash="", copy_hash="", mask_piece="", **schema.NO_MASK)
+    rows = rows.assign(jpeg_hash="", features_hash="", mask_piece="", **schema.NO_MASK)
     rows[hash_column] = rows.pop("stored_hash")
     return rows

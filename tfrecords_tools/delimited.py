@@ -217,8 +217,8 @@ def numbers(cells: pd.Series) -> pd.Series:
 
 
 def spreadsheet_safe(cells: pd.Series) -> pd.Series:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return _substituted(cells, r"^('*[=+\-@])", r"'\1")
+    """Put an apostrophe before text that a spreadsheet would run as a formula. A signed number is none."""
+    return _substituted(cells, r"^(?![+-][\d.,]*\d(?:[eE][+-]?\d+)?$)('*[=+\-@])", r"'\1")
 
 
 def spreadsheet_plain(cells: pd.Series) -> pd.Series:
@@ -228,9 +228,9 @@ def spreadsheet_plain(cells: pd.Series) -> pd.Series:
 
 def _substituted(cells: pd.Series, pattern: str, replacement: str) -> pd.Series:
     """Most columns have no such cell, which one search of their whole text shows quickly."""
-    if not re.search(pattern, "\n".join(cells.dropna().tolist()), re.MULTILINE):
+    if not re.search(r"(?m)^['=+\-@]", "\n".join(cells.dropna().tolist())):
         return cells
-    return cells.str.replace(pattern, replacement, regex=True)
+    return cells.str.replace(re.compile(pattern), replacement, regex=True)
 
 
 def to_csv(frame: pd.DataFrame) -> str:
@@ -240,7 +240,7 @@ def to_csv(frame: pd.DataFrame) -> str:
     return str(safe.to_csv(index=False, lineterminator="\n"))
 
 
-def from_csv(path: Path, texts: Collection[str] = ("image_name", "patient_id")) -> pd.DataFrame:
+def from_csv(path: Path | io.BytesIO, texts: Collection[str] = ("image_name", "patient_id")) -> pd.DataFrame:
     """Read back a file that `to_csv` wrote. `texts` are its text columns."""
     try:
         frame = pd.read_csv(

@@ -21,7 +21,7 @@ KNOWN = (
     Diagnosis(
         "MEL", True, True,
         "melanoma, melanoma in situ, invasive melanoma, lentigo maligna, MM, MIS, SSM, SSMM, NM, LM, LMM, "
-        "ALM, malignant melanocytic proliferation",
+        "ALM, malignant melanocytic proliferation, Hutchinson melanotic freckle, Hutchinson freckle",
     ),
     Diagnosis("BCC", False, True, "basal cell carcinoma, basalioma, rodent ulcer, nBCC, sBCC"),
     Diagnosis(
@@ -50,7 +50,8 @@ KNOWN = (
     Diagnosis(
         "INDET", False, False,
         "indeterminate, atypical melanocytic, atypical intraepithelial melanocytic, atypical Spitz tumor, "
-        "melanocytic tumor of uncertain malignant potential, AIMP, MELTUMP, SAMPUS",
+        "atypical melanocytic neoplasm, melanocytic tumor of uncertain malignant potential, "
+        "AIMP, MELTUMP, SAMPUS",
         borderline=True,
     ),
     Diagnosis(
@@ -105,20 +106,35 @@ _RESPELLINGS = {
     r"['’]s\b|not otherwise specified": "",
     r"(?<=\d)\s*mm\b": " millimetres",  # After a number, MM is a thickness and no melanoma.
 }
-# A text with one of these is in doubt, is negated, or tells of something other than this lesion.
-_DOUBT = re.compile(
-    r"\?|\b(no|non|not|without|negative|neg|free|exclu\w*|ruled?|r o|ro|vs|versus|ddx|differential|susp\w*|"
-    r"possibl\w*|probabl\w*|likely|unlikely|query|uncertain|cannot|maybe|favou?r\w*|mimic\w*|simulat\w*|"
-    r"history|hx|h o|previous\w*|prior|family|risk|pre|pseudo)\b|"
-    r"melanom|malign|cancer|[ck]ar[cz]ino|sar[ck]om"
+# A phrase counts only if its other words are all among these, since any other could negate the diagnosis,
+# doubt it, or name a graver one in another language or spelling.
+_DESCRIPTIONS = re.compile(
+    # Words that say nothing by themselves, sizes, places on the body, and how a lesion was removed.
+    r"a|an|and|or|of|the|on|in|with|nos|type|variant|unspecified|unclassified|like|lesion|proliferation|"
+    r"disease|macule|papule|plaque|cell|\d+|millimetres|cm|x|to|"
+    r"skin|cutaneous|left|right|upper|lower|back|trunk|torso|chest|abdomen|face|scalp|neck|head|shoulder|arm|"
+    r"hand|leg|thigh|foot|ear|nose|cheek|nail|acral|mucosal|subungual|genital|special|site|"
+    r"excised|completely|biopsy|confirmed|clear|margins?|recurrent|persistent|"
+    # Patterns and subtypes.
+    r"pigmented|nodular|superficial|lentiginous|junctional|compound|dermal|intradermal|epidermal|melanocytic|"
+    r"congenital|acquired|blue|cellular|halo|clark|reed|spilus|meyerson|miescher|unna|combined|"
+    r"deep|penetrating|spindle|balloon|agminated|"
+    r"dysplastic|dysplasia|atypical|atypia|mild(ly)?|moderate(ly)?|severe(ly)?|"
+    r"solar|actinic|senile|simplex|ink|spot|irritated|inflamed|traumati[sz]ed|clonal|lichenoid|hypertrophic|"
+    r"cherry|capillary|hobnail|aneurysmal|epithelioid|sebaceous|epidermoid|pilar|viral|vulgaris|contagiosum|"
+    r"large|desmoplastic|sclerosing|ulcerated|common|facial|infantile|keloid|acantholytic|atrophic|inverted|"
+    r"arteriovenous|verrucous|infundibular|trichilemmal|keratinous|digital|mucous|patch|anatomic|ota|ito|"
+    # The kinds of tissue in the ISIC Archive's tree of diagnoses.
+    r"adnexal|epithelial|apocrine|eccrine|follicular|soft|tissue|adipocytic|cartilag[ei]nous|ossifying|fibro|"
+    r"histiocytic|muscle|myofibroblastic|myoepithelial|neural|vascular|infectious|diseases|collision|only"
 )
-# Only these may stand beside a word for melanoma in its clause. Any other could be a negation.
-_QUALIFIERS = re.compile(
-    r"in|situ|insitu|invasive|microinvasive|superficial|spreading|nodular|acral|lentiginous|desmoplastic|"
-    r"amelanotic|hypomelanotic|nevoid|naevoid|spitzoid|mucosal|subungual|cutaneous|primary|recurrent|"
-    r"thick|early|metastatic|metastas[ie]s|ulcerated|pigmented|nos|type|unspecified|unclassified|breslow|"
-    r"clark|level|stage|millimetres|of|the|on|skin|left|right|upper|lower|back|trunk|chest|face|scalp|neck|"
-    r"thin|arm|leg|foot|p?t?(\d+|is|i+|i?v)[a-d]?"
+# These describe only cancers, so beside a benign word they show that it is not the whole diagnosis.
+_OF_CANCERS = re.compile(
+    r"situ|insitu|invasive|microinvasive|spreading|amelanotic|hypomelanotic|nevoid|naevoid|spitzoid|"
+    r"primary|thick|thin|early|metastatic|metastas[ie]s|breslow|level|stage|p?t?(\d+|is|i+|i?v)[a-d]?|"
+    r"infiltrati(ng|ve)|micronodular|morph[eo]+(form|a|ic)|basosquamous|fibroepithelial|keratotic|"
+    r"less|more|than|well|poorly|differentiated|"
+    r"kaposi|bowenoid|protuberans|extra|mammary|subcutaneous|b|t|nk"
 )
 # A last hyphen means negative, but that of `nodular-melanoma-(nm)` stands for a space.
 _HYPHEN_AS_SPACE = re.compile(r"(?<=\w)-(?=\(\w)")
@@ -176,17 +192,17 @@ def _is_vague(one: Diagnosis) -> bool:
 
 
 def _in_phrase(text: str) -> Diagnosis | None:
-    """The diagnosis in a phrase such as `nodular BCC`, unless the other words put it in doubt."""
-    text = _HYPHEN_AS_SPACE.sub(" ", text)
-    key = word_key(text)
+    """The diagnosis in a phrase such as `nodular BCC`, if all its words are known."""
+    key = word_key(_HYPHEN_AS_SPACE.sub(" ", text))
     if BY_CODE["MEL"] in _terms(key):
         key = _ON_A_NEVUS.sub("", key)
-        if any(map(_doubts_melanoma, re.split(r"[,;(]", text))):
-            return None
     found = sorted(_terms(key), key=KNOWN.index)
     melanoma = {one.melanoma for one in found} - {None}
     malignant = {one.malignant for one in found} - {None}
-    if not found or len(melanoma) > 1 or _DOUBT.search(_TERM.sub("", key)):
+    others = [word for word in _TERM.sub("", key).split() if not _DESCRIPTIONS.fullmatch(word)]
+    if not found or len(melanoma) > 1 or (others and True not in malignant):
+        return None
+    if not all(map(_OF_CANCERS.fullmatch, others)):
         return None
     if len(malignant) > 1:
         # `BCC or nevus` is no melanoma either way, but `malignant blue nevus` is one.
@@ -194,13 +210,6 @@ def _in_phrase(text: str) -> Diagnosis | None:
     if {one.code for one in found} == {"NOT_MEL", "CANCER"}:
         return BY_CODE["MAL_OTH"]
     return found[0]
-
-
-def _doubts_melanoma(clause: str) -> bool:
-    """Whether a clause has a word for melanoma beside any word that is not known to be harmless."""
-    key = word_key(clause)
-    other_words = _TERM.sub("", _ON_A_NEVUS.sub("", key)).split()
-    return BY_CODE["MEL"] in _terms(key) and not all(map(_QUALIFIERS.fullmatch, other_words))
 
 
 def _terms(key: str) -> set[Diagnosis]:

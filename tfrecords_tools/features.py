@@ -30,6 +30,7 @@ _NOT_FEATURES = {
     *("tfrecord", "index", "unnamed:_0", "label", "kfold"),
     *OTHER_NAME_COLUMNS,
 }
+_MARK = b"Written by ciffnet"  # as the comment of the zip file that an `.npz` is
 # The arrays of an `.npz`, each with the advice to give if it has the wrong type.
 _ARRAY_CURES = {
     "image_name": "Save them as text, with np.array(names, dtype=str).",
@@ -115,8 +116,25 @@ def read_features(path: Path, name_column: str | None = None, not_features: Coll
 def write_features(path: Path, names: Sequence[str], vectors: np.ndarray) -> None:
     buffer = io.BytesIO()
     np.savez(buffer, image_name=np.array(list(names), str), features=vectors.astype(FEATURE_TYPE))
+    with zipfile.ZipFile(buffer, "a") as archive:
+        archive.comment = _MARK
     with atomic_write(path) as draft:
         draft.write_bytes(buffer.getbuffer())
+
+
+def is_written_features(path: Path) -> bool:
+    """Tell the files of `write_features` from a user's own vectors, which have the same arrays.
+
+    Args:
+        path: A file that exists.
+
+    Returns:
+        Whether it is one of the former.
+    """
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return archive.comment == _MARK
 
 
 def checked(file: ImageFile, names: Sequence[str] = ()) -> Converted:

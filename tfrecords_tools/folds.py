@@ -1,35 +1,10 @@
-"""Duplicates, and folds of whole patients."""
-
-from collections.abc import Sequence
+"""Folds of whole groups of linked images."""
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from ciffnet_support.errors import InputError, listing
-
-SAME_LESION = ("lesion_id", "source_hash", "jpeg_hash")
-
-
-def linked(rows: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
-    """Number the sets of rows that share a non-blank value in any of `columns`, directly or in a chain."""
-    # The graph has an edge from each row to the first row with the same value.
-    starts, ends = [], []
-    for name in columns:
-        filled = np.flatnonzero((rows[name] != "").to_numpy())
-        codes = pd.factorize(rows[name].iloc[filled])[0]
-        _, first_with_code = np.unique(codes, return_index=True)
-        starts.append(filled)
-        ends.append(filled[first_with_code[codes]])
-    edges = np.concatenate(starts), np.concatenate(ends)
-    graph = coo_array((np.ones(len(edges[0])), edges), shape=(len(rows), len(rows)))
-    return np.asarray(connected_components(graph, directed=False)[1], dtype=np.int64)
-
-
-def split_groups(rows: pd.DataFrame) -> np.ndarray:
-    """Number the sets of rows that no split may part: patients, joined by any duplicates between them."""
-    return linked(rows, ["patient_id", *SAME_LESION, "copy_hash"])
+from tfrecords_tools.links.groups import describe_split_groups
 
 
 def balanced_split(group: np.ndarray, labels: np.ndarray, parts: int, seed: int) -> np.ndarray:
@@ -67,9 +42,9 @@ def balanced_split(group: np.ndarray, labels: np.ndarray, parts: int, seed: int)
 
 def assign_folds(rows: pd.DataFrame, count: int, seed: int) -> np.ndarray:
     """The fold of each row: the table's own, renumbered from 0, or else a balanced split."""
-    group = split_groups(rows)
+    group = rows["group"].to_numpy()
     if "fold" in rows:
-        check_given_folds(rows, group)
+        check_given_folds(rows)
         return np.unique(rows["fold"], return_inverse=True)[1]
     if group.max() + 1 < count:
         raise InputError(
@@ -78,10 +53,15 @@ def assign_folds(rows: pd.DataFrame, count: int, seed: int) -> np.ndarray:
     return balanced_split(group, rows["target"].to_numpy(), count, seed)
 
 
-def check_given_folds(rows: pd.DataFrame, group: np.ndarray) -> None:
-    split = rows["fold"].groupby(group).transform("nunique") > 1
-    if split.any():
+def check_given_folds(rows: pd.DataFrame) -> None:
+    """Refuse a table whose own folds part images that are linked.
+
+    Args:
+        rows: The table's rows, as `with_groups` gives them.
+    """
+    if split := describe_split_groups(rows):
+        lines = listing(split, 200, "\n  ")
         raise InputError(
-            "The table's fold column splits these patients, or duplicates among their images: "
-            f"{listing(rows['patient_id'][split].unique())}. Correct the column or remove it."
+            f"The table's fold column splits patients, or copies of an image:\n  {lines}\n"
+            "Give each line's images one fold, or remove the column."
         )

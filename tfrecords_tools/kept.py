@@ -3,7 +3,8 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -72,6 +73,24 @@ def as_numbers(
     if mostly_numbers and values.nunique() + almost.nunique() > _MOST_NUMBERED_CLASSES:
         raise _stray_words(strays, where)
     return None
+
+
+def measurements(kept: pd.DataFrame, with_roles: Collection[str]) -> pd.DataFrame:
+    """The columns by which a table's copied rows are found.
+
+    Args:
+        kept: The text of its kept columns.
+        with_roles: The headings of those that are also read as ids, labels, folds or a patient's details.
+
+    Returns:
+        The other columns that hold numbers, as floats, under their keys.
+    """
+    found = {}
+    for name in kept.columns.difference(list(with_roles)):
+        with suppress(InputError):  # `train` refuses such a column if it is an input.
+            if (values := as_numbers(kept[name], beside=kept)) is not None:
+                found[column_key(name)] = values.astype(np.float32)
+    return pd.DataFrame(found, kept.index)
 
 
 def require_numbers(cells: pd.Series, where: str, beside: pd.DataFrame | None = None) -> pd.Series:

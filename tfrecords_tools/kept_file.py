@@ -1,29 +1,26 @@
 """The file of kept columns. It lies beside the index, so that their names never collide with its own."""
 
 import csv
-import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
 
 from ciffnet_support.atomic import atomic_write
 from ciffnet_support.errors import InputError
+from tfrecords_tools.delimited import spreadsheet_plain, spreadsheet_safe
 from tfrecords_tools.schema import file_sha256
 
 NAME = "kept.csv"
-# As in `spreadsheet_safe`, but a negative number is no formula.
-_FORMULA = re.compile(r"(?!-[\d.,]+([eE][+-]?\d+)?$)'*[=+\-@]")
-_GUARDED = re.compile(r"'+[=+\-@]")
-_FIRST_OF_A_FORMULA = frozenset("'=+-@")
 
 
 def write(folder: Path, names: pd.Series, cells: pd.DataFrame) -> str:
     """Store `cells`, whose rows are those of the images `names`, and return the file's SHA-256."""
-    columns = [_guarded(["image_name", *names.tolist()])]
-    columns += [_guarded([heading, *column.tolist()]) for heading, column in cells.items()]
+    headings = spreadsheet_safe(pd.Series(["image_name", *cells])).tolist()
+    columns = [spreadsheet_safe(column).tolist() for column in (names, *(cells[name] for name in cells))]
     with atomic_write(folder / NAME) as draft, draft.open("w", encoding="utf-8", newline="") as handle:
-        csv.writer(handle, lineterminator="\n").writerows(zip(*columns, strict=True))
+        csv.writer(handle, lineterminator="\n").writerows(chain([headings], zip(*columns, strict=True)))
     return file_sha256(folder / NAME)
 
 
@@ -43,8 +40,8 @@ def read(
         dtype=str,
         na_filter=False,
     )
-    cells = pd.DataFrame({heading: _plain(stored[places[heading]]) for heading in wanted})
-    return cells.set_axis(_plain(stored[0])).loc[names].set_axis(names.index)
+    cells = pd.DataFrame({heading: spreadsheet_plain(stored[places[heading]]) for heading in wanted})
+    return cells.set_axis(spreadsheet_plain(stored[0])).loc[names].set_axis(names.index)
 
 
 def verify(folder: Path, sha256: str) -> Path:
@@ -52,15 +49,3 @@ def verify(folder: Path, sha256: str) -> Path:
     if not path.is_file() or file_sha256(path) != sha256:
         raise InputError(f"{path} is missing or fails its checksum. Copy or make {folder} again.")
     return path
-
-
-def _guarded(cells: list[str]) -> list[str]:
-    return [
-        f"'{cell}" if cell[:1] in _FIRST_OF_A_FORMULA and _FORMULA.match(cell) else cell for cell in cells
-    ]
-
-
-def _plain(cells: pd.Series) -> pd.Series:
-    if "'" not in "".join(cells.tolist()):
-        return cells
-    return cells.map(lambda cell: cell[1:] if _GUARDED.match(cell) else cell)

@@ -1,4 +1,4 @@
-"""Why a table's labels are refused, and the cures. A cure is offered only where it gives the right labels."""
+"""Why a table's labels are refused, and what to do. Only the user can choose among columns."""
 
 import shlex
 from collections.abc import Collection, Sequence
@@ -16,21 +16,22 @@ def column_flag(role: str, heading: str) -> str:
 
 
 def unread_diagnoses(unread: Sequence[str]) -> str:
-    """A sentence that names the columns of diagnoses that were not read, or nothing if there are none."""
+    """Sentences that list the columns of diagnoses that were not read, or nothing if there are none."""
     if not unread:
         return ""
-    flags = " or ".join(column_flag("diagnosis", name) for name in unread)
-    return f"Column {listing(unread)} holds known diagnoses: to read them, add {flags}."
+    return (
+        f"These columns hold diagnoses, but are not read: {listing(unread)}. If one has the confirmed "
+        "diagnosis, name it with --column diagnosis=NAME."
+    )
 
 
 def disagreement(dispute: str, sides: Readings, headings: Collection[str], positive: Positive) -> InputError:
     """`sides` are the two columns. One may decide alone if it answers the question for every row."""
-    flags = [
-        column_flag("target", name)
+    can_decide = any(
+        name in headings and reading[positive].fillna(reading["usual"]).notna().all()
         for name, reading in sides.items()
-        if name in headings and reading[positive].fillna(reading["usual"]).notna().all()
-    ]
-    cure = f", or let one column decide with {' or '.join(flags)}" if flags else ""
+    )
+    cure = ", or let the confirmed one decide with --column target=NAME" if can_decide else ""
     return InputError(f"The labels disagree. {dispute}. Correct them{cure}.")
 
 

@@ -23,7 +23,7 @@ DIAGNOSES = (
     *("dx", "diagnosis", "diagnostic"),
 )
 _LAST_RESORTS = ("label", "class")  # These are read only if they hold diagnoses, and nothing else does.
-NO_DIAGNOSIS = MISSING | {"unknown", "unk"}
+NO_DIAGNOSIS = MISSING | {"unknown", "unk", "no biopsy", "not biopsied"}
 INDETERMINATE = ("indeterminate", "indeterminate/benign", "indeterminate/malignant")
 _BINARY_WORDS = {
     **dict.fromkeys(["true", "yes", "y", "positive", "malignant", "melanoma", "mel"], 1.0),

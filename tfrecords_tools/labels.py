@@ -11,10 +11,9 @@ import pandas as pd
 from ciffnet_support.errors import counted, listing
 from ciffnet_support.terminal import note
 from tfrecords_tools import label_advice, second_opinions
-from tfrecords_tools.delimited import column_key, headings
+from tfrecords_tools.delimited import headings
 from tfrecords_tools.diagnoses import BY_CODE, Vocabulary, word_key
 from tfrecords_tools.label_columns import (
-    ARCHIVE_VERDICTS,
     INDETERMINATE,
     LabelColumns,
     find_label_columns,
@@ -68,7 +67,7 @@ def read_labels(
     _check_words_are_used(columns, vocabulary)
     named = _name_rows(diagnoses, table.index)
     undiagnosed = named["word"] == ""
-    labels, used = _decide(diagnoses, verdicts, undiagnosed, positive)
+    labels, used = _decide(diagnoses, verdicts, table.index, positive)
 
     unread: Readings = {}
     others = table.drop(columns=list(readings), errors="ignore")
@@ -102,15 +101,15 @@ def _meaning(
 ) -> Meaning:
     """The question that a verdict answers, by its heading or else by what the other columns show."""
     if name in columns.melanoma_flags:
-        return Meaning("melanoma", assumable=bool(columns.one_hot))
+        return Meaning("melanoma")
     if "target" in chosen and "diagnosis" not in chosen:
-        return Meaning(positive, assumable=True)
+        return Meaning(positive)
     if question := second_opinions.question_in_heading(name):
-        return Meaning(question, assumable=column_key(name) in ARCHIVE_VERDICTS)
+        return Meaning(question)
     shown = _shown_by_diagnoses(columns.verdicts[name], diagnoses) or _shown_by_verdicts(
         name, columns, origins
     )
-    return Meaning(shown or positive, assumable=True, inferred=True)
+    return Meaning(shown or positive, inferred=True)
 
 
 def _overruled_verdicts(
@@ -141,36 +140,19 @@ def _by_precedence(diagnoses: Readings, verdicts: Readings, positive: Positive) 
 
 
 def _decide(
-    diagnoses: Readings, verdicts: Readings, undiagnosed: pd.Series, positive: Positive
+    diagnoses: Readings, verdicts: Readings, index: pd.Index, positive: Positive
 ) -> tuple[pd.Series, list[str]]:
     """Each row's label, or NaN if nothing decides it, and the columns that decided any."""
-    verdicts_first = {**verdicts, **diagnoses}
-    steps = {
-        positive: _by_precedence(diagnoses, verdicts, positive),
-        "usual": verdicts_first,
-        "assumed": verdicts_first,
-    }
-    labels = pd.Series(np.nan, index=undiagnosed.index)
+    steps = {positive: _by_precedence(diagnoses, verdicts, positive), "usual": {**verdicts, **diagnoses}}
+    labels = pd.Series(np.nan, index=index)
     used = []
     for step, readings in steps.items():
         for name, reading in readings.items():
             decides = labels.isna() & reading[step].notna()
-            if step == "assumed":
-                decides &= undiagnosed
-                _warn_of_assumption(name, labels.index[decides], positive)
             if decides.any():
                 used.append(name)
                 labels = labels.mask(decides, reading[step])
     return labels, list(dict.fromkeys(used))
-
-
-def _warn_of_assumption(column: str, images: pd.Index, positive: Positive) -> None:
-    if len(images):
-        taken = "positive as melanoma" if positive == "melanoma" else "negative as benign"
-        note(
-            f"Warning: with no diagnosis, column {column} is read with {taken}, though it may be "
-            f"another cancer, in {counted(len(images), 'row')}: {listing(images)}."
-        )
 
 
 def count_words(diagnoses: pd.DataFrame, labels: pd.Series) -> list[WordCount]:

@@ -1,4 +1,4 @@
-"""Finding one picture, or one feature vector, that is both positive and negative."""
+"""Finding one image, or one feature vector, that is both positive and negative."""
 
 import io
 from collections.abc import Callable
@@ -7,24 +7,27 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from tfrecords_tools.folds import linked
+from tfrecords_tools.links.groups import HASHES, sharing
 
-_COPIES = ("source_hash", "jpeg_hash", "copy_hash")
-_LEAST_CONTRAST = 2.0  # Below this deviation of its 8-bit values, a picture is all but blank.
+_FEWEST_DISTINCT = 0.4  # Vectors that repeat more often may describe patients, whose lesions differ in label.
+_LEAST_CONTRAST = 2.0  # Below this deviation of its 8-bit values, a image is all but blank.
 
 
 def find(rows: pd.DataFrame, jpeg: Callable[[int], bytes]) -> list[pd.DataFrame]:
-    """The rows of each such picture, in order of name. `jpeg` gives the resized image at an index of `rows`.
+    """The rows of each such image, in order of name. `jpeg` gives the resized image at an index of `rows`.
 
-    Different blank pictures may be equal once resized, so those are copies only if their files are equal.
+    Equal vectors count only if they also have the same number in the column `copy`.
+    Different blank images may be equal once resized, so those are copies only if their files are equal.
     """
-    suspects = _divided(rows)
-    pictures = suspects[suspects["jpeg_hash"] != ""].drop_duplicates("jpeg_hash")["jpeg_hash"]
-    blank = [digest for index, digest in pictures.items() if _is_blank(jpeg(index))]
+    vector = rows["features_hash"] + rows["copy"].astype(str)
+    are_of_images = rows["features_hash"].nunique() >= _FEWEST_DISTINCT * len(rows)
+    suspects = _divided(rows.assign(vector=vector.where((rows["features_hash"] != "") & are_of_images, "")))
+    images = suspects[suspects["jpeg_hash"] != ""].drop_duplicates("jpeg_hash")["jpeg_hash"]
+    blank = [digest for index, digest in images.items() if _is_blank(jpeg(index))]
     copies = _divided(
         suspects.assign(jpeg_hash=suspects["jpeg_hash"].mask(suspects["jpeg_hash"].isin(blank), ""))
     )
-    return [part for _, part in copies.sort_values("image_name").groupby("picture", sort=False)]
+    return [part for _, part in copies.sort_values("image_name").groupby("image", sort=False)]
 
 
 def describe(copies: pd.DataFrame) -> str:
@@ -34,11 +37,11 @@ def describe(copies: pd.DataFrame) -> str:
 
 
 def _divided(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows whose copies have another label, with the number of their `picture`."""
-    rows = rows.assign(picture=linked(rows, _COPIES))
-    return rows[rows.groupby("picture")["target"].transform("nunique") > 1]
+    """The rows whose copies have another label, with the number of their `image`."""
+    rows = rows.assign(image=sharing([rows[name] for name in (*HASHES, "vector")]))
+    return rows[rows.groupby("image")["target"].transform("nunique") > 1]
 
 
 def _is_blank(jpeg: bytes) -> bool:
-    with Image.open(io.BytesIO(jpeg)) as picture:
-        return bool(np.asarray(picture).std(axis=(0, 1)).max() < _LEAST_CONTRAST)
+    with Image.open(io.BytesIO(jpeg)) as image:
+        return bool(np.asarray(image).std(axis=(0, 1)).max() < _LEAST_CONTRAST)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from tfrecords_tools import limits
+from tfrecords_tools import colour, limits
 
 Geometry = Literal["crop", "squash"]
 Reserve = Callable[[int], object]
@@ -18,11 +18,6 @@ JPEG_QUALITY = 95
 _BYTES_PER_PIXEL = 16  # Pillow stores 4, and decoding, turning and converting make copies.
 _COEFFICIENT_BYTES = 2  # A progressive JPEG's decoder holds these for each sample of the full image.
 _STRIP_ROWS = 16
-_SENSOR_BITS = (8, 10, 12, 14, 16)
-# These are places in a PNG's header, and the colour type that means grey with alpha.
-_PNG_BIT_DEPTH = 24
-_PNG_COLOUR_TYPE = 25
-_PNG_GREY_WITH_ALPHA = 4
 
 
 def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> Loaded:
@@ -40,7 +35,8 @@ def load(data: bytes, at_least: int, reserve: Reserve = lambda amount: None) -> 
         coefficients = math.prod(image.size) * len(image.getbands()) if "progressive" in image.info else 0
         reduced = image.draft("RGB", (at_least, at_least))
         reserve(_BYTES_PER_PIXEL * math.prod(image.size) + _COEFFICIENT_BYTES * coefficients)
-        image = _shallow(image, data)
+        if _is_deep_grey(image):
+            image = _shallow_grey(image)
     stored = image.size
     upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     if not upright:
@@ -88,11 +84,24 @@ def from_array(array: np.ndarray) -> Image.Image:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "RGB":
         return image
+    if image.mode in ("CMYK", "L"):  # Their profiles would not fit them as RGB, so these cannot wait.
+        image = colour.in_srgb(image)
     return image.convert("RGBA" if image.mode == "P" else "RGB").convert("RGB")
 
 
 def square(data: bytes, size: int, geometry: Geometry, reserve: Reserve = lambda amount: None) -> Image.Image:
-    return resize(*load(data, size, reserve), size, geometry)
+    """Decode an image, resize it, and convert its colours to sRGB.
+
+    Args:
+        data: The file's bytes.
+        size: The side of the result.
+        geometry: Whether to keep the centre square, or to squash the whole frame.
+        reserve: As in `load`.
+
+    Returns:
+        An RGB image.
+    """
+    return colour.in_srgb(resize(*load(data, size, reserve), size, geometry))
 
 
 def resize(image: Image.Image, frame: Box, size: int, geometry: Geometry) -> Image.Image:
@@ -130,62 +139,24 @@ def _open(data: bytes) -> Image.Image:
     return image
 
 
-def _shallow(image: Image.Image, data: bytes) -> Image.Image:
-    """Bring a deeper image to 8 bits. Pillow alone would clip grey, and keep only colour's high byte."""
-    if _is_deep_grey(image):
-        return _shallow_grey(image)
-    if not _has_16_bit_colour(image, data):
-        return image
-    is_png = image.format == "PNG"
-    high_bytes = np.asarray(image.convert("RGB"))
-    # A sensor of 14 bits or fewer leaves every high byte under 64. A TIFF with none set is taken for black.
-    if high_bytes.max() >= 64 or (high_bytes.max() == 0 and not is_png):
-        return image
-    if not is_png or data[_PNG_COLOUR_TYPE] == _PNG_GREY_WITH_ALPHA:
-        raise ValueError("it uses only the low bits of 16, so it is nearly black; save it with 8 bits")
-    samples = high_bytes.astype(np.uint16) << 8 | _low_bytes(data, image.mode)
-    whole = Image.fromarray(_eight_bits(samples, 16))
-    whole.info = image.info
-    return whole
-
-
 def _is_deep_grey(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
 def _shallow_grey(image: Image.Image) -> Image.Image:
+    """Bring grey to 8 bits, where Pillow would clip it. Of deeper colour it keeps the high byte itself."""
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers; save it with 8 or 16 bits")
     array = np.asarray(ImageOps.exif_transpose(image))
     if array.min() < 0 or array.max() >= 1 << 16:
         raise ValueError("its pixels are negative or over 16 bits; save it with 8 or 16 bits")
-    return Image.fromarray(_eight_bits(array, 16))
-
-
-def _has_16_bit_colour(image: Image.Image, data: bytes) -> bool:
-    if image.format == "PNG":
-        return data[_PNG_BIT_DEPTH] == 16
-    return image.format == "TIFF" and 16 in image.getexif().get(ExifTags.Base.BitsPerSample, ())
-
-
-def _low_bytes(png: bytes, mode: str) -> np.ndarray:
-    """Pillow keeps each sample's high byte, so decoding with the bytes' order swapped gives the low one."""
-    image: Any = _open(png)
-    image.tile = [tile._replace(args=f"{mode};16L") for tile in image.tile]
-    return np.asarray(image)[..., :3]
+    stated = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))  # A TIFF may have 12.
+    return Image.fromarray(_eight_bits(array, min(stated[0], 16)))
 
 
 def _eight_bits(array: np.ndarray, bits: int) -> np.ndarray:
-    """Scale samples of `bits` bits. Files of 16 often hold a sensor's 10 to 14, which the brightest shows."""
+    """Scale samples by the depth that their file states, so that a dark image stays dark."""
     signed = array.dtype.kind == "i" and array.itemsize <= 2
-    if bits == 16:
-        lowest, highest = int(array.min()), int(array.max())
-        if lowest >= 0 and highest < 1 << 12:
-            signed = False  # These are a sensor's unsigned samples, stored in a signed type.
-        needed = max(highest, -lowest - 1).bit_length()
-        if signed:
-            needed += 1
-        bits = 16 if signed and needed > 12 else min(depth for depth in _SENSOR_BITS if depth >= needed)
     if bits > 8:
         array = array >> (bits - 8)
     array = array.astype(np.uint8, copy=False)
@@ -207,12 +178,15 @@ def _dicom(data: bytes, reserve: Reserve) -> Image.Image:
         raise ValueError("a DICOM with several frames")
     _check_size(dataset.Columns, dataset.Rows)
     reserve(_BYTES_PER_PIXEL * dataset.Columns * dataset.Rows)
+    image = None
     if dataset.file_meta.TransferSyntaxUID == pydicom.uid.JPEGBaseline8Bit and dataset.SamplesPerPixel == 3:
         jpeg = _open(next(pydicom.encaps.generate_frames(dataset.PixelData, number_of_frames=1)))
         has_stated_size = jpeg.size == (dataset.Columns, dataset.Rows)
         if has_stated_size and _overrules(jpeg, dataset.PhotometricInterpretation):
-            return Image.fromarray(np.asarray(jpeg))
-    return _decode_dicom(dataset)
+            image = Image.fromarray(np.asarray(jpeg))
+    image = image or _decode_dicom(dataset)
+    image.info["icc_profile"] = dataset.get("ICCProfile")
+    return image
 
 
 def _decode_dicom(dataset: Any) -> Image.Image:

@@ -9,15 +9,16 @@ from typing import get_args
 
 from ciffnet_support.errors import InputError, counted, listing
 from ciffnet_support.outputs import guard_outputs
-from ciffnet_support.paths import PathLike, as_paths
+from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
 from tfrecords_tools import limits
 from tfrecords_tools.building import Options, build
 from tfrecords_tools.contents import FeatureContent, ImageContent, NoContent
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.features import read_features
-from tfrecords_tools.folds import check_given_folds, linked
+from tfrecords_tools.folds import check_given_folds
 from tfrecords_tools.labels import Positive
+from tfrecords_tools.links.groups import with_groups
 from tfrecords_tools.names import UNREAD_FORMATS, image_key
 from tfrecords_tools.patient_facts import Facts
 from tfrecords_tools.pixels import Geometry
@@ -61,18 +62,18 @@ def prepare(
         raise InputError(f"--size, --geometry and --masks have no use {beside}. Leave them out.")
     options = Options(positive, folds, seed, skip_bad, _SKIP_HINT)
     _check_values(size, geometry, options)
-    guard_outputs(folders={"--out": out}, inputs=[images, features, masks, *as_paths(table)])
+    guard_outputs(folders={"--out": out})
     parsed = read_table(
         table, positive, columns, diagnoses=diagnoses, drop_marked=True, image_type=image_type, keep=keep
     )
     _check_name_column(parsed, columns or {})
     if "fold" in parsed.rows:
         # The table alone shows most faults in its folds, so they are found before the slow resizing.
-        check_given_folds(parsed.rows, linked(parsed.rows, ["patient_id", "lesion_id"]))
+        check_given_folds(with_groups(parsed.rows))
     elif not parsed.label_source:
         options = options._replace(folds=1)
     if is_table_only:
-        return build(parsed, NoContent(), Path(out), options)
+        return build(parsed, NoContent(parsed), Path(out), options)
     if features:
         return build(parsed, _feature_content(Path(features), parsed, columns), Path(out), options)
     with ExitStack() as opened:
@@ -99,7 +100,7 @@ def prepare_for_scoring(
     parsed = read_table(tables, None, columns, keep=inputs, keep_flag="The run's input") if tables else None
     if parsed and not (images or features):
         _check_name_column(parsed, columns)
-        return build(parsed, NoContent(), out, Options())
+        return build(parsed, NoContent(parsed), out, Options())
     with ExitStack() as opened:
         content: ImageContent | FeatureContent
         if features:

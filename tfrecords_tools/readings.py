@@ -4,7 +4,6 @@ A reading is a frame of 0, 1 or NaN under these names, which decide in this orde
 
 - `melanoma` and `malignant`: what the column states.
 - `usual`: the label of a borderline diagnosis.
-- `assumed`: a verdict on the other question. It decides only a row with no diagnosis, and warns.
 
 The reading of a column of diagnoses also has each row's `word`, and the `code` of its class.
 """
@@ -26,7 +25,6 @@ class Meaning(NamedTuple):
     """How a column of verdicts is to be read."""
 
     question: str  # `melanoma` or `malignant`
-    assumable: bool  # whether it may stand in for a verdict on the other question
     inferred: bool = False  # whether its heading leaves the question open
 
 
@@ -35,7 +33,7 @@ def other_question(positive: Positive) -> str:
 
 
 def _reading(index: pd.Index, **answers: pd.Series | None) -> pd.DataFrame:
-    blank = dict.fromkeys(("melanoma", "malignant", "usual", "assumed"), np.nan)
+    blank = dict.fromkeys(("melanoma", "malignant", "usual"), np.nan)
     return pd.DataFrame(blank | {name: one for name, one in answers.items() if one is not None}, index=index)
 
 
@@ -67,5 +65,4 @@ def of_verdicts(values: pd.Series, unsure: pd.Series, meaning: Meaning) -> pd.Da
         melanoma=firm if meaning.question == "melanoma" else firm.where(firm == 0),
         malignant=firm if meaning.question == "malignant" else firm.where(firm == 1),
         usual=values.where(unsure),
-        assumed=firm if meaning.assumable else None,
     )

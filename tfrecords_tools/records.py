@@ -13,9 +13,13 @@ from pydantic import ValidationError
 
 from ciffnet_support.atomic import read_versioned
 from ciffnet_support.errors import InputError, listing
-from tfrecords_tools import folds, kept_file, schema
+from ciffnet_support.terminal import progress
+from tfrecords_tools import kept_file, opposite_labels, pixels, schema
 from tfrecords_tools.delimited import column_key, from_csv
-from tfrecords_tools.kept import as_numbers, require_numbers
+from tfrecords_tools.kept import as_numbers, measurements, require_numbers
+from tfrecords_tools.links import signatures
+from tfrecords_tools.links.groups import HASHES, connected, describe_split_groups, sharing, with_groups
+from tfrecords_tools.links.overlap import ID_COLUMNS, Identities
 from tfrecords_tools.sources import read_span
 
 
@@ -36,12 +40,7 @@ class Records:
         self._shards = [] if self.manifest.is_table_only else rows["shard"].unique()
         for name in self._shards:
             self._check_shard_size(name)
-        self.rows: pd.DataFrame = rows.assign(
-            patient=pd.factorize(rows["patient_id"])[0],
-            lesion=folds.linked(rows, folds.SAME_LESION),
-            group=folds.split_groups(rows),
-        )
-        self.rows["family"] = self.rows["group"]  # the name under which release 0.1 gave this column
+        self.rows: pd.DataFrame = rows.assign(patient=pd.factorize(rows["patient_id"])[0])
         self._hash = "features_hash" if self.manifest.features else "jpeg_hash"
         self._spans = list(rows[["shard", "offset", "length", self._hash]].itertuples(index=False))
         self._masks = rows[["shard", "mask_offset", "mask_length", "mask_hash"]].to_numpy()
@@ -56,12 +55,17 @@ class Records:
             raise self._damaged(schema.MANIFEST, f"has a bad {error.errors()[0]['loc'][0]}") from None
 
     def _read_index(self) -> pd.DataFrame:
-        index = self.path / schema.INDEX
-        if not index.is_file() or schema.file_sha256(index) != self.manifest.index_sha256:
-            raise self._damaged(schema.INDEX, "is missing or fails its checksum")
+        index = self._checked(schema.INDEX, self.manifest.index_sha256)
         rows = from_csv(index, schema.INDEX_TEXTS).rename_axis("row").reset_index()
         absent = {name: blank for name, blank in schema.LATER_COLUMNS.items() if name not in rows}
-        return rows.assign(**absent).sort_values(["patient_id", "image_name"], ignore_index=True)
+        rows = rows.assign(**absent).sort_values(["patient_id", "image_name"], ignore_index=True)
+        if self.manifest.format_version < 4:  # Their runs rest on the links that those versions knew.
+            rows["lesion"] = sharing([rows[name] for name in ("lesion_id", *HASHES)])
+            rows["group"] = sharing(
+                [rows[name] for name in ("patient_id", "lesion", "copy_hash") if name in rows]
+            )
+        # Leaving images out may have left gaps in the numbers.
+        return rows.assign(**{name: pd.factorize(rows[name])[0] for name in ("lesion", "group")})
 
     def _check_shard_size(self, name: str) -> None:
         shard = self.path / name
@@ -136,6 +140,50 @@ class Records:
             vector[:] = stored[self._stored_columns]
         return vectors
 
+    def identities(self, columns: Sequence[str] = ()) -> Identities:
+        """All by which these images can be recognised.
+
+        Args:
+            columns: In records of a table alone, the keys of the kept columns to compare. By default all.
+
+        Returns:
+            Row for row with `rows`, their ids, and their signatures, features or measurements.
+        """
+        rows, manifest = self.rows[list(ID_COLUMNS)], self.manifest
+        if manifest.size:
+            return Identities(rows, self._signatures)
+        if manifest.features:
+            return Identities(rows, numbers=pd.DataFrame(self.vectors, copy=False).rename(columns=str))
+        wanted = [name for name in manifest.kept if not columns or column_key(name) in columns]
+        return Identities(rows, numbers=measurements(self.kept_columns(wanted), manifest.kept_roles))
+
+    @cached_property
+    def _signatures(self) -> np.ndarray:
+        if self.manifest.signatures_sha256:
+            return np.asarray(np.load(self._checked(schema.SIGNATURES, self.manifest.signatures_sha256)))
+        parts = []  # Before version 4, records stored none.
+        with progress("Looking for copies", len(self)) as advance:
+            for rows in np.array_split(range(len(self)), len(self) // 256 + 1):
+                squares = (pixels.square(self.jpeg(row), 2 * signatures.SIDE, "squash") for row in rows)
+                parts.append(signatures.describe(np.array(list(map(signatures.thumbnail, squares)))))
+                advance(len(rows))
+        return np.concatenate(parts)
+
+    def require_sound_folds(self) -> None:
+        """Refuse records from before version 4 whose folds part copies, or whose copies differ in label."""
+        if self.manifest.format_version >= 4:
+            return
+        copies = self.identities().copies()
+        faults = describe_split_groups(with_groups(self.rows, copies))
+        opposite = opposite_labels.find(self.rows.assign(copy=connected(len(self), copies)), self.jpeg)
+        faults += [f"opposite labels: {opposite_labels.describe(one)}" for one in opposite]
+        if faults:
+            lines = listing(faults, 20, "\n  ")
+            raise InputError(
+                f"An earlier ciffnet prepared {self.path}, and missed these copies, so a new run's figures "
+                f"would be wrong:\n  {lines}\nPrepare the records again, into another folder."
+            )
+
     @property
     def is_reordered(self) -> bool:
         """Whether `vectors` has other columns than those that are stored, in their order."""
@@ -177,10 +225,18 @@ class Records:
     def verify(self) -> None:
         """Check every shard in full, so that damage shows before long work starts."""
         for name in self._shards:
-            if schema.file_sha256(self.path / name) != self.manifest.shards[name].sha256:
-                raise self._damaged(name, "fails its checksum")
+            self._checked(name, self.manifest.shards[name].sha256)
+        if self.manifest.signatures_sha256:
+            self._checked(schema.SIGNATURES, self.manifest.signatures_sha256)
         if self.manifest.kept:
             kept_file.verify(self.path, self.manifest.kept_sha256)
+
+    def _checked(self, name: str, sha256: str) -> Path:
+        if not (self.path / name).is_file():
+            raise self._damaged(name, "is missing")
+        if schema.file_sha256(self.path / name) != sha256:
+            raise self._damaged(name, "fails its checksum")
+        return self.path / name
 
     def in_table_order(self) -> np.ndarray:
         """The positions in `rows`, in the order of the user's table."""

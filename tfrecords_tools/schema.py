@@ -15,20 +15,21 @@ from tfrecords_tools.flow import Step
 from tfrecords_tools.labels import Positive, WordCount
 from tfrecords_tools.pixels import Geometry
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 INDEX = "index.csv"
+SIGNATURES = "signatures.npy"
 FEATURE_TYPE = np.dtype("<f4")
 INDEX_COLUMNS = (
     "image_name", "patient_id", "fold", "target", "diagnosis", "lesion_id", "sex", "age", "site",
-    "source_hash", "jpeg_hash", "features_hash", "copy_hash", "shard", "offset", "length",
+    "source_hash", "jpeg_hash", "features_hash", "lesion", "group", "shard", "offset", "length",
     "mask_hash", "mask_offset", "mask_length", "original_side",
 )  # fmt: skip
-_NUMBER_ENDINGS = "fold", "target", "age", "offset", "length", "side"
-INDEX_TEXTS = tuple(name for name in INDEX_COLUMNS if not name.endswith(_NUMBER_ENDINGS))
+_NUMBER_ENDINGS = "fold", "target", "age", "offset", "length", "side", "lesion", "group"
+INDEX_TEXTS = (*(name for name in INDEX_COLUMNS if not name.endswith(_NUMBER_ENDINGS)), "copy_hash")
 NO_MASK = {"mask_hash": "", "mask_offset": 0, "mask_length": 0}
 # What an older index is read as, where it lacks these columns.
-LATER_COLUMNS = {"diagnosis": "", "features_hash": "", "copy_hash": "", "original_side": 0, **NO_MASK}
+LATER_COLUMNS = {"diagnosis": "", "features_hash": "", "original_side": 0, **NO_MASK}
 MARKED_DUPLICATE = "a duplicate, by the table's tfrecord = -1"  # a reason in the manifest's `skipped`
 
 
@@ -55,6 +56,7 @@ class Manifest(BaseModel):
     request: str  # a digest of what `prepare` was given, by which it knows that it is done
     index_sha256: str
     shards: dict[str, Shard]
+    signatures_sha256: str = ""  # Records of images have that file since version 4.
     kept: list[str] = []  # the headings of the columns in kept.csv, if there is one
     kept_sha256: str = ""
     kept_roles: dict[str, str] = {}  # of the kept columns that are also read as patients, labels and so on

@@ -14,7 +14,6 @@ from ciffnet_support.terminal import note
 from tfrecords_tools import readings
 from tfrecords_tools.delimited import column_key, numbers
 from tfrecords_tools.diagnoses import Vocabulary
-from tfrecords_tools.label_advice import column_flag
 from tfrecords_tools.label_columns import ARCHIVE_VERDICTS, NO_DIAGNOSIS, find_label_columns
 from tfrecords_tools.readings import Meaning, Positive, Readings, other_question
 
@@ -47,7 +46,7 @@ def passed_over(table: pd.DataFrame, vocabulary: Vocabulary, positive: Positive)
             for name, words in columns.diagnoses.items()
         }
         for name, flags in columns.melanoma_flags.items():
-            found[name] = readings.of_verdicts(flags, flags.isna(), Meaning("melanoma", assumable=False))
+            found[name] = readings.of_verdicts(flags, flags.isna(), Meaning("melanoma"))
         return found
     return {}
 
@@ -65,7 +64,9 @@ def require_same_question(
         wrong = of_other_cancers != int(positive == "malignant")
         if wrong.mean() > 0.5 and (of_melanomas.empty or of_melanomas.mean() > 0.5):
             other = other_question(positive)
-            cure = f"Add {column_flag('diagnosis', name)}" if name in table else "Leave out --column target"
+            cure = "Name the column of confirmed diagnoses with --column diagnosis=NAME"
+            if name not in table:
+                cure = "Leave out --column target"
             raise InputError(
                 f"Column {verdict} says '{other} or not', and --positive is {positive}: it is "
                 f"{'positive' if positive == 'melanoma' else 'negative'} for {counted(wrong.sum(), 'row')} "

@@ -2,6 +2,7 @@
 
 The converted files are stored in pieces. A piece is one file with the bytes of a few hundred, and is named
 by a digest of those files and the settings. A JSON file beside it, written last, says where each lies.
+A piece of images also has a file of their signatures.
 """
 
 import json
@@ -13,16 +14,19 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from joblib import cpu_count
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
 from ciffnet_support.atomic import atomic_write, write_json
 from ciffnet_support.errors import counted
 from ciffnet_support.terminal import note, progress
 from tfrecords_tools import limits, pixels
 from tfrecords_tools.budget import Budget
+from tfrecords_tools.links import signatures
 from tfrecords_tools.names import UNREAD_FORMATS
-from tfrecords_tools.schema import content_hash
+from tfrecords_tools.schema import FORMAT_VERSION, content_hash
 from tfrecords_tools.sources import ImageFile
 
 IMAGES_PER_PIECE = 256
@@ -39,7 +43,8 @@ class Converted(NamedTuple):
     data: bytes = b""
     source_hash: str = ""  # of the user's file, where equal files mean that images are duplicates
     fault: str = ""
-    original_side: int = 0  # a picture's shorter side before resizing
+    original_side: int = 0  # an image's shorter side before resizing
+    thumbnail: np.ndarray | None = None  # from which its signature is made
 
 
 class Staged(NamedTuple):
@@ -75,11 +80,16 @@ def stage_with(
     """Convert every file. `settings` are all else that the result depends on, and `title` names the work."""
     staged: list[Staged] = []
     reused = 0
-    with _threads() as pool, progress(title, len(files)) as advance, warnings.catch_warnings():
+    with (
+        _threads() as pool,
+        threadpool_limits(1, "blas"),
+        progress(title, len(files)) as advance,
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our own limit applies.
         for start in range(0, len(files), IMAGES_PER_PIECE):
             part = files[start : start + IMAGES_PER_PIECE]
-            piece = folder / content_hash(repr((describe(part), *settings)).encode())
+            piece = folder / content_hash(repr((FORMAT_VERSION, describe(part), *settings)).encode())
             entries = _finished_entries(piece)
             if entries is None:
                 entries = _write_piece(piece, pool.map(convert, part), advance)
@@ -116,15 +126,33 @@ def _finished_entries(piece: Path) -> list[Staged] | None:
 
 
 def _write_piece(piece: Path, files: Iterable[Converted], advance: Callable[[int], None]) -> list[Staged]:
-    entries = []
+    entries, thumbnails = [], []
     with atomic_write(piece) as draft, draft.open("wb") as handle:
-        for data, source_hash, fault, original_side in files:
+        for data, source_hash, fault, original_side, thumbnail in files:
             place = piece.name, handle.tell(), len(data)
             entries.append(Staged(*place, source_hash, content_hash(data), fault, original_side))
+            if thumbnail is not None:
+                thumbnails.append(thumbnail)
             handle.write(data)
             advance(1)
+    if thumbnails:
+        with atomic_write(piece.with_suffix(".npy")) as draft:
+            np.save(draft, signatures.describe(np.array(thumbnails)))
     write_json(piece.with_suffix(".json"), entries)
     return entries
+
+
+def signatures_of(pieces: Iterable[str], folder: Path) -> np.ndarray:
+    """Read back the signatures of staged images.
+
+    Args:
+        pieces: The piece of each image that had no fault, in the order in which they were staged.
+        folder: The work folder.
+
+    Returns:
+        One signature for each of those images.
+    """
+    return np.concatenate([np.load(folder / f"{piece}.npy") for piece in dict.fromkeys(pieces)])
 
 
 @contextmanager
@@ -141,8 +169,10 @@ def _convert(file: ImageFile, size: int, geometry: pixels.Geometry) -> Converted
         check_file_size(file)
         with _FILES.reserve(file.size), decoding() as reserve:
             data = file.read()
-            jpeg = pixels.encode(pixels.square(data, size, geometry, reserve))
-            return Converted(jpeg, content_hash(data), original_side=pixels.shorter_side(data))
+            square = pixels.square(data, size, geometry, reserve)
+            detailed = square if size >= signatures.SIDE else pixels.square(data, signatures.SIDE, geometry)
+            side, thumbnail = pixels.shorter_side(data), signatures.thumbnail(detailed)
+            return Converted(pixels.encode(square), content_hash(data), "", side, thumbnail)
     except Exception as error:  # Decoders raise all kinds, and each is reported under its file's name.
         return Converted(fault=str(error) or type(error).__name__)
 

@@ -1,12 +1,12 @@
 """What `prepare` tells its user about a finished record set."""
 
-import shlex
 from pathlib import Path
 
 import pandas as pd
 
 from ciffnet_support.errors import counted, listing
 from ciffnet_support.terminal import say, show_table
+from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 from tfrecords_tools.schema import MARKED_DUPLICATE, Manifest
 
@@ -67,7 +67,7 @@ def _show_labels(records: Records) -> None:
 
 
 def _show_patients(rows: pd.DataFrame) -> None:
-    anonymous = (rows["patient_id"] == "image:" + rows["image_name"]).sum()
+    anonymous = (rows["patient_id"] == NO_PATIENT + rows["image_name"]).sum()
     if anonymous == len(rows):
         say(
             "Warning: the table has no patient ids (column patient_id), so each image is a patient of its "
@@ -78,7 +78,10 @@ def _show_patients(rows: pd.DataFrame) -> None:
             f"Found no patient id for {counted(anonymous, 'image')}; each such image is a patient of its own."
         )
     if twins := rows["lesion"].duplicated(keep=False).sum():
-        say(f"{twins} images are duplicates: copies share a fold and are never each other's context.")
+        say(
+            f"{twins:,} images are copies, or show a lesion that another image shows. They share a fold and "
+            "are never each other's context. Column lesion of index.csv has the same number for them."
+        )
 
 
 def _show_columns(manifest: Manifest) -> None:
@@ -91,7 +94,7 @@ def _show_columns(manifest: Manifest) -> None:
     if unused := manifest.unused_columns:
         say(
             f"Not used, and not stored: {listing(unused, 60)}. To have one as a model's input, or to report "
-            f"results by it, add a flag such as --keep {shlex.quote(unused[0])}."
+            f"results by it, add --keep COLUMN."
         )
 
 

@@ -24,6 +24,8 @@ from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.joining import Joined, by_image, join_tables, numbered_by_patient
 from tfrecords_tools.kept import find_columns
 from tfrecords_tools.label_columns import is_label_column
+from tfrecords_tools.links.groups import NO_PATIENT
+from tfrecords_tools.patient_checks import require_real_patients
 from tfrecords_tools.patient_facts import SHORT_SEXES
 from tfrecords_tools.roles import (
     DESCRIBED_ROLES,
@@ -121,6 +123,7 @@ def read_table(
     try:
         cells, of_other_types = _of_type(cells, image_type)
         rows = _metadata(cells, chosen)
+        require_real_patients(rows)
         found = labels_of(cells)
         rows["target"] = found.values
         folds = column_of(cells, "fold", chosen)
@@ -166,7 +169,7 @@ def _left_out(
     if not names:
         return None
     patients = column_of(cells, "patient_id", chosen)
-    patients = patients.mask(patients == "", "image:" + cells["image_name"])
+    patients = patients.mask(patients == "", NO_PATIENT + cells["image_name"])
     rows = pd.DataFrame({"image_name": cells["image_name"], "patient_id": patients, "target": np.nan})
     with suppress(InputError), redirect_stderr(io.StringIO()):  # The notes on labels were given already.
         rows["target"] = labels_of(cells).values
@@ -258,7 +261,7 @@ def one_patient(names: Sequence[str]) -> Table:
 
 def _with_patients(rows: pd.DataFrame) -> pd.DataFrame:
     """Make each image without a patient a patient of its own, and check patients' sizes."""
-    patients = rows["patient_id"].mask(rows["patient_id"] == "", "image:" + rows["image_name"])
+    patients = rows["patient_id"].mask(rows["patient_id"] == "", NO_PATIENT + rows["image_name"])
     sizes = patients.value_counts()
     if sizes.iloc[0] > limits.LESIONS_PER_PATIENT:
         raise InputError(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from ciffnet_support.errors import counted, listing
+from tfrecords_tools.links.groups import id_keys
 
 _OLDEST = 120
 
@@ -39,14 +40,16 @@ def _odd_ages(ages: pd.Series, headings: Mapping[str, str]) -> str:
 
 
 def _respelt_patients(patients: pd.Series) -> str:
-    """One patient under two spellings may lie in two folds."""
     ids = pd.Series(sorted(patients.unique()), dtype=str)
-    plain = ids.str.lower().str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+    plain = id_keys(ids)
     alike = plain.duplicated(keep=False)
     if not alike.any():
         return ""
     pairs = listing(" and ".join(same) for _, same in ids[alike].groupby(plain[alike]))
-    return f"Warning: these are taken for different patients: {pairs}. If they are one, spell them alike."
+    return (
+        f"These ids differ only in spelling, so they share a fold and count as one in intervals: {pairs}. If "
+        "they are one patient, spell them alike, so that their lesions are each other's context."
+    )
 
 
 def _divided_lesions(rows: pd.DataFrame) -> str:

@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ciffnet_support.atomic import write_json, write_text
@@ -17,12 +18,17 @@ _SHARD_BYTES = 128 << 20
 
 
 def write_record_set(
-    rows: pd.DataFrame, kept: pd.DataFrame, work: Path, out: Path, description: Mapping[str, object]
+    rows: pd.DataFrame,
+    kept: pd.DataFrame,
+    signatures: np.ndarray | None,
+    work: Path,
+    out: Path,
+    description: Mapping[str, object],
 ) -> None:
     """Write `rows`, which are sorted by patient and staged in `work`, to the new folder `out`.
 
-    `kept` has the further columns to store, by the index of `rows`. `description` has the manifest's fields
-    that cannot be counted from the rows.
+    `kept` has the further columns to store, by the index of `rows`. Images have `signatures`, in the order of
+    `rows`. `description` has the manifest's fields that cannot be counted from the rows.
     """
     out.mkdir()
     has_content = rows["length"] > 0  # Records of a table alone have none, and so no shards.
@@ -48,6 +54,9 @@ def write_record_set(
         "index_sha256": schema.file_sha256(out / schema.INDEX),
         "shards": shards,
     }
+    if signatures is not None:
+        np.save(out / schema.SIGNATURES, signatures)
+        contents["signatures_sha256"] = schema.file_sha256(out / schema.SIGNATURES)
     if len(kept.columns):
         checksum = kept_file.write(out, rows["image_name"], kept.loc[rows.index])
         contents |= {"kept": list(kept), "kept_sha256": checksum}

@@ -5,6 +5,7 @@ by their spread in training and mapped to 0-1, so that folds can be pooled.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,11 @@ from ciffnet.runs.folder import Run, out_of_fold
 from ciffnet.runs.request import labelled_records, own_records
 from ciffnet_support.atomic import write_json, write_text
 from ciffnet_support.errors import InputError, listing
-from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.outputs import ResultsFolder
 from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools import pixels
 from tfrecords_tools.delimited import to_csv
-from tfrecords_tools.folds import split_groups
 from tfrecords_tools.records import Records
 
 
@@ -63,16 +63,15 @@ def baselines(
         raise InputError("--seed must be 0 or more, and --out a folder.")
     features = describer(backbone, seed, depths)
     suffix = f"+{features.name}" if backbone else ""
-    choices_file = folder / f"choices{suffix}.json"
-    regions_file = folder / f"regions{suffix}.png"
-    score_files = {method: folder / f"{method}{suffix}.csv" for method in METHODS}
+    regions_file = f"regions{suffix}.png"
+    score_files = {method: f"{method}{suffix}.csv" for method in METHODS}
+    written = ResultsFolder(folder, f"choices{suffix}.json", [regions_file, *score_files.values()])
     if out:
-        files = [choices_file, regions_file, *score_files.values()]
-        guard_outputs(files={f"--out's {file.name}": file for file in files}, inputs=[records, *extras])
+        written.guard()
 
     rows = all_rows(main, more)
     images = _images([main, *more], rows, features.size)
-    trials = _trials(main, more, config, split_groups(rows))
+    trials = _trials(main, more, config, rows["group"].to_numpy())
     bags = features.bags(images.read, len(rows))
     outcomes = run_trials(trials, bags, images.labels, Fitting(features.components, by_auc=True, seed=seed))
     results = list(zip(trials, outcomes, strict=True))
@@ -81,15 +80,19 @@ def baselines(
     for method in METHODS:
         by_fold = of_method(results, method)
         predictions[method + suffix] = _predictions(rows, by_fold)
-        write_text(score_files[method], to_csv(predictions[method + suffix]))
         choices[method] = [
             {"C": outcome.C, "collapsed": outcome.collapsed, "training_images": len(trial.train)}
             for trial, outcome in by_fold
         ]
         if collapsed := [fold for fold, (_, outcome) in enumerate(by_fold) if outcome.collapsed]:
             note(f"{method} collapsed to w = 0 in fold {listing(collapsed)}: it uses the best plane it met.")
-    write_json(choices_file, {"seed": seed, "features": features.name, "folds": choices})
-    draw_regions(results, images, features, regions_file)
+    description = {"seed": seed, "features": features.name, "folds": choices}
+    if not out:  # A run's own baselines have no digests, so that no --out can ever replace them.
+        write_json(folder / written.description, description)
+    with written.writing(description) if out else nullcontext(folder) as place:
+        for method, name in score_files.items():
+            write_text(place / name, to_csv(predictions[method + suffix]))
+        draw_regions(results, images, features, place / regions_file)
     note(f"Predictions, the chosen C and regions{suffix}.png are in {folder}.")
     return predictions
 

@@ -14,7 +14,7 @@ from ciffnet.baselines.regions import draw_regions
 from ciffnet.baselines.selection import PAPER_METHODS, Fitting, Result, Trial, of_method, run_trials
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError, counted
-from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.outputs import ResultsFolder
 from ciffnet_support.paths import PathLike
 from tfrecords_tools.delimited import to_csv, to_markdown
 
@@ -72,13 +72,9 @@ def ph2_baselines(
         raise InputError(f"{_FOLDS} folds need {_FOLDS} images of each of PH2's three diagnoses.")
     features = describer(backbone, seed, depths)
     suffix = f"+{features.name}" if backbone else ""
-    table_file = Path(out, f"tables{suffix}.csv")
-    page_file = Path(out, f"tables{suffix}.md")
-    regions_file = Path(out, f"regions{suffix}.png")
-    # `out` may lie inside the PH2 folder, where an earlier run's results are no inputs.
-    inputs = [file for file in Path(ph2).rglob("*.*") if file.name.upper().startswith(("IMD", "PH2"))]
-    outputs = {f"--out's {file.name}": file for file in (table_file, page_file, regions_file)}
-    guard_outputs(files=outputs, inputs=inputs)
+    table_file, page_file, regions_file = f"tables{suffix}.csv", f"tables{suffix}.md", f"regions{suffix}.png"
+    written = ResultsFolder(Path(out), f"tables{suffix}.json", (table_file, page_file, regions_file))
+    written.guard()
 
     doubled = _WithTwins(data, features.size, seed)
     bags = features.bags(doubled.image, len(doubled.original))
@@ -97,11 +93,12 @@ def ph2_baselines(
                 figures = _over_repeats(of_method(results, method), labels)
                 rows.append({"task": task, "method": method, "protocol": protocol, **figures})
             if protocol == "clean":
-                first_repeat = results[: len(results) // repeats]
-                draw_regions(first_repeat, Images(data.names, labels, doubled.image), features, regions_file)
-    frame = pd.DataFrame(rows)
-    write_text(table_file, to_csv(frame))
-    write_text(page_file, _as_page(frame, f"PH2, {features.name} features, {counted(repeats, 'repeat')}"))
+                shown = results[: len(results) // repeats], Images(data.names, labels, doubled.image)
+    frame, title = pd.DataFrame(rows), f"PH2, {features.name} features, {counted(repeats, 'repeat')}"
+    with written.writing({"features": features.name, "repeats": repeats, "seed": seed}) as scratch:
+        write_text(scratch / table_file, to_csv(frame))
+        write_text(scratch / page_file, _as_page(frame, title))
+        draw_regions(*shown, features, scratch / regions_file)
     return frame
 
 

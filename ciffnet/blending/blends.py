@@ -69,9 +69,7 @@ class Blends:
     def _notes(self) -> list[str]:
         notes = list(self._members.notes)
         if self._members.folds_differ:
-            notes.append(
-                "The members' folds differ, so a little of each fold's labels leaks in through the weights."
-            )
+            notes.append("The members' folds differ, so the blend is cross-fitted on the commonest ones.")
         if self._metadata:
             notes.append(
                 "Count and visits describe how images were collected, not skin. --no-metadata leaves all out."

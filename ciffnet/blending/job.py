@@ -15,9 +15,9 @@ from ciffnet.inference.prediction import predict
 from ciffnet.runs.members import Members, read_members
 from ciffnet.runs.named_files import Files, paths_of
 from ciffnet.runs.score_files import read_test_scores, with_lesion_counts
-from ciffnet_support.atomic import write_json, write_text
+from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.outputs import ResultsFolder
 from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import column_key, to_csv
@@ -68,10 +68,8 @@ def blend(
         pairs = pair(predictions, submission)
         if not (no_metadata or test_table or test_records):
             raise InputError("The blend uses the test images' metadata. Give --test-table, or --no-metadata.")
-    guard_outputs(
-        files={f"--out ({name})": Path(out, name) for name in (_OOF, _SUBMISSION, _SUMMARY)},
-        inputs=[*runs, *paths_of(predictions), *tables, *paths_of(submission), test_table, test_records],
-    )
+    results = ResultsFolder(Path(out), _SUMMARY, (_OOF, _SUBMISSION))
+    results.guard([*paths_of(predictions), *tables, *paths_of(submission), test_table])
     members = read_members(runs, predictions, tables, positive, columns, diagnoses, allow_missing)
     headings = {column_key(role): name for role, name in columns.items()}
     doubts = members.doubts()
@@ -101,7 +99,7 @@ def blend(
         ],
         "warnings": warnings,
     }
-    _write(Path(out), frames, summary)
+    _write(results, frames, summary)
     for one in submissions:
         note(f"Test scores of {one.member}: column {one.column} of {one.source}, {_PAIRED[one.by]}.")
     for warning in warnings:
@@ -172,9 +170,9 @@ def _as_submission(image_names: ArrayLike, scores: ArrayLike) -> pd.DataFrame:
     return pd.DataFrame({"image_name": image_names, "target": scores})
 
 
-def _write(out: Path, frames: Mapping[str, pd.DataFrame], summary: dict[str, Any]) -> None:
-    if _SUBMISSION not in frames and (out / _SUBMISSION).exists():
-        raise InputError(f"{out / _SUBMISSION} is of an earlier blend. Choose another --out, or remove it.")
-    for name, frame in frames.items():
-        write_text(out / name, to_csv(frame))
-    write_json(out / _SUMMARY, summary)
+def _write(results: ResultsFolder, frames: Mapping[str, pd.DataFrame], summary: dict[str, Any]) -> None:
+    if _SUBMISSION not in frames and (earlier := results.path / _SUBMISSION).exists():
+        raise InputError(f"{earlier} is of an earlier blend. Choose another --out, or remove it.")
+    with results.writing(summary) as scratch:
+        for name, frame in frames.items():
+            write_text(scratch / name, to_csv(frame))

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from ciffnet.runs.lone_images import has_no_patient
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import label_guard, metadata
+from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.profile import Profile
 
 _BLANKS = {"age": np.nan, "sex": "", "site": ""}
@@ -37,7 +37,7 @@ def about_test(
     learnt = _known(training)
     uses_counts = bool(training["count"].max() > 1)
     lacking = [name for name in learnt if name not in _known(test)]
-    if uses_counts and has_no_patient(test).all():
+    if uses_counts and test["patient_id"].str.startswith(NO_PATIENT).all():
         lacking.append("patient_id")
     if lacking:
         raise InputError(

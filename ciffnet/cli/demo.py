@@ -82,6 +82,7 @@ def _steps(out: Path) -> list[list[str]]:
             out / "paper",
             "--report",
             out / "report.html",
+            "--gallery",
         ],
     ]
     return [list(map(str, step)) for step in steps]

@@ -32,13 +32,16 @@ def evaluate(
     sensitivity: flags.Sensitivity = None,
     resamples: Annotated[int, Option(help="Resamples of the patients, for intervals.")] = 1000,
     seed: Annotated[int, Option(help="Seed of the resamples.")] = 0,
-    records: Annotated[Path | None, Option(help="The run's records, for the gallery, if they moved.")] = None,
+    records: Annotated[Path | None, Option(help="The run's records, for --gallery, if they moved.")] = None,
     positive: flags.Positive = None,
     column: flags.ScoreColumns = None,
     diagnosis: DiagnosisFlags = None,
     allow_missing: flags.AllowMissing = False,
     test: Annotated[Path | None, Option(help="Judge the run on these other labelled records.")] = None,
     prevalence: flags.Prevalence = None,
+    gallery: Annotated[
+        bool, Option("--gallery", help="Add images, with their names and patient ids, to --report.")
+    ] = False,
     heat_maps: flags.HeatMaps = False,
 ) -> None:
     """Measure a run or a file of scores, with intervals, and say whether context helps."""
@@ -57,6 +60,7 @@ def evaluate(
         prevalence=prevalence,
         by=by or [],
         out=out,
+        gallery=gallery,
         heat_maps=heat_maps,
         **flags.reading(table, positive, column, diagnosis, allow_missing),
     )

@@ -24,11 +24,13 @@ class Quality(NamedTuple):
         texture: Five quantiles each of the coarse grey levels, and of the logarithm of the size of four
             Laplacians: those two, and the coarse ones of red less green and green less blue. Skin has some
             grain everywhere, where a page or a scene has flat areas and hard edges. Hue plays no part.
+        colours: The mean red, green and blue of the frame without its edges, and then of its centre.
     """
 
     sharpness: float
     contrast: float
     texture: np.ndarray
+    colours: np.ndarray
 
 
 def measure_quality(pixels: np.ndarray, side: int) -> Quality:
@@ -44,7 +46,10 @@ def measure_quality(pixels: np.ndarray, side: int) -> Quality:
     edges = fine[::2, ::2], coarse, *np.moveaxis(_laplacian(np.diff(colours, axis=-1)), -1, 0)
     grain = [np.log(_quantiles(np.abs(one)) + _FAINTEST) for one in edges]
     texture = np.concatenate([_quantiles(coarse_grey) / _GREY_UNIT, *grain])
-    return Quality(sharpness, float(coarse_grey.std()), texture)
+    margins = len(colours) // 8, len(colours) * 5 // 16
+    inner = (colours[margin : len(colours) - margin, margin : len(colours) - margin] for margin in margins)
+    means = np.array([part.mean(axis=(0, 1)) for part in inner])
+    return Quality(sharpness, float(coarse_grey.std()), texture, means)
 
 
 def _laplacian(grey: np.ndarray) -> np.ndarray:

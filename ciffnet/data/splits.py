@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
 
 from ciffnet.config import Config
-from ciffnet.data import leakage
 from ciffnet_support.errors import InputError, counted
 from tfrecords_tools.folds import balanced_split
+from tfrecords_tools.links import overlap
 from tfrecords_tools.records import Records
 
 INNER_PARTS = 7
@@ -37,7 +38,7 @@ def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
     parts, start = [], 0
     for number, one in enumerate([records, *extras]):
         # Each set numbers these from 0, and so below its own length.
-        numbers = {name: one.rows[name] + start for name in ("patient", "lesion", "group", "family")}
+        numbers = {name: one.rows[name] + start for name in ("patient", "lesion", "group")}
         parts.append(one.rows.assign(record_set=number, **numbers))
         start += len(one)
     return pd.concat(parts, ignore_index=True)
@@ -98,17 +99,22 @@ def _usable_extra(
     records: Records, extra: Records, unseen: np.ndarray, config: Config
 ) -> tuple[np.ndarray, str]:
     """The rows of `extra` that have nothing in common with the `unseen` rows of `records`, and a remark."""
-    overlap = leakage.between(records, extra, config.inputs)
-    reasons, group = overlap.reasons(unseen), extra.rows["group"].to_numpy()
-    reasons[(reasons == "") & np.isin(group, group[reasons != ""])] = leakage.SIBLING
+    links = _links(records, extra, config.inputs)
+    reasons = links.reasons(unseen)
     usable = np.flatnonzero(reasons == "")
     remark = f"--extra adds {counted(len(usable), 'image')} to train on"
     if len(usable) < len(extra):
         remark += (
             f", and leaves out {len(extra) - len(usable):,} that the fold or the validation split has too: "
-            f"{leakage.tally(reasons)}"
+            f"{overlap.tally(reasons)}"
         )
-    return usable, " ".join([f"{remark}.", *overlap.caveats])
+    return usable, " ".join([f"{remark}.", *links.details])
+
+
+@lru_cache(maxsize=8)  # Every fold asks.
+def _links(records: Records, extra: Records, inputs: tuple[str, ...]) -> overlap.Overlap:
+    known = records.identities(inputs).compact()
+    return overlap.between(known, extra.identities(inputs), extra.rows["group"].to_numpy())
 
 
 def with_masks(split: Split, table: pd.DataFrame) -> Split:

@@ -46,7 +46,7 @@ def slope_and_intercept(rows: pd.DataFrame, risks: ArrayLike, resamples: int, se
     A slope under 1 means that the risks are too extreme, and an intercept under 0 that they are too high.
     """
     positive = rows["label"].to_numpy() == 1
-    patient = pd.factorize(rows["patient_id"], sort=True)[0]
+    patient = intervals.patient_numbers(rows)
     patients = intervals.patients_of_rarer_class(patient, positive)
     constant = np.ones((len(rows), 1))
     slopes, intercepts = [], []

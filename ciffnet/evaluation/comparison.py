@@ -50,7 +50,7 @@ class _Tally:
 class Comparison:
     """Any number of models, measured on the same resamples of patients, so that differences are paired.
 
-    `rows` has `label`, `patient_id` and, if there are folds, `fold`. `scores` has each model's scores in
+    `rows` has `label`, `group` and, if there are folds, `fold`. `scores` has each model's scores in
     that order, or a row of them for each of its seeds. With fewer than `fewest` patients of either class,
     intervals are None.
     """
@@ -65,7 +65,7 @@ class Comparison:
     ) -> None:
         self._fewest = fewest
         self._positive = rows["label"].to_numpy() == 1
-        self._patient = pd.factorize(rows["patient_id"].to_numpy(), sort=True)[0]
+        self._patient = intervals.patient_numbers(rows)
         self._fold = np.unique(rows.get("fold", np.zeros(len(rows))), return_inverse=True)[1]
 
         folds_with_pairs = np.intersect1d(self._fold[self._positive], self._fold[~self._positive])

@@ -26,6 +26,13 @@ NAMES = {
 }
 FEWEST_OF_A_KIND = 10  # A sex or a site with fewer images is too rare to get a weight of its own.
 _WITH_METADATA = ("model_plus_metadata", "no_context_plus_metadata")
+# Each of these rules out another way to gain without reading a sibling.
+_TO_BEAT = {
+    "no_context": "the same recipe with no context",  # more training
+    "no_context_plus_metadata": "that control when both also have count and metadata",  # the collection
+    "swapped": "itself with other patients' lesions as context",  # the capacity of the context layers
+    "phase_1": "its own phase 1",  # a control that got worse
+}
 _CLAIMS = {
     "helps": "Patient context helps",
     "count": "Patient context shows no gain beyond what lesion count and metadata give",
@@ -101,26 +108,44 @@ def by_context_size(
 def verdict(
     controls: dict[str, Any], uses_context: bool, why_no_control: str = "", seeds: int = 1
 ) -> dict[str, Any]:
-    """Context helps only if the gain's interval lies above 0 both without and with count and metadata."""
+    """Say whether a patient's own other lesions made the scores better.
+
+    Context helps only if the model beats each of `_TO_BEAT`, with its interval above 0. Since all must pass,
+    their number needs no correction.
+
+    Args:
+        controls: What `compare` returned.
+        uses_context: Whether the model takes any siblings.
+        why_no_control: Why there is no control, if there is none.
+        seeds: The number of seeds that the intervals cover.
+
+    Returns:
+        The `answer`, its `sentence`, and the `smallest_gain` that these data could have shown.
+    """
     if reason := _why_untested(controls, uses_context, why_no_control):
         return {"answer": "untested", "sentence": f"No verdict on context: {reason}.", "smallest_gain": None}
-    plain = controls["no_context"]
-    informed = controls["no_context_plus_metadata"]
-    answer = _answer(plain["gain_ci"], informed["gain_ci"])
+    gains = {name: controls[name] for name in _TO_BEAT}
+    failed = [name for name, one in gains.items() if one["gain_ci"][0] <= 0]
+    answer = _answer(gains["no_context"]["gain_ci"], failed)
+    changes = [
+        f"{signed(one['gain'], one['gain_ci'])} against {_TO_BEAT[name]}" for name, one in gains.items()
+    ]
     over = f" over patients and {seeds} seeds" if seeds > 1 else ""
-    sentence = (
-        f"{_CLAIMS[answer]}: AUC within folds changes by {signed(plain['gain'], plain['gain_ci'])} against "
-        f"the same recipe with no context, and by {signed(informed['gain'], informed['gain_ci'])} when both "
-        f"also have count and metadata (paired 95% intervals{over})."
+    sentence = f"{_CLAIMS[answer]}."
+    if answer == "no evidence":
+        sentence += f" The model is not shown to beat {_TO_BEAT[failed[0]]}."
+    sentence += (
+        f" AUC within folds changes by {', by '.join(changes[:-1])}, and by {changes[-1]} (paired 95% "
+        f"intervals{over})."
     )
-    # A gain shows once it exceeds the lower half of its interval, and both gains must show.
-    smallest = max(one["gain"] - one["gain_ci"][0] for one in (plain, informed))
+    # A gain shows once it exceeds the lower half of its interval, and all the gains must show.
+    smallest = max(one["gain"] - one["gain_ci"][0] for one in gains.values())
     if answer == "no evidence" and smallest:
         sentence += (
             f" The smallest gain that these data could have shown between these models is {smallest:.2g}."
         )
     elif answer == "no evidence":
-        sentence += " The two rank alike in every fold, so not even the smallest gain could have shown."
+        sentence += " They rank alike in every fold, so not even the smallest gain could have shown."
     return {"answer": answer, "sentence": sentence, "smallest_gain": smallest}
 
 
@@ -133,15 +158,18 @@ def _why_untested(controls: dict[str, Any], uses_context: bool, why_no_control: 
         return f"too few patients, since {WHY_NO_INTERVAL}"
     if "no_context_plus_metadata" not in controls:
         return "one fold holds all of a class, so count and metadata cannot be fitted on the others"
+    if lacking := [words for name, words in _TO_BEAT.items() if name not in controls]:
+        return f"there are no scores with which to compare the model against {lacking[0]}"
     return None
 
 
-def _answer(plain: list[float], informed: list[float]) -> str:
-    """What the gain's intervals say: the `plain` one, and the one `informed` by count and metadata."""
-    if plain[0] > 0 and informed[0] > 0:
+def _answer(over_control: list[float], failed: list[str]) -> str:
+    """From the interval of the gain over the control, and the names of the models that were not beaten."""
+    if not failed:
         return "helps"
-    if plain[0] > 0:
-        return "count"
-    if plain[1] < 0:
+    if over_control[1] < 0:
         return "hurts"
+    # Other patients' lesions are as many as the real ones, so a model that only counts does not beat those.
+    if "no_context_plus_metadata" in failed and not {"no_context", "phase_1"} & set(failed):
+        return "count"
     return "no evidence"

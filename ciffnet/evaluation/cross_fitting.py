@@ -5,23 +5,23 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from ciffnet.evaluation.intervals import patient_numbers
 from tfrecords_tools.folds import balanced_split
 
 _PARTS = 5
 
 
 def parts(rows: pd.DataFrame) -> np.ndarray:
-    """Each row's part. A part is a set of whole patients: a fold, if the folds are such sets."""
+    """Each row's part. A part holds whole groups of linked images. It is a fold, if the folds do."""
     if _folds_hold_whole_patients(rows):
         return rows["fold"].to_numpy()
-    patient = pd.factorize(rows["patient_id"], sort=True)[0]
-    return balanced_split(patient, rows["label"].to_numpy(), _PARTS, 0)
+    return balanced_split(patient_numbers(rows), rows["label"].to_numpy(), _PARTS, 0)
 
 
 def _folds_hold_whole_patients(rows: pd.DataFrame) -> bool:
     if "fold" not in rows or rows["fold"].nunique() < 2:
         return False
-    return bool(rows.groupby("patient_id")["fold"].nunique().max() == 1)
+    return bool(rows.groupby(patient_numbers(rows))["fold"].nunique().max() == 1)
 
 
 def can_cross_fit(labels: np.ndarray, part: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """95% intervals from resampling patients, since one patient's lesions are not independent.
 
+Here a patient is a group of linked images, so copies, and images of one lesion, are drawn together too.
 `python -m experiments.coverage` simulates how often they hold the truth. docs/results.md has its figures.
 """
 
@@ -7,6 +8,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from scipy.special import betaincinv, ndtri, stdtrit
 
 Interval = list[float] | None
@@ -19,6 +21,20 @@ _RESAMPLES_AT_ONCE = 100
 # rests on the lowest fifth of the positives, so an image tells less about it than about AUC.
 _MOST_TRIALS_PER_IMAGE = {"pauc": 1, "share": 1}
 _USUAL_TRIALS_PER_IMAGE = 4
+
+
+def patient_numbers(rows: pd.DataFrame) -> np.ndarray:
+    """Number the units that are resampled, from 0.
+
+    Args:
+        rows: A frame with each image's `group`, or else its `patient_id`.
+
+    Returns:
+        Each row's number, in the order of the groups.
+    """
+    return np.asarray(
+        pd.factorize(rows["group" if "group" in rows else "patient_id"].to_numpy(), sort=True)[0]
+    )
 
 
 def patients_of_rarer_class(patient: np.ndarray, positive: np.ndarray) -> int:

@@ -103,7 +103,7 @@ def calls(
     A subgroup with no positive then still has an interval for its specificity.
     """
     positive = rows["label"].to_numpy() == 1
-    patient = pd.factorize(rows["patient_id"], sort=True)[0]
+    patient = intervals.patient_numbers(rows)
     if rarer_patients is None:
         rarer_patients = intervals.patients_of_rarer_class(patient, positive)
     names = "sensitivity", "specificity", "ppv", "npv"

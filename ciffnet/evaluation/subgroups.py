@@ -101,7 +101,7 @@ def breakdown(
     No threshold or calibration is fitted to a subgroup: `decisions` are those that were made for all.
     """
     rarer_patients = intervals.patients_of_rarer_class(
-        pd.factorize(rows["patient_id"])[0], rows["label"].to_numpy() == 1
+        intervals.patient_numbers(rows), rows["label"].to_numpy() == 1
     )
 
     def measure(chosen: np.ndarray) -> dict[str, Any]:

@@ -11,12 +11,14 @@ from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runtime import engines
 from ciffnet_support.atomic import atomic_write
 from ciffnet_support.errors import InputError, listing
-from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.outputs import Output, guard_outputs, holds
 from ciffnet_support.paths import PathLike
 from ciffnet_support.terminal import note
 
 # The formats that are one file. Each one's name is also its file's ending.
 _FILES = {"keras": "a Keras file", "onnx": "an ONNX file"}
+# A Keras file is a zip file whose description of the layers is not compressed.
+_MARKS = {"keras": rb'PK.*"module": "ciffnet\.', "onnx": rb"\x08.*ciffnet_version"}
 _ONNX_PACKAGES = ("onnx", "onnxruntime", "tf2onnx")
 
 
@@ -36,7 +38,7 @@ def export(
     if format == "savedmodel":
         guard_outputs(folders={"--out": path})
     else:
-        guard_outputs(files={"--out": path}, inputs=[run])
+        guard_outputs(files={"--out": Output(path, f"{_FILES[format]} of ciffnet's", holds(_MARKS[format]))})
     if format == "keras":
         model = load(run, fold, phase, sensitivity=sensitivity, prevalence=prevalence)
         with atomic_write(path) as draft:

@@ -12,7 +12,15 @@ from ciffnet.config import LARGEST_CONTEXT, Precision
 from ciffnet.data.augment import DIHEDRAL
 from ciffnet.evaluation.operating_point import calibration_at, in_words
 from ciffnet.inference.doubtful import about_doubtful, served_by
-from ciffnet.inference.submission import Inputs, joined_vectors, remark, with_details
+from ciffnet.inference.submission import (
+    Inputs,
+    check_overlap,
+    is_submission,
+    joined_vectors,
+    remark,
+    with_details,
+)
+from ciffnet.reporting.pages import page_output
 from ciffnet.reporting.patient import Scoring, write_patient_page
 from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
@@ -20,11 +28,11 @@ from ciffnet.runtime import engines
 from ciffnet.runtime.picture_check import PictureCheck, check_for, unchecked
 from ciffnet_support.atomic import write_text
 from ciffnet_support.errors import InputError
-from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.outputs import Output, guard_outputs
 from ciffnet_support.paths import PathLike, is_stream
 from ciffnet_support.terminal import note
 from tfrecords_tools.delimited import column_key, to_csv
-from tfrecords_tools.features import write_features
+from tfrecords_tools.features import is_written_features, write_features
 from tfrecords_tools.patient_facts import read_facts
 
 if TYPE_CHECKING:
@@ -68,8 +76,14 @@ def predict(
         raise InputError("--heat-maps adds to the page of --report. Give --report too.")
     if (sensitivity, prevalence) != (None, None) and not (details or report):
         raise InputError("--sensitivity and --prevalence shape what --details and --report give. Add one.")
-    outputs = {"--out": out, "--report": report, "--features-out": features_out}
-    guard_outputs(files=outputs, inputs=[run, records, images, features, *inputs.tables])
+    outputs = {
+        "--out": Output(out, "a file of scores as `predict` writes them", is_submission),
+        "--report": page_output(report),
+        "--features-out": Output(
+            features_out, "a file of vectors as `predict` writes them", is_written_features
+        ),
+    }
+    guard_outputs(files=outputs, inputs=[images, features, *inputs.tables])
     if features_out and Path(features_out).suffix != ".npz" and not is_stream(Path(features_out)):
         raise InputError(f"--features-out must end in .npz, and {features_out} does not.")
     if features_out and not (opened.description.records.size or opened.description.records.features):
@@ -88,6 +102,7 @@ def predict(
         rows, order = scored_records.rows, scored_records.in_table_order()
         if patient is not None and patient not in set(rows["patient_id"]):
             raise InputError(f"--patient: there is no patient {patient!r}.")
+        check_overlap(opened, scored_records, chosen, writes_vectors=bool(features_out))
         remark(opened, scored_records, chosen, inputs.have_a_table)
         check = check_for(opened, chosen, scored_records)
         for lack in unchecked(opened, chosen, check):

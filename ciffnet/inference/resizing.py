@@ -7,6 +7,7 @@ from functools import partial
 
 import tensorflow as tf
 
+from ciffnet.inference.jpeg_header import in_srgb, read_header, upright
 from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
 
 _REDUCTIONS = (1, 2, 4, 8)  # at which a JPEG can be decoded
@@ -14,15 +15,28 @@ _ONE = 2.0**22  # in Pillow's fixed-point weights
 
 
 def as_stored(jpeg: tf.Tensor, size: int, geometry: Geometry) -> tf.Tensor:
-    """Unlike `prepare`, it ignores EXIF orientation."""
+    """Decode, turn, resize, convert and store an image.
+
+    Args:
+        jpeg: A file's bytes, as a scalar string.
+        size: The side of the run's records.
+        geometry: Their geometry.
+
+    Returns:
+        uint8 RGB, of shape (size, size, 3).
+    """
+    header = read_header(jpeg)
     sides = tf.cond(
         tf.io.is_jpeg(jpeg), lambda: tf.io.extract_jpeg_shape(jpeg)[:2], lambda: tf.zeros(2, tf.int32)
     )
     choice = tf.reduce_sum(tf.cast(tf.reduce_min(sides) // size >= _REDUCTIONS[1:], tf.int32))
     decode = partial(tf.io.decode_jpeg, jpeg, 3, dct_method="INTEGER_ACCURATE")
     image = tf.switch_case(choice, [partial(decode, ratio=ratio) for ratio in _REDUCTIONS])
+    image = upright(image, header.orientation)
+    # A reduced JPEG's last row and column may be partial, which `prepare` allows for unless it has turned it.
+    is_partial = (choice > 0) & (header.orientation == 1)
     frame = tf.where(
-        choice > 0, sides / tf.gather(_REDUCTIONS, choice), tf.cast(tf.shape(image)[:2], tf.float64)
+        is_partial, sides / tf.gather(_REDUCTIONS, choice), tf.cast(tf.shape(image)[:2], tf.float64)
     )
     kept = tf.fill([2], tf.reduce_min(frame)) if geometry == "crop" else frame
     pixels = tf.cast(image, tf.float64)
@@ -30,7 +44,8 @@ def as_stored(jpeg: tf.Tensor, size: int, geometry: Geometry) -> tf.Tensor:
         start = (frame[axis] - kept[axis]) / 2
         weights = _bicubic(tf.shape(image)[axis], start, kept[axis], size)
         pixels = tf.clip_by_value(tf.floor(tf.einsum(product, pixels, weights) / _ONE + 0.5), 0, 255)
-    encoded = tf.io.encode_jpeg(tf.cast(pixels, tf.uint8), quality=JPEG_QUALITY, chroma_downsampling=False)
+    square = in_srgb(tf.cast(pixels, tf.uint8), header.profile)
+    encoded = tf.io.encode_jpeg(square, quality=JPEG_QUALITY, chroma_downsampling=False)
     return tf.ensure_shape(tf.io.decode_jpeg(encoded, channels=3), [size, size, 3])
 
 

@@ -9,11 +9,13 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from ciffnet.config import Config
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
-from ciffnet.runs.seen import Seen
+from ciffnet.runs.overlap import TrainingOverlap
 from ciffnet_support.errors import InputError, counted, listing
+from ciffnet_support.outputs import holds
 from ciffnet_support.paths import PathLike, as_paths
 from ciffnet_support.terminal import note
 from tfrecords_tools.in_memory import SuppliedTable
@@ -105,7 +107,7 @@ def _as_flags(facts: Facts) -> str:
     return listing(f"--{name}" for name in facts)
 
 
-def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: bool = True) -> None:
+def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: bool) -> None:
     known, manifest = run.description.records, inputs.manifest
     scored = f"{counted(manifest.images, 'image')} of {counted(manifest.patients, 'patient')}"
     where, uses_context = "the images to score", run.uses_context(chosen)
@@ -113,7 +115,6 @@ def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: b
     note(f"Scoring {scored} with {describe_choice(chosen)}.")
     if manifest.size != known.size:
         note(f"Warning: these records are {manifest.size} px, and the run trained on {known.size} px ones.")
-    warn_of_leakage(run, inputs, chosen)
     for warning in warnings:
         note(warning)
     if manifest.skipped:
@@ -122,16 +123,35 @@ def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: b
         note("Warning: no patient has two images (does the table have patient ids?), so none has context.")
 
 
-def warn_of_leakage(run: Run, inputs: Records, chosen: Mapping[int, int]) -> None:
-    seen = Seen(run, inputs)
-    for gap in seen.gaps:
+def check_overlap(run: Run, inputs: Records, chosen: Mapping[int, int], writes_vectors: bool) -> None:
+    """Warn of images that the chosen models trained on, and refuse to write vectors that hold their labels.
+
+    Args:
+        run: The run that scores.
+        inputs: What it is to score.
+        chosen: The phase of each chosen fold.
+        writes_vectors: Whether `--features-out` was given.
+    """
+    overlap = TrainingOverlap(run, inputs)
+    for gap in overlap.gaps:
         note(gap)
-    for rows, how in seen.by(chosen):
+    for rows, how in overlap.by(chosen):
         which = "these images" if rows.all() else f"{rows.sum():,} of these {len(inputs):,} images"
-        note(
-            f"Warning: the run trained on {which}, or on their lesions or patients. {how} Judge it by "
-            "`evaluate`, not by these scores."
+        fact = " ".join(
+            [f"the run trained on {which}, or on their lesions or patients.", how, *overlap.details]
         )
+        if writes_vectors and _fits_its_vectors(run.config):
+            raise InputError(
+                f"--features-out: {fact} Their vectors were fitted to their labels, so any model built on "
+                "them would seem better than it is. Give other images, or one --fold with the images that it "
+                "held out, or a run with freeze_backbone=true and mksa=false, whose vectors learn no label."
+            )
+        note(f"Warning: {fact} Judge it by `evaluate`, not by these scores.")
+
+
+def _fits_its_vectors(config: Config) -> bool:
+    only_pools = config.architecture == "ciff-net" and not config.mksa and config.comparator == "none"
+    return not (config.freeze_backbone and only_pools)
 
 
 def with_details(
@@ -147,6 +167,24 @@ def with_details(
     }
     details = pd.DataFrame(found).join(rows[["patient_id", "sex", "age", "site"]])
     return details.assign(warning=[warnings.get(row, "") for row in rows.index])
+
+
+def is_submission(path: Path) -> bool:
+    """Tell `predict`'s own files from others, such as a table of labels with the same two headings.
+
+    Args:
+        path: A file that exists.
+
+    Returns:
+        Whether it has just the headings that `predict` writes, and scores that are not all 0 or 1.
+    """
+    if not holds(rb"[^,\n]+,target(,risk,flagged,rank,spread,patient_id,sex,age,site(,warning)?)?\n")(path):
+        return False
+    try:
+        scores = pd.read_csv(path, usecols=[1], dtype=float).iloc[:, 0]
+    except ValueError:
+        return False
+    return bool(scores.between(0, 1).all() and not scores.isin([0, 1]).all())
 
 
 def joined_vectors(parts: Sequence[Sequence[np.ndarray]]) -> np.ndarray:

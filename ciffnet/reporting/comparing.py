@@ -9,6 +9,7 @@ import pandas as pd
 from ciffnet.evaluation.comparison import SIDE_BY_SIDE, WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.metrics import defined
 from ciffnet.evaluation.seeds import spread_of_aucs
+from ciffnet.reporting.pages import page_output
 from ciffnet.reporting.report import write_comparison
 from ciffnet.runs import folder, sweeps
 from ciffnet.runs.members import Members, read_members
@@ -33,7 +34,7 @@ def compare(
 ) -> dict[str, Any]:
     """Return what `ciffnet compare --json` prints. The arguments are its flags."""
     runs, files, label_tables = as_paths(run), paths_of(predictions), as_paths(table)
-    guard_outputs(files={"--report": report}, inputs=[*runs, *files, *label_tables])
+    guard_outputs(files={"--report": page_output(report)}, inputs=[*runs, *files, *label_tables])
     runs = _with_scores(runs)
     members = read_members(runs, predictions, label_tables, positive, columns, diagnoses, allow_missing)
     rows = members.rows.assign(fold=members.shared_folds)

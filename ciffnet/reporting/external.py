@@ -9,9 +9,9 @@ import pandas as pd
 from ciffnet.reporting.attention import Attended, attended_by_row
 from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
+from ciffnet.runs.overlap import TrainingOverlap
 from ciffnet.runs.results import has_control
 from ciffnet.runs.score_files import with_lesion_counts
-from ciffnet.runs.seen import Seen
 from ciffnet.runtime import engines
 from ciffnet.runtime.picture_check import REASONS, PictureCheck, check_for, unchecked
 from ciffnet_support.errors import InputError, counted, listing
@@ -25,7 +25,7 @@ class External(NamedTuple):
     """A run's scores on a record set that it was not trained on."""
 
     records: Records
-    rows: pd.DataFrame  # as `score_files.from_run` gives them, with `no_context` if the run has a control
+    rows: pd.DataFrame  # as `score_files.from_run` gives them, with the controls' scores in further columns
     attended: Attended
     left_out: int  # the images of patients that the run knows
     notes: list[str]
@@ -50,7 +50,7 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
     scores, attended = _score(run, chosen, records, check)
     doubtful = _shares(check.doubts[~seen], records.rows["target"][~seen]) if check.profiles else None
     notes += [_about_doubtful(doubtful)] if doubtful else unchecked(run, chosen, check)
-    rows = records.rows[["image_name", "patient_id", "sex", "age", "site"]].join(scores)
+    rows = records.rows[["image_name", "patient_id", "group", "sex", "age", "site"]].join(scores)
     rows = with_lesion_counts(rows.assign(label=records.rows["target"]))
     return External(records, rows[~seen].reset_index(drop=True), attended, int(seen.sum()), notes, doubtful)
 
@@ -84,12 +84,13 @@ def _about_doubtful(found: Mapping[str, Any]) -> str:
 
 def _seen_patients(run: Run, chosen: Mapping[int, int], records: Records) -> tuple[np.ndarray, list[str]]:
     """Which rows are of patients that the chosen models trained on, and the notes that say so."""
-    check = Seen(run, records)
+    check = TrainingOverlap(run, records)
     matches = check.by(chosen)
-    group = records.rows["group"].to_numpy()
-    seen = np.zeros(len(group), bool)
+    seen = np.zeros(len(records), bool)
     for rows, _ in matches:
-        seen |= np.isin(group, group[rows])
+        seen |= rows
+    for detail in check.details:  # These name images and patients, so they are kept out of the report.
+        note(detail)
     how = " ".join(sentence for _, sentence in matches)
     if seen.all():
         raise InputError(
@@ -105,7 +106,7 @@ def _seen_patients(run: Run, chosen: Mapping[int, int], records: Records) -> tup
 def _score(
     run: Run, chosen: Mapping[int, int], records: Records, check: PictureCheck
 ) -> tuple[pd.DataFrame, Attended]:
-    """The chosen models' mean scores, with a column for each context and one for the run's control."""
+    """The chosen models' mean scores, with a column for each context, for phase 1 and for the control."""
     engines.start()
     from ciffnet.runtime.ensemble import load_ensemble
 
@@ -120,4 +121,8 @@ def _score(
             means["no_context"] = part.probabilities["score"][own:].mean(axis=0)
         scores.append(pd.DataFrame(means, part.rows))
         attended |= attended_by_row(part.rows, part.siblings, part.attention)
-    return pd.concat(scores), attended
+    found = pd.concat(scores)
+    if uses_context:
+        first = load_ensemble(run, dict.fromkeys(chosen, run.phases[0]), records, "auto")
+        found["phase_1"] = first.probabilities(context=0)
+    return found, attended

@@ -13,6 +13,7 @@ from PIL import Image
 from ciffnet.reporting.attention import Attended, Attention
 from ciffnet_support.terminal import note
 from tfrecords_tools import pixels
+from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Mistake(NamedTuple):
 
 def patient_name(patient_id: str) -> str:
     """The id, or "" for one that was made up because the table gave none."""
-    return "" if patient_id == "patient" or patient_id.startswith("image:") else patient_id
+    return "" if patient_id == "patient" or patient_id.startswith(NO_PATIENT) else patient_id
 
 
 def _heat_picture(heat: np.ndarray) -> str:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from ciffnet.evaluation.risk import check_shares
 from ciffnet.reporting import measuring, own_groups
+from ciffnet.reporting.pages import page_output
 from ciffnet.reporting.paper import files as paper_files
 from ciffnet.runs import score_files, sweeps
 from ciffnet.runs.folder import Run
@@ -38,6 +39,7 @@ def evaluate(
     prevalence: float | None = None,
     by: str | Sequence[str] = (),
     out: PathLike | None = None,
+    gallery: bool = False,
     heat_maps: bool = False,
 ) -> dict[str, Any]:
     """Return what `ciffnet evaluate --json` prints. The arguments are its flags."""
@@ -53,8 +55,9 @@ def evaluate(
         raise InputError(f"--positive must be {' or '.join(get_args(Positive))}, not {positive!r}.")
     if not runs:
         _refuse_without("--run", {"--phase": phase, "--records": records, "--test": test})
-    if heat_maps and not (runs and report):
-        raise InputError("--heat-maps adds to a run's --report. Give those, or leave it out.")
+    if (gallery or heat_maps) and not (runs and report):
+        flag = "--heat-maps" if heat_maps else "--gallery"
+        raise InputError(f"{flag} adds to a run's --report. Give those, or leave it out.")
     if not test:
         _refuse_without("--test", {"--prevalence": prevalence})
     if not predictions:
@@ -64,12 +67,11 @@ def evaluate(
             "--allow-missing": allow_missing,
         }
         _refuse_without("--predictions", {flag: value for flag, value in for_files.items() if value})
-    for_paper = {f"--out ({name})": Path(out, name) for name in paper_files.NAMES} if out else {}
-    guard_outputs(
-        files={"--report": report, **for_paper}, inputs=[*runs, records, test, predictions, *tables]
-    )
+    page, inputs = {"--report": page_output(report)}, [predictions, *tables]
     if out:
-        paper_files.require_own(Path(out))
+        paper_files.folder(Path(out)).guard(inputs, page)
+    else:
+        guard_outputs(files=page, inputs=inputs)
 
     options = measuring.Options(sensitivity, prevalence, resamples, seed)
     if runs:
@@ -89,7 +91,7 @@ def evaluate(
     if report:
         from ciffnet.reporting.report import write_report  # Matplotlib is slow to import.
 
-        write_report(evaluation, records, heat_maps, Path(report))
+        write_report(evaluation, records, gallery or heat_maps, heat_maps, Path(report))
     return evaluation.result
 
 

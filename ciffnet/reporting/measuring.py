@@ -18,9 +18,10 @@ from ciffnet.evaluation.seeds import by_seed, mean_over_seeds, spread_of_aucs
 from ciffnet.reporting import notes, own_groups, run_scores
 from ciffnet.reporting.external import External
 from ciffnet.reporting.run_scores import Scores
-from ciffnet.runs import lone_images, score_files
+from ciffnet.runs import score_files
 from ciffnet.runs.control_advice import lack_of_control
 from ciffnet.runs.folder import Run
+from ciffnet.runs.group_order import in_fixed_order
 from ciffnet.runs.named_files import folder_names
 from ciffnet.runs.results import dice_of, models_of
 from ciffnet.runs.score_files import ScoreFile
@@ -51,7 +52,7 @@ class Evaluation(NamedTuple):
 
 def of_file(name: str, file: ScoreFile, options: Options) -> Evaluation:
     """Evaluate anyone's scores. Their only control is the lesion count."""
-    rows = lone_images.numbered(file.rows)
+    rows = in_fixed_order(file.rows)
     scores = {"model": by_seed(rows["score"]), "count_only": by_seed(-rows["count"])}
     decisions = Decisions.cross_fitted(rows, options.sensitivity or Config().sensitivity)
     own_columns = own_groups.of_rows(file.cells, rows)
@@ -109,7 +110,7 @@ def of_runs(
     result["verdict"] = controls.verdict(result["controls"], uses_context, why_no_control, len(runs))
 
     if external:
-        result |= _about_test(external, score_files.from_run(first, phase))
+        result |= _about_test(external, in_fixed_order(score_files.from_run(first, phase)))
         result["notes"] = external.notes + notes.about_runs(result, rows, runs)
     else:
         result |= mean_over_seeds([_about_training(run, rows) for run in runs])
@@ -160,7 +161,10 @@ def _about_test(external: External, own_rows: pd.DataFrame) -> dict[str, Any]:
         "test": external.records.path.resolve().name,
         "seen_in_training": external.left_out,
         "doubtful_pictures": external.doubtful_pictures,
-        "cohorts": {"run": diagnostics.cohort(own_rows), "test": diagnostics.cohort(external.rows)},
+        "cohorts": {
+            "run": diagnostics.cohort(own_rows),
+            "test": diagnostics.cohort(in_fixed_order(external.rows)),
+        },
     }
 
 

@@ -82,7 +82,7 @@ def _about_data(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
         notes = _about_intervals(result)
     if (rows["count"] == 1).all():
         notes.append(
-            "No patient has two images. If the table lacks patient ids, the intervals are too narrow."
+            "No patient id has two images. The intervals count each lesion, with its copies, as one patient."
         )
     if not are_probabilities(rows):
         notes.append("The scores are not between 0 and 1, so calibration and the 0.5 threshold are left out.")

@@ -8,6 +8,26 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ciffnet import __version__
 from ciffnet_support.atomic import write_text
+from ciffnet_support.errors import InputError
+from ciffnet_support.outputs import Output, holds
+from ciffnet_support.paths import PathLike, is_stream
+
+
+def page_output(path: PathLike | None) -> Output:
+    """Describe the page of `--report` for `guard_outputs`, and refuse another format's ending.
+
+    Args:
+        path: The flag's value, if it was given.
+
+    Returns:
+        An output that replaces only one of ciffnet's own pages.
+    """
+    if path and Path(path).suffix.lower() not in ("", ".html", ".htm") and not is_stream(Path(path)):
+        raise InputError(
+            f"--report writes HTML, not {Path(path).suffix}. Give --report "
+            f"{Path(path).with_suffix('.html')}. A browser can print that page as a PDF."
+        )
+    return Output(path, "a page that ciffnet wrote", holds(rb"<!doctype html>.*<footer>Written by ciffnet "))
 
 
 def write_page(template: str, path: Path, rows: pd.DataFrame, **content: Any) -> None:

@@ -36,8 +36,18 @@ def write_comparison(result: dict[str, Any], rows: pd.DataFrame, path: Path) -> 
     )
 
 
-def write_report(evaluation: Evaluation, records: PathLike | None, heat_maps: bool, path: Path) -> None:
-    """The page of `evaluate`. `records` is the place of the run's records, if they have moved."""
+def write_report(
+    evaluation: Evaluation, records: PathLike | None, gallery: bool, heat_maps: bool, path: Path
+) -> None:
+    """Write the page of `evaluate`.
+
+    Args:
+        evaluation: The figures.
+        records: The place of the run's records, if they have moved.
+        gallery: Whether to show images, with their names and patients.
+        heat_maps: Whether the gallery has heat maps.
+        path: The file to write.
+    """
     result, run = evaluation.result, _first_run(evaluation)
     point = result.get("operating_point")
     if "no_context" in evaluation.scores:
@@ -52,7 +62,7 @@ def write_report(evaluation: Evaluation, records: PathLike | None, heat_maps: bo
         headline=tables.headline(result),
         tables=tables.tables_of(result),
         plots=_plots(evaluation),
-        **_pictures(evaluation, records, heat_maps),
+        **_pictures(evaluation, records, gallery, heat_maps),
         operating_point=in_words(Calibration(**point)) if point else "",
         alone=alone,
         shown_seed=run.config.seed if run and len(evaluation.runs) > 1 else None,
@@ -91,12 +101,16 @@ def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
     return {"ranking": ranking, "acting": acting, "controls": controls, "training": training}
 
 
-def _pictures(evaluation: Evaluation, records: PathLike | None, heat_maps: bool) -> dict[str, Any]:
+def _pictures(
+    evaluation: Evaluation, records: PathLike | None, wanted: bool, heat_maps: bool
+) -> dict[str, Any]:
     """The gallery's share of the page. It keeps what it has if a file that it needs cannot be read."""
     pictures: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
     run, external = _first_run(evaluation), evaluation.external
-    if not run or not run.description.records.size:  # Features have no pictures.
+    if not run or not run.description.records.size:  # Features have no images.
         return pictures
+    if not wanted:
+        return pictures | {"absent": "This page has no images, names or patient ids. --gallery adds them."}
     try:
         gallery = Gallery(external.records if external else run.find(run.description.records, records))
         worst = gallery.worst(evaluation.rows)

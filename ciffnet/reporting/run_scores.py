@@ -8,8 +8,9 @@ import pandas as pd
 
 from ciffnet.evaluation import controls
 from ciffnet.reporting.external import External, score_external
-from ciffnet.runs import lone_images, score_files
+from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
+from ciffnet.runs.group_order import in_fixed_order
 from ciffnet.runs.results import baseline_predictions, control_predictions
 from tfrecords_tools.records import Records
 
@@ -34,7 +35,7 @@ def of_seeds(runs: Sequence[Run], chosen: Mapping[int, int], test: Records | Non
     else:
         externals = [score_external(run, chosen, test) for run in runs]
         each = _in_one_order([one.rows for one in externals])
-        found = [_model_and_controls(rows, rows.get("no_context")) | _other_contexts(rows) for rows in each]
+        found = [_model_and_controls(rows, rows.get("no_context")) | _controls_in(rows) for rows in each]
 
     scores = {}
     for name in dict.fromkeys(name for own in found for name in own):
@@ -47,9 +48,9 @@ def of_seeds(runs: Sequence[Run], chosen: Mapping[int, int], test: Records | Non
 
 
 def _in_one_order(frames: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
-    first = lone_images.numbered(frames[0])
+    first = in_fixed_order(frames[0])
     ordered = [frame.set_index("image_name").loc[first["image_name"]].reset_index() for frame in frames]
-    return [frame.assign(patient_id=first["patient_id"]) for frame in ordered]
+    return [frame.assign(patient_id=first["patient_id"], group=first["group"]) for frame in ordered]
 
 
 def _stored_scores(run: Run, phase: int, rows: pd.DataFrame, uses_context: bool) -> dict[str, np.ndarray]:
@@ -58,7 +59,7 @@ def _stored_scores(run: Run, phase: int, rows: pd.DataFrame, uses_context: bool)
     found: dict[str, np.ndarray | None] = dict(_model_and_controls(rows, no_context))
     if phase != run.phases[0]:
         found["phase_1"] = _scores_for(rows, run.predictions(run.phases[0]))
-    found |= _other_contexts(rows)
+    found |= _controls_in(rows)
     for name, predictions in baseline_predictions(run).items():
         found[name] = _scores_for(rows, predictions)
     return {name: scores for name, scores in found.items() if scores is not None}
@@ -80,9 +81,9 @@ def _model_and_controls(rows: pd.DataFrame, no_context: np.ndarray | None) -> di
     return scores
 
 
-def _other_contexts(rows: pd.DataFrame) -> dict[str, np.ndarray]:
-    """The same model's scores with its context masked, and with another patient's."""
-    return {name: rows[name].to_numpy() for name in ("masked", "swapped") if name in rows}
+def _controls_in(rows: pd.DataFrame) -> dict[str, np.ndarray]:
+    """The scores of phase 1, and with the context masked or another patient's, where the rows have them."""
+    return {name: rows[name].to_numpy() for name in ("phase_1", "masked", "swapped") if name in rows}
 
 
 def _by_context_size(each: Sequence[pd.DataFrame], context: int) -> dict[int, np.ndarray]:

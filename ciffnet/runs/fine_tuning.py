@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ciffnet.config import Config
-from ciffnet.runs import folder, weights
+from ciffnet.runs import weights
 from ciffnet.runs.folder import Run
-from ciffnet.runs.seen import Seen
+from ciffnet.runs.overlap import TrainingOverlap
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.terminal import note
+from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 
 _HIGHEST_RATE = 1e-4  # Adam's first steps move every weight by the whole rate, however well it fits.
@@ -27,7 +28,7 @@ def choose_starts(
     run: Run, parent: Run, records: Records, folds: Sequence[int]
 ) -> dict[int, tuple[int, int]]:
     """For each fold yet to begin, a fold and phase of `parent` that saw none of its held-out patients."""
-    seen, trained, starts = Seen(parent, records), parent.trained(), {}
+    seen, trained, starts = TrainingOverlap(parent, records), parent.trained(), {}
     for gap in seen.gaps:
         note(gap)
     for fold in folds:
@@ -37,12 +38,12 @@ def choose_starts(
         faults = {k: [how for rows, how in seen.by([k]) if rows[held_out].any()] for k in order}
         if all(faults.values()):
             known = records.rows[np.any([rows for rows, _ in seen.by(trained)], axis=0)]
-            patients = listing(known["patient_id"].str.removeprefix("image:").unique(), most=50)
+            patients = listing(known["patient_id"].str.removeprefix(NO_PATIENT).unique(), most=50)
             raise InputError(
                 f"--fine-tune: each model of {parent.path} has seen some of the patients that fold {fold} of "
                 f"{records.path} holds out, so its AUC would be too high. {faults[order[0]][0]} Leave the "
                 f"patients that it knows out of the table, or give them the folds in "
-                f"{parent.path / 'images.csv'}. They are: {patients}."
+                f"{parent.path / 'images.csv'}. They are: {patients}. {' '.join(seen.details)}".strip()
             )
         start = next((k, trained[k]) for k in order if not faults[k])
         has_begun = run.start(fold).exists() and any(run.fold(fold).glob("phase*"))
@@ -66,7 +67,7 @@ def _weights_of(run: Run, fold: int, phases: int) -> weights.Arrays:
     """Each part as the last phase that trained it left it."""
     arrays: dict[str, np.ndarray] = {}
     for phase in range(1, phases + 1):
-        later = weights.load(run.phase(fold, phase) / folder.WEIGHTS)
+        later = run.phase_weights(fold, phase)
         replaced = set(map(weights.group_of, later))
         kept = {name: array for name, array in arrays.items() if weights.group_of(name) not in replaced}
         arrays = kept | later

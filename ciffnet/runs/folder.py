@@ -8,21 +8,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ValidationError, model_validator
 
 from ciffnet import __version__
 from ciffnet.config import Config
+from ciffnet.runs import weights
 from ciffnet.runs.records_note import RecordsNote
 from ciffnet_support.atomic import atomic_write, read_versioned, write_json, write_text
 from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import kept_file
 from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.input_columns import InputColumn, cells_of
+from tfrecords_tools.links.groups import with_groups
 from tfrecords_tools.profile import ColumnProfile, Profile
 from tfrecords_tools.records import Records
+from tfrecords_tools.schema import content_hash
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DESCRIPTION = "run.json"
 _CONTROL = "no-context"
 _PROFILE = "profile.json"
@@ -76,15 +80,14 @@ class Run:
         self.baselines = self.path / "baselines"
         owner = self.path.parent if self.path.name == _CONTROL else self.path  # a control shares its run's
         self.cache = Path(self.config.cache_dir) if self.config.cache_dir else owner / "cache"
+        self._links = owner / "links"
 
     def save(self, records: Records) -> None:
-        columns = ["image_name", "patient_id", "fold", "target", "sex", "age", "site"]
+        columns = ["image_name", "patient_id", "fold", "target", "sex", "age", "site", "group"]
         write_text(self.path / "images.csv", to_csv(records.rows[columns]))
         if records.manifest.kept:
             with atomic_write(self.path / kept_file.NAME) as draft:
                 shutil.copyfile(kept_file.verify(records.path, records.manifest.kept_sha256), draft)
-        else:
-            (self.path / kept_file.NAME).unlink(missing_ok=True)
         write_json(self.path / _PROFILE, profile_of(records, self.description.inputs).model_dump())
         write_json(self.path / DESCRIPTION, self.description.model_dump())
 
@@ -112,7 +115,15 @@ class Run:
             is_whole = not splits or set(_read_whole(splits[0])["patient_id"]) == set(rows["patient_id"])
         if not is_whole:
             raise _damaged(path, "it lacks some of the run's images")
-        return rows
+        return rows if "group" in rows else rows.assign(group=self._groups_before_version_4(rows))
+
+    def _groups_before_version_4(self, rows: pd.DataFrame) -> np.ndarray:
+        """Those runs stored no lesion ids, so their records must tell, if they are still there."""
+        try:
+            rows = self.find(self.description.records).rows
+        except InputError:
+            rows = rows.assign(lesion_id="")
+        return np.asarray(with_groups(rows)["group"])
 
     @cached_property
     def kept(self) -> pd.DataFrame:
@@ -141,6 +152,11 @@ class Run:
                     )
         raise InputError(f"The records of {self.path} are no longer in {known.places[-1]}. Give {flag}.")
 
+    def identities(self, known: RecordsNote) -> Path:
+        """The file by which the run recognises the images of one of its record sets."""
+        named_by = known.fingerprint, known.inputs_fingerprint, known.feature_names
+        return self._links / f"{content_hash(repr(named_by).encode())}.npz"
+
     def fold(self, fold: int) -> Path:
         return self.path / f"fold{fold}"
 
@@ -168,6 +184,14 @@ class Run:
             return json.loads(path.read_bytes()) if path.exists() else None
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}") from None
+
+    def phase_weights(self, fold: int, phase: int) -> weights.Arrays:
+        """What a finished phase trained. A file that is not the one that its summary describes is refused."""
+        path = self.phase(fold, phase) / WEIGHTS
+        arrays = weights.load(path)
+        if weights.digest(arrays) != (self.summary(fold, phase) or {}).get("weights_digest"):
+            raise _damaged(path, f"it has other weights than the {SUMMARY} beside it describes")
+        return arrays
 
     def scores(self, fold: int, phase: int) -> bool:
         """Whether a phase has finished with a model that scores lesions, which a segmenter alone does not."""
@@ -227,7 +251,7 @@ class Run:
         return history.replace("", float("nan")).apply(pd.to_numeric)
 
     def read_predictions(self, path: Path, folds: Sequence[int]) -> pd.DataFrame:
-        """A stored file of scores, which must have just the images and labels of these folds."""
+        """A stored file of scores, which must have just these folds' images and labels, with their groups."""
         found, expected = _read_whole(path), self.images[self.images["fold"].isin(folds)]
         if not {"image_name", "label", "target"} <= set(found) or found["target"].dtype.kind not in "fi":
             raise _damaged(path, "a column is missing, or a score is not a number")
@@ -237,7 +261,7 @@ class Run:
             raise _damaged(
                 path, f"its {len(found)} images and labels are not the {len(expected)} that images.csv lists"
             )
-        return found
+        return found.assign(group=found["image_name"].map(expected.set_index("image_name")["group"]))
 
     def predictions(self, phase: int) -> pd.DataFrame:
         """The out-of-fold predictions of the folds that have finished `phase`. `target` is the score."""

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ciffnet.runs import lone_images, score_files
+from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
+from ciffnet.runs.group_order import in_fixed_order
 from ciffnet.runs.named_files import Files, folder_names, named
 from ciffnet_support.errors import InputError, counted, listing
 from tfrecords_tools.labels import Positive
+from tfrecords_tools.links.groups import sharing
 from tfrecords_tools.names import pair_names
 
 _DESCRIBING = ["image_name", "label", "patient_id", "count", "sex", "age", "site"]
@@ -101,12 +103,12 @@ def read_members(
         notes.append(f"Left out for want of a score from every model: {counted(left_out, 'image')}.")
     by_name = dict(zip(names, frames, strict=True))
     _require_same_labels(by_name)
-    rows = max(frames, key=_detail)[_DESCRIBING]
+    rows = max(frames, key=_detail)[_DESCRIBING].assign(group=sharing([frame["group"] for frame in frames]))
     scores = pd.DataFrame({name: frame["score"] for name, frame in by_name.items()})
     folds = pd.DataFrame({name: frame.get("fold", 0) for name, frame in by_name.items()}, rows.index)
     members = Members(rows, scores, folds, notes, positive, opened)
     known = pd.concat([scores[members.by_content], folds[members.by_content]], axis=1)
-    return members._replace(rows=lone_images.numbered(rows, known))
+    return members._replace(rows=in_fixed_order(rows, known))
 
 
 def _require_different(paths: Sequence[Path]) -> None:

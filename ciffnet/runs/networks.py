@@ -69,7 +69,7 @@ def load_network(run: Run, fold: int, phases: int, frozen: keras.Model | None = 
     for _ in range(phases):
         network.grow()
         path = run.phase(fold, network.phase) / WEIGHTS
-        weights.restore(weights.named(network.trained_parts), weights.load(path), path)
+        weights.restore(weights.named(network.trained_parts), run.phase_weights(fold, network.phase), path)
     return network
 
 

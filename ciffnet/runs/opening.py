@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Run
+from ciffnet.runs.overlap import store_identities
 from ciffnet.runs.planning import plan
 from ciffnet.runs.request import Request, existing
 from ciffnet_support.atomic import atomic_write, is_unused, remove_drafts
@@ -56,6 +57,7 @@ def open_run(request: Request, folds: Sequence[int]) -> Run:
         if not old or old.description != run.description or not folder.has_profile(path):
             run.save(request.records)
         earlier = request.origin or request.parent
+        store_identities(run, [request.records, *request.extras], earlier)
         if earlier and earlier.backbone_spec.exists() and not run.backbone_spec.exists():
             _copy_backbone(earlier, run)
         return run
@@ -76,6 +78,7 @@ def inherit_first_phase(run: Run, origin: Run, fold: int) -> None:
     if theirs is None:
         raise InputError(f"--init-from: {origin.path} has not finished phase 1 of fold {fold}.")
     if ours is None or ours["weights_digest"] != theirs["weights_digest"]:
+        origin.phase_weights(fold, 1)  # This refuses a file that was replaced, before it is copied.
         run.set_aside(fold, 1)
         remove_drafts(run.fold(fold))
         with atomic_write(run.phase(fold, 1)) as draft:

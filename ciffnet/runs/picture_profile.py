@@ -31,6 +31,7 @@ _TEXTURE_MARGIN = 1.15
 _SHARPNESS_MARGIN = 0.7
 _CONTRAST_MARGIN = 0.25
 _SIDE_MARGIN = 0.5
+_LEAST_COLOUR_RATIO = 1.1
 
 
 def sample_rows(table: pd.DataFrame) -> np.ndarray:
@@ -59,11 +60,14 @@ class PixelProfile(NamedTuple):
     whitening: np.ndarray  # a matrix, after which textures vary alike in all directions
     textures: np.ndarray  # the sample's, whitened
     furthest_texture: float
+    # Before version 4, profiles had no colours.
+    colours: np.ndarray = np.empty((0, 6))  # the sample's, as `_colour_points` gives them
+    most_colour_ratio: float = np.inf
 
     @classmethod
     def of(cls, measured_at: int, qualities: Sequence[Quality], sample: pd.DataFrame, size: int) -> Self:
         """`qualities` are those of the rows `sample`, and `size` is the model's."""
-        sharpness, contrast, textures = map(np.array, zip(*qualities, strict=True))
+        sharpness, contrast, textures, colours = map(np.array, zip(*qualities, strict=True))
         least_sharpness = _SHARPNESS_MARGIN * float(np.percentile(sharpness, _PERCENTILE))
         sides = sample["original_side"][sample["original_side"] > 0]
         # A model that was trained on enlarged pictures is used to them.
@@ -73,6 +77,7 @@ class PixelProfile(NamedTuple):
         variances, axes = np.linalg.eigh(standardised.T @ standardised / len(textures))
         whitening = axes / np.sqrt(variances + _LEAST_WHITENED_VARIANCE) / deviation[:, None]
         textures = (textures @ whitening).astype(np.float32)
+        points, group = _colour_points(colours), sample["group"].to_numpy()
         return cls(
             measured_at,
             least_sharpness if len(sample) >= _FEWEST_FOR_A_LIMIT else 0,
@@ -81,7 +86,22 @@ class PixelProfile(NamedTuple):
             whitening,
             _shuffled(textures),
             _TEXTURE_MARGIN * _extreme(_to_other_patients(textures, sample)),
+            _shuffled(points),
+            max(_extreme(_colour_ratios(colours, points, group[:, None] == group)), _LEAST_COLOUR_RATIO),
         )
+
+    def has_reversed_colours(self, colours: np.ndarray) -> np.ndarray:
+        """Find the images that would be more like the sample's with red and blue swapped, or as negatives.
+
+        Args:
+            colours: Each image's `Quality.colours`.
+
+        Returns:
+            A boolean for each.
+        """
+        if not len(self.colours):
+            return np.zeros(len(colours), bool)
+        return _colour_ratios(colours, self.colours) > self.most_colour_ratio
 
     def has_other_texture(self, textures: np.ndarray) -> np.ndarray:
         return _to_nearest(textures @ self.whitening, self.textures) > self.furthest_texture
@@ -130,9 +150,9 @@ class PictureProfile(NamedTuple):
             stored: dict[str, Any] = {
                 name: array if array.ndim else array.item() for name, array in weights.load(path).items()
             }
-            pixels = PixelProfile(*(stored[name] for name in PixelProfile._fields))
+            pixels = PixelProfile(**{name: stored[name] for name in PixelProfile._fields if name in stored})
             return cls(pixels, stored["scale"], stored["sketches"], stored["furthest"])
-        except (InputError, KeyError):
+        except (InputError, KeyError, TypeError):
             cure = command_that_adds(run, {fold: phase})
             raise InputError(f"{path} is damaged. Delete it, and make it anew with: {cure}") from None
 
@@ -157,6 +177,22 @@ def _sketch(vectors: np.ndarray, scale: np.ndarray) -> np.ndarray:
         part = values[:, start : start + _SKETCH_WIDTH]
         sketches[:, : part.shape[1]] += part
     return np.asarray(sketches / np.maximum(np.linalg.norm(sketches, axis=1, keepdims=True), 1e-12))
+
+
+def _colour_points(colours: np.ndarray) -> np.ndarray:
+    """Brightness, red less green and green less blue: of the frame, and of how its centre differs from it."""
+    frame, centre = colours[:, 0], colours[:, 1]
+    axes = np.array([[0.1, 0.1, 0.1], [1, -1, 0], [0, 1, -1]]).T  # Exposure varies more than hue does.
+    return np.hstack([frame @ axes, 2 * (centre - frame) @ axes])
+
+
+def _colour_ratios(colours: np.ndarray, sample: np.ndarray, left_out: np.ndarray | None = None) -> np.ndarray:
+    """How many times nearer to the sample each image would be, if its colours were reversed in either way."""
+    as_given, swapped, negative = (
+        _to_nearest(_colour_points(form), sample, left_out).clip(max=1e6) + 1
+        for form in (colours, colours[..., ::-1], 255 - colours)
+    )
+    return np.asarray(as_given / np.minimum(swapped, negative))
 
 
 def _shuffled(points: np.ndarray) -> np.ndarray:

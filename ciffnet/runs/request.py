@@ -106,6 +106,7 @@ def labelled_records(main: Records, extras: Sequence[Path]) -> tuple[Records, li
     for one in (main, *more):
         if not one.labelled:
             raise InputError(f"{one.path} has no labels to train on. Its table needs a target column.")
+    main.require_sound_folds()
     known = RecordsNote.of(main, main.path)
     more = [known.conformed(one) for one in more]
     if (

@@ -1,7 +1,7 @@
 """Scores joined to their labels, from a run or from anyone's file of scores.
 
-The frame has `image_name`, `score`, `label`, `patient_id`, `count` (the patient's images), `sex`, `age`,
-`site` and, where it is known, `fold`.
+The frame has `image_name`, `score`, `label`, `patient_id`, `group` (of linked images), `count` (the
+patient's images), `sex`, `age`, `site` and, where it is known, `fold`.
 """
 
 import csv
@@ -22,6 +22,7 @@ from tfrecords_tools.delimited import NoHeaderError, column_key, heading, headin
 from tfrecords_tools.flow import Step, steps
 from tfrecords_tools.joining import by_image
 from tfrecords_tools.labels import UNLABELLED, Positive
+from tfrecords_tools.links.groups import describe_split_groups, with_groups
 from tfrecords_tools.names import pair_names, stem_key, twin_hint
 from tfrecords_tools.numerals import read_numbers
 from tfrecords_tools.roles import ALIASES
@@ -68,7 +69,7 @@ def read_labels(
         raise InputError(f"{listing(tables)} has no labels. {cure}")
     for remark in table.remarks:
         note(remark)
-    rows = with_lesion_counts(table.rows.rename(columns={"target": "label"}))
+    rows = with_lesion_counts(with_groups(table.rows).rename(columns={"target": "label"}))
     return Labels(rows, positive, named, table.kept.set_axis(rows["image_name"]))
 
 
@@ -132,6 +133,11 @@ def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
     fold = heading(cells, column_key(table.columns.get("fold", "fold")), "fold")
     if fold and ("fold" not in rows or numbers(cells[fold]).notna().all()):
         rows["fold"] = _folds(cells[fold], path)
+    if "fold" in rows and (split := describe_split_groups(rows)):
+        note(
+            f"Warning: the folds of {path} split linked images, so the model that gave these scores had seen "
+            f"some of the patients or lesions that it scored: {listing(split, 5, '; ')}."
+        )
     rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
     flow = steps(table.rows.rename(columns={"label": "target"}), {"no score": missing["image_name"].tolist()})
     return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()), flow, table.cells)

@@ -13,6 +13,7 @@ from tfrecords_tools.records import Records
 # The reasons in words, by their keys in JSON.
 REASONS = {
     "unlike": "unlike the training images",
+    "colours": "red and blue swapped, or a negative",
     "blurred": "blurred",
     "blank": "blank or nearly so",
     "small": "far smaller than the model's size",
@@ -43,12 +44,13 @@ class PictureCheck:
         if not (usual := self._pixels):
             return
         qualities = [self._qualities.pop(row) for row in rows.tolist()]
-        sharpness, contrast, textures = map(np.array, zip(*qualities, strict=True))
+        sharpness, contrast, textures, colours = map(np.array, zip(*qualities, strict=True))
         blank, soft = contrast < usual.least_contrast, sharpness < usual.least_sharpness
         # A blank or blurred picture has another texture too, which needs no second reason.
         other_texture = usual.has_other_texture(textures) & ~(blank | soft)
         found = {
             "unlike": (self._relative_distances(vectors) > 1) | other_texture,
+            "colours": usual.has_reversed_colours(colours) & ~blank,
             "blurred": soft & ~blank,
             "blank": blank,
             "small": (self._sides[rows] > 0) & (self._sides[rows] < usual.least_side),

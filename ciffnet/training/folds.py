@@ -6,7 +6,8 @@ from functools import cached_property
 
 from ciffnet.data.splits import Split, describe
 from ciffnet.models import architectures
-from ciffnet.runs.folder import PICTURES, Run
+from ciffnet.runs.folder import Run
+from ciffnet.runs.picture_profile import PictureProfile
 from ciffnet.runtime.engines.base import Engine
 from ciffnet.training.trainer import Callbacks, Trainer
 from ciffnet_support.atomic import remove_drafts, write_text
@@ -61,7 +62,8 @@ class FoldTraining:
 
     def _lacks_profile(self, fold: int, phase: int) -> bool:
         scores_pictures = bool(self.run.description.records.size) and self.run.scores(fold, phase)
-        return scores_pictures and not (self.run.phase(fold, phase) / PICTURES).exists()
+        stored = PictureProfile.read(self.run, fold, phase)
+        return scores_pictures and not (stored and len(stored.pixels.colours))
 
     @cached_property
     def _trainer(self) -> Trainer:

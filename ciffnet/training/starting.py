@@ -6,7 +6,6 @@ from ciffnet.data.batches import class_weights
 from ciffnet.data.cache import view_count
 from ciffnet.models.stage import TrainingSet
 from ciffnet.training.setup import Ready, Setup
-from tfrecords_tools.folds import split_groups
 
 _MOST_VALUES = 80_000_000  # A stage starts from as many cached views as stay under this.
 
@@ -24,7 +23,7 @@ def training_set(setup: Setup, ready: Ready) -> TrainingSet:
         vectors=lambda: _vectors(setup, ready),
         labels=labels,
         weights=weights,
-        groups=split_groups(setup.table.iloc[rows]),
+        groups=setup.table["group"].to_numpy()[rows],
         positive_share=config.positive_share if balanced else labels.mean(),
         positive=setup.sets[0].manifest.positive,
         metadata=lambda: task.metadata[np.union1d(rows, ready.split.train)],

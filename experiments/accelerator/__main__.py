@@ -11,7 +11,7 @@ from typer import Option
 from ciffnet.config import Config, Precision
 from ciffnet_support.atomic import write_json
 from ciffnet_support.errors import InputError, RunError, listing
-from ciffnet_support.outputs import guard_outputs
+from ciffnet_support.outputs import Output, guard_outputs, holds
 from ciffnet_support.program import run_command
 from ciffnet_support.terminal import note, say, show_table
 from experiments.accelerator import rows
@@ -40,7 +40,7 @@ def accelerator(
     names = row or list(rows.ROWS)
     if unknown := set(names) - set(rows.ROWS):
         raise InputError(f"There is no row {listing(unknown)}. The rows are {listing(rows.ROWS)}.")
-    guard_outputs(files={"--out": out})
+    guard_outputs(files={"--out": Output(out, "an earlier result", holds(rb'\{.*"xla_flags"'))})
     backbone = backbone or ("tiny" if quick else Config().backbone)
     size = size or (32 if quick else 384)
     peer = find_interpreter(pytorch, backbone) if set(names) & set(rows.WITH_PEER) else None

@@ -17,7 +17,6 @@ from ciffnet_support.program import run_command
 from ciffnet_support.terminal import say, show_table
 from experiments.frozen_backbones.candidates import CANDIDATES, vectors_of
 from experiments.frozen_backbones.selection import Task
-from tfrecords_tools.folds import split_groups
 from tfrecords_tools.records import Records
 
 
@@ -26,7 +25,7 @@ def _probe_scores(vectors: np.ndarray, records: Records, held_out: np.ndarray) -
     train, vectors = records.rows[~held_out], vectors[: len(records)]
     scaled = StandardScaler().fit(vectors[~held_out]).transform(vectors)
     labels = train["target"].to_numpy()
-    kernel, bias = fit_probe(scaled[None, ~held_out], labels, np.ones(len(train)), split_groups(train))
+    kernel, bias = fit_probe(scaled[None, ~held_out], labels, np.ones(len(train)), train["group"].to_numpy())
     return np.asarray(scaled[held_out] @ kernel + bias)
 
 

@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
+from ciffnet import api
 from ciffnet.evaluation import controls
+from experiments.false_verdicts import USELESS
 
 
 def simulated(seed, count_matters):
@@ -17,10 +19,12 @@ def simulated(seed, count_matters):
     return rows, rng, rng.normal(rows["label"])
 
 
-def judged(rows, model, alone):
-    scores = {"model": model, "no_context": alone}
+def judged(rows, model, alone, **others):
+    scores = {"model": model, "no_context": alone, "swapped": alone, "phase_1": alone} | others
     scores = {name: np.asarray(values) for name, values in scores.items()}
-    compared = controls.compare(rows, scores | controls.plus_metadata(rows, *scores.values()), 200, 0)
+    compared = controls.compare(
+        rows, scores | controls.plus_metadata(rows, scores["model"], scores["no_context"]), 200, 0
+    )
     return compared, controls.verdict(compared, True)
 
 
@@ -35,6 +39,24 @@ def test_verdict(answer):
         "hurts": 2 * noise,
     }
     assert judged(rows, alone + added[answer], alone)[1]["answer"] == answer
+
+
+@pytest.mark.parametrize(
+    ("level_with", "words"), [("swapped", "other patients' lesions"), ("phase_1", "phase 1")]
+)
+def test_beating_the_control_is_not_enough(level_with, words):
+    rows, rng, alone = simulated(0, False)
+    model = alone + rng.normal(rows["label"])
+    compared, verdict = judged(rows, model, alone, **{level_with: model + rng.normal(0, 0.01, len(rows))})
+    assert compared["no_context"]["gain_ci"][0] > 0 and compared["no_context_plus_metadata"]["gain_ci"][0] > 0
+    assert verdict["answer"] == "no evidence" and words in verdict["sentence"].split(". ")[1]
+
+
+def test_patients_dealt_at_random_do_not_get_helps_for_the_context_layers_capacity(tmp_path):
+    table, features = USELESS["positives more spread"](0)
+    records = api.prepare(features=features, table=table, out=tmp_path / "records", folds=2)
+    result = api.evaluate(api.train(records.path, tmp_path / "run", controls=True).path, resamples=200)
+    assert result["controls"]["no_context"]["gain_ci"][0] > 0 and result["verdict"]["answer"] == "no evidence"
 
 
 def test_context_is_not_denied_because_count_helps_more():
@@ -69,7 +91,10 @@ def test_no_folds_calibration_changes_the_verdict(seed):
 
 def test_no_evidence_comes_with_the_smallest_gain_that_could_have_shown():
     plain, informed = {"gain": 0.01, "gain_ci": [-0.01, 0.03]}, {"gain": 0.0, "gain_ci": [-0.035, 0.035]}
-    verdict = controls.verdict({"no_context": plain, "no_context_plus_metadata": informed}, True)
+    verdict = controls.verdict(
+        dict.fromkeys(["no_context", "swapped", "phase_1"], plain) | {"no_context_plus_metadata": informed},
+        True,
+    )
     assert (verdict["answer"], verdict["smallest_gain"]) == ("no evidence", 0.035)
     assert verdict["sentence"].endswith("could have shown between these models is 0.035.")
 

@@ -16,6 +16,11 @@ def test_the_truth_is_that_of_a_large_sample():
     assert truth["pauc"] == pytest.approx(0.02 + 0.36 * (scaled - 0.5), abs=0.002)
 
 
+def test_intervals_hold_the_truth_with_several_images_of_each_lesion():
+    found = coverage.several_images(80, 40)
+    assert found["with lesion ids"] >= 0.9 and found["without"] < 0.8
+
+
 def test_intervals_hold_the_truth_at_the_fewest_patients_that_get_one():
     for found in coverage.simulate(FEWEST_PATIENTS, 150).values():
         assert min(found.values()) >= 0.9

@@ -65,6 +65,23 @@ def test_bad_pictures_are_named_with_their_reasons_and_siblings(trained, new, tm
     assert "blank or nearly so" in page.read_text()
 
 
+def test_swapped_red_and_blue_and_negatives_are_marked(trained, new):
+    good = [np.asarray(Image.open(file)) for file in sorted((new / "images").iterdir())[4:]]
+    for change, marked in (lambda x: x, False), (lambda x: x[..., ::-1], True), (lambda x: 255 - x, True):
+        warnings = api.predict(trained.path, images=list(map(change, good)), details=True)["warning"]
+        assert (warnings.str.contains("red and blue swapped, or a negative") == marked).all()
+
+
+def test_a_profile_from_before_colours_opens_and_gains_them(trained, new, tmp_path):
+    run = shutil.copytree(trained.path, tmp_path / "run")
+    for file in run.glob("fold*/phase*/pictures.npz"):
+        weights.save(file, {name: one for name, one in weights.load(file).items() if "colour" not in name})
+    swapped = [np.asarray(Image.open(new / "images/NEW_000009.jpg"))[..., ::-1]]
+    assert "swapped" not in api.predict(run, images=swapped, fold=0, details=True)["warning"][0]
+    api.train(run=run, fold=0)
+    assert "swapped" in api.predict(run, images=swapped, fold=0, details=True)["warning"][0]
+
+
 def test_evaluate_gives_their_share(trained, new):
     result = api.evaluate(trained.path, test=new / "records", resamples=100)
     found = result["doubtful_pictures"]

@@ -11,8 +11,7 @@ from PIL import Image
 
 from ciffnet import api
 from ciffnet.data.synthetic import draw_lesion
-from tests.making import SMALL, environment_of, odd_measurements, odd_vectors, python
-from tfrecords_tools import pixels
+from tests.making import SMALL, environment_of, icc_profile, odd_measurements, odd_vectors, python
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -32,7 +31,10 @@ def new(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("new"), np.random.default_rng(0)
     for n, name in enumerate(NAMES):
         image = draw_lesion(rng.uniform(0, 7), n % 3 == 0, np.array([226, 188, 168]), 60, rng)
-        image.crop((0, 8, 60, 52)).save(folder / f"{name}.jpg", quality=95)
+        exif = Image.Exif()
+        exif[0x0112] = 6 if n % 4 == 1 else 1
+        camera = {"exif": exif, "icc_profile": icc_profile() if n % 5 == 2 else None}
+        image.crop((0, 8, 60, 52)).resize((183, 131)).save(folder / f"{name}.jpg", quality=95, **camera)
     table = pd.DataFrame({"image_name": NAMES, "patient_id": PATIENTS})
     table["age"] = np.repeat([120, np.nan, 45], SIZES)
     table["sex"] = np.repeat(["", "female", "m"], SIZES)
@@ -141,8 +143,10 @@ def test_its_description_is_enough_to_encode_metadata(elaborate, new):
         np.testing.assert_allclose(inputs["primary_metadata"], np.float32(rows), atol=1e-6)
 
 
-@pytest.mark.parametrize(("with_context", "patient"), [(True, "of_1"), (True, "of_3"), (False, "of_30")])
-def test_ten_lines_score_jpegs_with_onnxruntime_alone(
+@pytest.mark.parametrize(
+    ("with_context", "patient"), [(True, "of_1"), (True, "of_3"), (True, "of_30"), (False, "of_30")]
+)
+def test_the_manuals_example_equals_predict_with_onnxruntime_alone(
     trained, elaborate, without_context, new, tmp_path, with_context, patient
 ):
     run, file = elaborate if with_context else (trained.path, without_context)
@@ -157,17 +161,7 @@ def test_ten_lines_score_jpegs_with_onnxruntime_alone(
     choice = {} if with_context else {"fold": 0, "phase": 1}
     arguments = {"images": tmp_path / "patient", "table": unknown, **choice}
     found = list(ast.literal_eval(done.stdout).values())
-    # `predict` stores each picture as a JPEG first, and the example does not.
-    np.testing.assert_allclose(found, api.predict(run, **arguments)["target"], atol=0.05)
-    # With that step left out of `predict`'s inputs too, nothing else differs.
-    [(order, inputs)] = api.model_inputs(run, **arguments)
-    jpegs = [(new["images"] / f"{name}.jpg").read_bytes() for name in order]
-    for role in {"primary", "context"} & set(inputs):
-        size, stored = inputs[role].shape[1:3], (pixels.square(jpeg, 32, "crop") for jpeg in jpegs)
-        inputs[role][: len(order)] = [image.resize(size, Image.Resampling.BILINEAR) for image in stored]
-    [expected] = onnxruntime.InferenceSession(str(file)).run(["probability"], inputs)
-    np.testing.assert_allclose(found, pd.Series(expected, order)[names], atol=1e-4)
-    assert len([line for line in EXAMPLE.splitlines() if line]) == 10
+    np.testing.assert_allclose(found, api.predict(run, **arguments)["target"], atol=1e-4)
 
 
 def test_under_jax_tensorflow_writes_it_or_its_absence_is_named(

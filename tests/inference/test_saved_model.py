@@ -10,7 +10,7 @@ from PIL import Image
 
 from ciffnet import api
 from ciffnet.data.synthetic import draw_lesion
-from tests.making import SMALL, make_records, python
+from tests.making import SMALL, icc_profile, make_records, python
 from tfrecords_tools.records import Records
 
 LOADER = """
@@ -79,14 +79,12 @@ def test_a_moved_run_with_black_context_a_frozen_backbone_and_another_size(tmp_p
     found = model.signatures["serving_jpeg"](jpegs=jpegs)["probability"]
     np.testing.assert_allclose(found, api.predict(moved, images=wide)["target"], atol=1e-5)
     exif = Image.Exif()
-    exif[0x0112] = 6  # a quarter turn, which this signature is documented to ignore
-    for name, tags in ("plain", Image.Exif()), ("turned", exif):
-        Image.open(wide / "0.jpg").save(tmp_path / f"{name}.jpg", exif=tags)
-    plain, turned = (
-        model.signatures["serving_jpeg"](jpegs=tf.constant([(tmp_path / f"{name}.jpg").read_bytes()]))
-        for name in ("plain", "turned")
-    )
-    assert plain["probability"] == turned["probability"]
+    exif[0x0112] = 6  # a quarter turn
+    Image.open(wide / "0.jpg").save(wide / "0.jpg", exif=exif, icc_profile=icc_profile())
+    jpegs = tf.constant([path.read_bytes() for path in sorted(wide.iterdir())])
+    from_a_phone = model.signatures["serving_jpeg"](jpegs=jpegs)["probability"]
+    np.testing.assert_allclose(from_a_phone, api.predict(moved, images=wide)["target"], atol=1e-5)
+    assert abs(from_a_phone[0] - found[0]) > 1e-4
 
 
 def test_details_and_both_exports_give_one_risk_and_one_flag(trained, tmp_path):

@@ -9,6 +9,7 @@ from PIL import Image
 
 from ciffnet import api
 from ciffnet.reporting import tables
+from tests.making import textured
 
 STORED = Path(__file__).parents[1] / "fixtures/v1"
 CASES = Path(__file__).parent / "cases"
@@ -36,15 +37,40 @@ def test_no_argument_is_ignored(arguments, message):
 def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsys):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     page, attention = tmp_path / "report.html", tmp_path / "run/fold0/phase3/attention.npz"
-    result = api.evaluate(tmp_path / "run", report=page, positive="melanoma", records=tmp_path / "records")
+    result = api.evaluate(
+        tmp_path / "run", report=page, gallery=True, positive="melanoma", records=tmp_path / "records"
+    )
     text = page.read_text()
     assert result["auc_ci"] is None and "No intervals: with fewer than" in text
     assert "<h3>Context " in text and "<figcaption>attention " in text
     assert "Right" not in text and "% positive" not in text
     attention.write_bytes(attention.read_bytes()[:200])
-    assert api.evaluate(tmp_path / "run", report=page) == result
+    assert api.evaluate(tmp_path / "run", report=page, gallery=True) == result
     assert f"{attention} is missing or damaged" in capsys.readouterr().err
     assert "The gallery is not whole" in page.read_text()
+
+
+def test_a_report_has_images_names_and_patients_only_when_asked(tmp_path):
+    page, rows = tmp_path / "report.html", pd.read_csv(STORED / "run/images.csv")
+    for asked in False, True:
+        api.evaluate(STORED / "run", report=page, resamples=100, **({"gallery": True} if asked else {}))
+        text = page.read_text(encoding="utf-8")
+        assert ("data:image/jpeg" in text) == asked
+        for column in "image_name", "patient_id":
+            assert any(name in text for name in rows[column]) == asked
+    with pytest.raises(api.InputError, match="--gallery adds to"):
+        api.evaluate(STORED / "run", gallery=True)
+
+
+def test_a_name_that_is_a_signed_number_stays_as_typed_and_a_formula_does_not(tmp_path):
+    names = ["-3205742176803893704", "+17", "-1.5e3", "-1+1", "=A1"]
+    for n, name in enumerate(names):
+        textured(n).save(tmp_path / f"{name}.png")
+    api.predict(
+        STORED / "run", images=tmp_path, table=pd.DataFrame({"image": names}), out=tmp_path / "out.csv"
+    )
+    written = pd.read_csv(tmp_path / "out.csv", dtype=str)["image_name"].tolist()
+    assert written == [*names[:3], "'-1+1", "'=A1"]
 
 
 @pytest.mark.parametrize("command", ["evaluate", "predict"])

@@ -1,5 +1,6 @@
 """What a release stored opens in every later one. Never regenerate a version's fixtures: add a folder."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image, ImageOps
 
 from ciffnet import api
 from tfrecords_tools.records import Records
@@ -32,7 +34,9 @@ def test_a_stored_run_scores_as_it_did(stored):
         threshold = json.loads((stored / "run/calibration.json").read_text())["threshold"]
         clear = (expected["target"] - threshold).abs() > 1e-6
         assert (~clear).sum() <= 1 and (found["flagged"] == expected["flagged"])[clear].all()
-    assert api.evaluate(stored / "run", resamples=100, report=stored / "report.html")["phase"] == 3
+    assert (
+        api.evaluate(stored / "run", resamples=100, report=stored / "report.html", gallery=True)["phase"] == 3
+    )
     assert "data:image/jpeg" in (stored / "report.html").read_text()
 
 
@@ -40,6 +44,14 @@ def test_a_stored_checkpoint_and_config_go_on_training(stored):
     before = pd.read_csv(stored / "run/fold0/phase2/history.csv")["loss"].tolist()
     run = api.train(run=stored / "run", config=stored / "config.toml", fold=0, phase=2, epochs=(2, 3, 1))
     assert run.history(0, 2)["loss"].tolist()[:-1] == pytest.approx(before, rel=1e-12)
+
+
+def test_stored_records_start_a_new_run_that_knows_them_when_they_are_gone(stored):
+    run = api.train(stored / "records", stored / "new", backbone="tiny", epochs=(1, 0, 0), phase=1)
+    image = Image.open(io.BytesIO(Records(stored / "records").jpeg(0)))
+    shutil.rmtree(stored / "records")
+    with pytest.raises(api.InputError, match="trained on these images"):
+        api.predict(run.path, images={"renamed": ImageOps.mirror(image)}, features_out=stored / "vectors.npz")
 
 
 def test_a_released_keras_export_scores_as_its_run_did():

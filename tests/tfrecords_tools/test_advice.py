@@ -30,12 +30,14 @@ def saved(folder, **columns):
     return folder / "table.csv"
 
 
-def cures(message, positive, columns):
+def cures(message, positive, columns, confirmed):
     """The arguments that result from following each cure of a message."""
     for flag in re.findall(r"--column ('[^']+'|[^\s,.]+)", message.partition(": ")[2]):
         role, _, name = shlex.split(flag)[0].partition("=")
         if not name:  # The cure is to leave the flag out.
             yield positive, {key: value for key, value in columns.items() if key != role}
+        elif (role, name) == ("diagnosis", "NAME") and confirmed:  # Only the user knows which column that is.
+            yield positive, columns | {role: confirmed}
         elif name != "NAME":
             yield positive, columns | {role: name}
     for other in re.findall(r"use --positive (\w+)", message, re.IGNORECASE):
@@ -59,7 +61,7 @@ def test_every_cure_gives_the_right_labels(tmp_path, table, positive, columns):
     path = saved(tmp_path, **table)
     with pytest.raises(InputError) as refusal:
         positives(path, positive, **columns)
-    offered = list(cures(str(refusal.value), positive, columns))
+    offered = list(cures(str(refusal.value), positive, columns, confirmed=list(table)[-1]))
     assert {question for question, _ in offered} == set(RIGHT)
     for question, named in offered:
         assert positives(path, question, **named) == RIGHT[question]
@@ -68,16 +70,16 @@ def test_every_cure_gives_the_right_labels(tmp_path, table, positive, columns):
 def test_the_case_of_a_disease_beside_a_verdict():
     path = CASES / "tables/disease-and-malignant.csv"
     for columns in {}, {"target": "malignant"}:
-        with pytest.raises(InputError, match="--column diagnosis=disease"):
+        with pytest.raises(InputError, match="disease.*--column diagnosis=NAME"):
             positives(path, image_name="photo_file", **columns)
         assert positives(path, image_name="photo_file", diagnosis="disease", **columns) == RIGHT["melanoma"]
 
 
-def test_a_dispute_offers_only_the_column_that_answers_the_question(tmp_path, capsys):
+def test_a_dispute_leaves_the_choice_of_a_column_to_the_user(tmp_path, capsys):
     path = saved(tmp_path, Malignant=DDI["malignant"] & (DDI.index != 0), Dx=DDI["disease"])
     with pytest.raises(InputError, match="Column Dx names a cancer where Malignant says benign") as refusal:
         positives(path)
-    assert list(cures(str(refusal.value), "melanoma", {})) == [("melanoma", {"target": "Dx"})]
+    assert re.findall(r"--column (\w+=\w+)", str(refusal.value)) == ["target=NAME"]
     assert positives(path, target="Dx") == RIGHT["melanoma"]
 
 
@@ -90,8 +92,28 @@ def test_a_chosen_verdict_is_never_silent_against_its_heading_or_another_column(
 
 def test_a_table_without_labels_names_its_diagnoses(tmp_path):
     [remark] = read_table(path := saved(tmp_path, Histology=DDI["disease"])).remarks
-    assert "--column diagnosis=Histology" in remark
+    assert "Histology" in remark and "--column diagnosis=NAME" in remark
     assert positives(path, diagnosis="Histology") == RIGHT["melanoma"]
+
+
+def test_no_advice_chooses_between_an_impression_and_the_pathology(tmp_path, capsys):
+    path = CASES / "tables/impression-and-pathology.csv"
+    printed = summary(path, tmp_path / "out", capsys)
+    assert "first_impression, pathology" in printed
+    assert not re.search(r"(=|--keep )(first_impression|pathology)", printed)
+    with pytest.raises(InputError, match=r"no label.*img02, img05, img08, img11 \(4 rows\)"):
+        positives(path, diagnosis="pathology")
+    table = pd.read_csv(path)
+    table[table["pathology"] != "no biopsy"].to_csv(tmp_path / "biopsied.csv", index=False)
+    assert positives(tmp_path / "biopsied.csv", diagnosis="pathology") == [0, 2, 4, 6]
+
+
+def test_a_benign_word_does_not_decide_a_phrase_with_unknown_words():
+    path = CASES / "tables/words-inside-phrases.csv"
+    with pytest.raises(InputError, match="(?=.*'mélanome sur naevus')(?=.*'lentigo malgina')"):
+        positives(path)
+    rows = read_table(path, diagnoses={"mélanome sur naevus": "MEL", "lentigo malgina": "MEL"}).rows
+    assert rows.index[rows["target"] == 1].tolist() == [0, 3, 6, 9]
 
 
 def test_class_numbers_yield_to_the_diagnoses(capsys):
@@ -145,7 +167,7 @@ def test_the_manifest_has_the_headings_as_typed(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("text", "remark"),
     [
-        ("image,patient\na,P1\nb,p1\nc,7\nd,7.0\ne,007", "different patients: 7 and 7.0, P1 and p1."),
+        ("image,patient\na,P1\nb,p1\nc,7\nd,7.0\ne,007", ": 007 and 7 and 7.0, P1 and p1."),
         ("image,lesion_id,target\na,L1,1\nb,L1,0", "both positive and negative images: L1."),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 
 from ciffnet_support.errors import InputError
 from tfrecords_tools.folds import assign_folds
+from tfrecords_tools.links.groups import with_groups
 
 
 def random_rows(rng, patients, twins):
@@ -11,12 +12,11 @@ def random_rows(rng, patients, twins):
     unique = np.arange(len(patient)).astype(str)
     rows = pd.DataFrame(
         {"patient_id": patient.astype(str), "lesion_id": "", "source_hash": unique, "jpeg_hash": unique}
-        | {"copy_hash": ""}
     )
     for column in ("lesion_id", "source_hash", "jpeg_hash"):
         for pair in range(twins):
             rows.loc[rng.choice(len(rows), 2), column] = f"twin{pair}"
-    return rows.assign(target=(rng.random(len(rows)) < 0.03).astype(int))
+    return with_groups(rows.assign(image_name=unique, target=(rng.random(len(rows)) < 0.03).astype(int)))
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -42,5 +42,5 @@ def test_given_folds_are_honoured_unless_they_split_a_patient():
     rows["fold"] = rows["patient_id"].astype(int) % 3
     assert assign_folds(rows, 5, 0).tolist() == rows["fold"].tolist()
     rows.loc[0, "fold"] = 1
-    with pytest.raises(InputError, match="splits these patients.*: 0"):
+    with pytest.raises(InputError, match="0 of patient 0 in fold 1"):
         assign_folds(rows, 5, 0)

@@ -112,6 +112,7 @@ def test_a_chosen_column_is_taken_at_its_word(read):
     assert labels(read, ["image,dx,malignant;a,BCC,1;b,MEL,0"], columns={"target": "malignant"}) == "10"
 
 
-def test_a_cancer_with_no_diagnosis_follows_the_verdict_with_a_warning(read, capsys):
-    assert labels(read, ["image,target,dx;a,1,BCC;b,1,;c,0,"]) == "010"
-    assert "may be another cancer, in 1 row: b." in capsys.readouterr().err
+def test_a_cancer_with_no_diagnosis_is_not_taken_for_a_melanoma(read):
+    with pytest.raises(InputError, match="does not tell melanoma from other cancers for b"):
+        labels(read, ["image,target,dx;a,1,BCC;b,1,;c,0,"])
+    assert labels(read, ["image,target,dx;a,1,BCC;b,1,MEL;c,0,"]) == "010"

@@ -18,12 +18,13 @@ def made_up(rng, layout):
         "both": {"dx": diagnosis, "target": (diagnosis != "NV").astype(int)},
         "one-hot": pd.get_dummies(diagnosis, dtype=int),
     }[layout]
+    patient = rng.integers(0, 30, ROWS)
     table = pd.DataFrame(
         {
             "image_name": [f"img{n}" for n in range(ROWS)],
-            "patient_id": rng.integers(0, 30, ROWS),
-            "age": rng.integers(20, 90, ROWS),
-            "sex": rng.choice(["male", "female"], ROWS),
+            "patient_id": patient,
+            "age": rng.integers(20, 90, 30)[patient],
+            "sex": rng.choice(["male", "female"], 30)[patient],
         }
     )
     return table.assign(**labels), (diagnosis == "MEL").to_numpy()

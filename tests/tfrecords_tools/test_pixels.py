@@ -1,12 +1,14 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pydicom
 import pytest
 from PIL import Image
 
+from tests.making import P3, SRGB, icc_profile, linear_light
 from tfrecords_tools import pixels
 
 
@@ -63,9 +65,9 @@ COLOUR = Image.new("RGB", (40, 30), (204, 102, 51))
         (saved(COLOUR.convert("CMYK"), "JPEG"), (204, 102, 51)),
         (saved(Image.new("L", (40, 30), 90), "JPEG"), (90, 90, 90)),
         (saved(Image.new("I;16", (40, 30), 90 * 257), "PNG"), (90, 90, 90)),
-        (saved(Image.new("I;16", (40, 30), 190 * 16), "PNG"), (190, 190, 190)),
-        (saved(Image.new("I;16B", (40, 30), 190 * 16), "TIFF"), (190, 190, 190)),
-        (deep_png((204 * 16, 102 * 16, 51 * 16)), (204, 102, 51)),
+        (saved(Image.new("I;16", (40, 30), 190 * 16), "PNG"), (11, 11, 11)),
+        (saved(Image.new("I;16B", (40, 30), 190 * 16), "TIFF"), (11, 11, 11)),
+        (deep_png((204 * 16, 102 * 16, 51 * 16)), (12, 6, 3)),
         (deep_png((204 * 257, 102 * 257, 51 * 257)), (204, 102, 51)),
         (saved(COLOUR, "TIFF", compression="tiff_lzw"), (204, 102, 51)),
     ],
@@ -76,9 +78,9 @@ COLOUR = Image.new("RGB", (40, 30), (204, 102, 51))
         "cmyk",
         "grey",
         "16-bit",
-        "12-bit",
-        "12-bit tiff",
-        "36-bit",
+        "dark 16-bit",
+        "dark 16-bit tiff",
+        "dark 48-bit",
         "48-bit",
         "lzw",
     ],
@@ -105,12 +107,38 @@ def test_a_dicom_has_its_jpegs_colours(tag, jpeg):
 @pytest.mark.parametrize("tag", ["MONOCHROME1", "MONOCHROME2"])
 @pytest.mark.parametrize(
     ("kind", "bits", "used", "lowest"),
-    [("i1", 8, 8, -128), ("i2", 12, 12, -2048), ("i2", 16, 16, -32768), ("i2", 16, 12, 0), ("u2", 16, 12, 0)],
+    [("i1", 8, 8, -128), ("i2", 12, 12, -2048), ("i2", 16, 16, -32768), ("u2", 12, 12, 0), ("u2", 16, 16, 0)],
 )
 def test_a_grey_dicom_runs_from_black_to_white(tag, kind, bits, used, lowest):
     ramp = np.arange(256).reshape(16, 16)
     found = pixels.load(dicom(((ramp << used - 8) + lowest).astype(kind), tag, bits), 16)[0]
     assert np.array_equal(np.asarray(found)[..., 0], ramp if tag == "MONOCHROME2" else 255 - ramp)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "DICOM"])
+def test_a_colour_profile_is_applied(kind):
+    data = saved(COLOUR, kind.replace("DICOM", "PNG"), icc_profile=icc_profile())
+    if kind == "DICOM":
+        dataset, buffer = pydicom.dcmread(io.BytesIO(dicom(COLOUR, "RGB", 8))), io.BytesIO()
+        dataset.ICCProfile = icc_profile()
+        dataset.save_as(buffer)
+        data = buffer.getvalue()
+    wanted = linear_light(np.array([204, 102, 51]) / 255) @ P3 @ np.linalg.inv(SRGB)
+    levels = np.interp(wanted, linear_light(np.arange(256) / 255), np.arange(256))
+    assert levels[0] > 215 and np.abs(square(data) - levels).max() <= 3
+
+
+def test_a_phones_wide_gamut_file_gives_the_pixels_of_its_srgb_one():
+    folder = Path(__file__).parents[1] / "cases/colour"
+    plain, wide = (square((folder / name).read_bytes()) for name in ("srgb.jpg", "wide-gamut.jpg"))
+    assert np.abs(plain - wide).max() <= 3
+
+
+def test_an_srgb_profile_changes_no_pixel_and_a_damaged_one_is_refused():
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8))
+    assert np.array_equal(square(saved(noise, "PNG", icc_profile=icc_profile(SRGB, "table"))), noise)
+    with pytest.raises(ValueError, match="colour profile is damaged"):
+        square(saved(noise, "PNG", icc_profile=b"not a profile"))
 
 
 def test_a_tiff_of_several_pictures_is_refused():

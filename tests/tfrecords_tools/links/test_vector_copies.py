@@ -5,9 +5,13 @@ from scipy.special import expit
 
 from ciffnet import api
 from tests.making import odd_vectors
-from tfrecords_tools.vector_copies import copies_between, have_copies
+from tfrecords_tools.links import vector_copies
 
 RNG = np.random.default_rng(0)
+
+
+def copies_between(known, new):
+    return vector_copies.copies_between(vector_copies.telling_columns(pd.DataFrame(known)), pd.DataFrame(new))
 
 
 @pytest.mark.parametrize("dimensions", [4, 16, 300])
@@ -43,8 +47,37 @@ def test_vectors_with_too_little_detail_are_equal_without_being_copies(vectors):
     vectors = vectors.astype("float32")
     digests = np.array([row.tobytes().hex() for row in vectors])
     assert len(set(digests)) < len(digests)
-    assert not have_copies(vectors, digests).any()
+    assert not len(vector_copies.copies_among(pd.DataFrame(vectors)))
     assert not len(copies_between(vectors[::2], vectors[1::2]))
+
+
+@pytest.mark.parametrize("kind", ["features", "table"])
+def test_rows_that_were_copied_several_times_and_rounded_share_a_fold(tmp_path, kind):
+    values = RNG.normal(50, 2, (100, 10))
+    copies = np.vstack([values, values, values.astype("float16"), values.round(2), values])
+    table = pd.DataFrame({"image_name": [f"row_{n}" for n in range(500)], "target": np.arange(500) % 2})
+    if kind == "features":
+        records = api.prepare(features=copies, table=table, out=tmp_path / "out")
+    else:
+        records = api.prepare(
+            table=table.join(pd.DataFrame(copies).add_prefix("x")), keep="x*", out=tmp_path / "out"
+        )
+    rows = records.rows.iloc[records.in_table_order()]
+    assert (
+        rows["group"].nunique() == 100 and np.ptp(rows["fold"].to_numpy().reshape(5, 100), axis=0).max() == 0
+    )
+
+
+def test_more_kept_columns_are_not_added_to_records_in_which_they_show_copies(tmp_path):
+    values = np.tile(RNG.normal(size=(100, 10)), (2, 1))
+    table = (
+        pd.DataFrame(values).add_prefix("x").assign(grade=np.arange(200) % 2, target=np.arange(200) // 50 % 2)
+    )
+    table["image_name"] = [f"row_{n}" for n in range(200)]
+    table.to_csv(path := tmp_path / "table.csv", index=False)
+    api.prepare(table=path, keep="grade", out=tmp_path / "out")
+    with pytest.raises(api.InputError, match="already exists"):
+        api.prepare(table=path, keep=["grade", "x*"], out=tmp_path / "out")
 
 
 def test_copies_in_one_set_share_a_fold_and_may_not_have_opposite_labels(tmp_path):
