@@ -25,4 +25,4 @@ with suppress(ImportError, ValueError):
 # until something else has imported it.
 wrapt.register_post_import_hook(lambda keras: import_module("ciffnet.layers"), "keras")
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

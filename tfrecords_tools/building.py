@@ -21,6 +21,7 @@ from tfrecords_tools.labels import Positive, count_words
 from tfrecords_tools.links.groups import connected, with_groups
 from tfrecords_tools.links.overlap import Identities
 from tfrecords_tools.names import twin_hint
+from tfrecords_tools.older_records import require_sound_folds
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import Table
 from tfrecords_tools.writing import write_record_set
@@ -133,7 +134,7 @@ def _already_built(out: Path, plan: _Plan, table: Table) -> Records | None:
         return None
     # Files that no row names are not in the digest, so their number may have changed.
     records.manifest.unnamed_files = plan.unnamed_files
-    records.require_sound_folds()
+    require_sound_folds(records)
     note(f"{out} is already prepared from these inputs.")
     records.manifest.remarks = _remarks(table)  # Older records lack them.
     return records

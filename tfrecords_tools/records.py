@@ -14,11 +14,11 @@ from pydantic import ValidationError
 from ciffnet_support.atomic import read_versioned
 from ciffnet_support.errors import InputError, listing
 from ciffnet_support.terminal import progress
-from tfrecords_tools import kept_file, opposite_labels, pixels, schema
+from tfrecords_tools import kept_file, pixels, schema
 from tfrecords_tools.delimited import column_key, from_csv
 from tfrecords_tools.kept import as_numbers, measurements, require_numbers
 from tfrecords_tools.links import signatures
-from tfrecords_tools.links.groups import HASHES, connected, describe_split_groups, sharing, with_groups
+from tfrecords_tools.links.groups import HASHES, sharing
 from tfrecords_tools.links.overlap import ID_COLUMNS, Identities
 from tfrecords_tools.sources import read_span
 
@@ -64,7 +64,7 @@ class Records:
             rows["group"] = sharing(
                 [rows[name] for name in ("patient_id", "lesion", "copy_hash") if name in rows]
             )
-        # Leaving images out may have left gaps in the numbers.
+        # Images that `prepare` left out may have left gaps in the numbers.
         return rows.assign(**{name: pd.factorize(rows[name])[0] for name in ("lesion", "group")})
 
     def _check_shard_size(self, name: str) -> None:
@@ -168,21 +168,6 @@ class Records:
                 parts.append(signatures.describe(np.array(list(map(signatures.thumbnail, squares)))))
                 advance(len(rows))
         return np.concatenate(parts)
-
-    def require_sound_folds(self) -> None:
-        """Refuse records from before version 4 whose folds part copies, or whose copies differ in label."""
-        if self.manifest.format_version >= 4:
-            return
-        copies = self.identities().copies()
-        faults = describe_split_groups(with_groups(self.rows, copies))
-        opposite = opposite_labels.find(self.rows.assign(copy=connected(len(self), copies)), self.jpeg)
-        faults += [f"opposite labels: {opposite_labels.describe(one)}" for one in opposite]
-        if faults:
-            lines = listing(faults, 20, "\n  ")
-            raise InputError(
-                f"An earlier ciffnet prepared {self.path}, and missed these copies, so a new run's figures "
-                f"would be wrong:\n  {lines}\nPrepare the records again, into another folder."
-            )
 
     @property
     def is_reordered(self) -> bool:

@@ -17,7 +17,7 @@ from ciffnet.runs.folder import Run, describe_choice
 from ciffnet_support.errors import counted
 from tfrecords_tools import metadata
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NOTICE = "Research software, not a medical device. Do not base anyone's care on it."
 
 

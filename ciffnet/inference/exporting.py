@@ -53,7 +53,7 @@ def export(
         with atomic_write(path) as draft:
             write_onnx(opened, chosen, calibration, draft)
     else:
-        saved_model.write_folder(opened, chosen, calibration, path, bool(sensitivity or prevalence))
+        saved_model.write_folder(opened, chosen, calibration, path)
     return path
 
 

@@ -19,15 +19,10 @@ CARD = "README.md"
 _PARTS = ("saved_model.pb", "variables/variables.index", "variables/variables.data-*", CARD)
 
 
-def write_folder(
-    run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path, asks_for_risks: bool
-) -> None:
+def write_folder(run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path) -> None:
     """Write the folder, or mend one that holds the same model and has lost a part."""
     description = describe(run, chosen, calibration)
     stored = _stored_description(path)
-    if isinstance(stored, dict) and stored.get("format_version") == 1 and not asks_for_risks:
-        stored |= {key: description[key] for key in ("format_version", "calibration")}
-        note(f"{path} is an export that gives no risks. For one that does, choose another --out.")
     repair = stored == description
     if repair:
         lost = [part for part in _PARTS if not any(file.stat().st_size for file in path.glob(part))]

@@ -111,18 +111,16 @@ def _score(
     from ciffnet.runtime.ensemble import load_ensemble
 
     uses_context = run.uses_context(chosen)
-    ensemble = load_ensemble(run, chosen, records, "auto", control=uses_context and has_control(run, chosen))
-    own = len(chosen)  # In the ensemble, the control's networks follow the run's own.
+    ensemble = load_ensemble(run, chosen, records, "auto", controls=uses_context and has_control(run, chosen))
+    own = len(chosen)  # In the ensemble, the control's networks and phase 1's follow the run's own.
     scores = []
     attended: Attended = {}
     for part in ensemble.in_parts(run.config.context, uses_context, check):
         means = {name: each[:own].mean(axis=0) for name, each in part.probabilities.items()}
         if len(ensemble.networks) > own:
-            means["no_context"] = part.probabilities["score"][own:].mean(axis=0)
+            _, means["no_context"], means["phase_1"] = (
+                part.probabilities["score"].reshape(3, own, -1).mean(axis=1)
+            )
         scores.append(pd.DataFrame(means, part.rows))
         attended |= attended_by_row(part.rows, part.siblings, part.attention)
-    found = pd.concat(scores)
-    if uses_context:
-        first = load_ensemble(run, dict.fromkeys(chosen, run.phases[0]), records, "auto")
-        found["phase_1"] = first.probabilities(context=0)
-    return found, attended
+    return pd.concat(scores), attended

@@ -43,6 +43,11 @@ def about_folds(run: Run, rows: pd.DataFrame) -> list[str]:
         notes.append(
             f"Only fold {listing(rows['fold'].unique())} of {len(run.folds)} has reached this phase."
         )
+    if run.description.records.format_version < 4:
+        notes.append(
+            "An earlier ciffnet prepared this run's records, and found only exact copies. If the images may "
+            "hold others, prepare them again and train anew."
+        )
     if run.config.monitor == "fold":
         notes.append(OPTIMISTIC)
     return notes

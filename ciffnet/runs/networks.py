@@ -104,8 +104,19 @@ def inherit(network: Network, run: Run, fold: int) -> bool:
     return bool(inherited)
 
 
-def load_networks(run: Run, chosen: Mapping[int, int], control: bool = False) -> list[Network]:
-    """Networks that take what the records hold, for the chosen phase of each fold, and then the control's."""
+def load_networks(run: Run, chosen: Mapping[int, int], controls: bool = False) -> list[Network]:
+    """Load networks that take what the records hold.
+
+    Args:
+        run: The run.
+        chosen: The phase to load of each fold.
+        controls: Whether to load what the verdict compares them with, too.
+
+    Returns:
+        A network for each fold. With `controls`, the control's follow, and then those of phase 1.
+    """
     frozen = starting_backbone(run) if run.config.freeze_backbone else None
-    runs = [run, Run(run.control)] if control else [run]
-    return [load_network(one, fold, phase, frozen) for one in runs for fold, phase in chosen.items()]
+    wanted = [(run, chosen)]
+    if controls:
+        wanted += [(Run(run.control), chosen), (run, dict.fromkeys(chosen, run.phases[0]))]
+    return [load_network(one, fold, phase, frozen) for one, own in wanted for fold, phase in own.items()]

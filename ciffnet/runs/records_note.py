@@ -35,6 +35,7 @@ class RecordsNote(BaseModel):
     kept: list[str] = []  # the headings of the kept columns, of which a run on these records has a copy
     kept_sha256: str = ""
     # These tell where the records came from. No comparison of runs looks at them.
+    format_version: int = 0  # Runs have noted it since version 4.
     index_sha256: str = ""
     tables: dict[str, str] = {}
     flow: list[Step] = []

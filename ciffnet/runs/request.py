@@ -13,6 +13,7 @@ from ciffnet.runs.inputs import spelt_out
 from ciffnet.runs.records_note import RecordsNote
 from ciffnet_support.errors import InputError
 from ciffnet_support.paths import PathLike
+from tfrecords_tools.older_records import require_sound_folds
 from tfrecords_tools.records import Records
 
 DEFAULT_RECORDS = Path("records/train")
@@ -106,7 +107,7 @@ def labelled_records(main: Records, extras: Sequence[Path]) -> tuple[Records, li
     for one in (main, *more):
         if not one.labelled:
             raise InputError(f"{one.path} has no labels to train on. Its table needs a target column.")
-    main.require_sound_folds()
+    require_sound_folds(main)
     known = RecordsNote.of(main, main.path)
     more = [known.conformed(one) for one in more]
     if (

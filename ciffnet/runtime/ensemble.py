@@ -116,12 +116,17 @@ class Ensemble:
 
 
 def load_ensemble(
-    run: Run, chosen: Mapping[int, int], records: Records, precision: str, tta: int = 1, control: bool = False
+    run: Run,
+    chosen: Mapping[int, int],
+    records: Records,
+    precision: str,
+    tta: int = 1,
+    controls: bool = False,
 ) -> Ensemble:
-    """The chosen phase of each fold, and with `control` the control's too, on this machine's devices."""
+    """The chosen phase of each fold, and any `controls` as in `load_networks`, on this machine's devices."""
     engine = engines.start()
     passes = Passes(engine, run.config.updated({"precision": precision}))
     engine.announce(passes.config)
     with engine.building(passes.config.precision):
-        networks = load_networks(run, chosen, control)
+        networks = load_networks(run, chosen, controls)
     return Ensemble(passes, networks, records, tta)

@@ -29,7 +29,11 @@ def test_other_words_for_a_site_or_a_sex_give_the_same_scores(given, blended):
         ("test_table", {"age": lambda rows: 2020 - rows["age"]}, "test_table.csv, column age has ages of 19"),
         ("test_table", {"age": lambda rows: rows["age"][:20]}, "20 of 600 images have a known age"),
         ("test_table", {"site": lambda rows: rows["site"].replace("torso", "Rumpf")}, "'rumpf'"),
-        ("test_table", {"patient_id": "clinic"}, "the lesions of 1 patient number 600"),
+        (
+            "test_table",
+            {"patient_id": "clinic", "sex": "male", "age": 50},
+            "the lesions of 1 patient number 600",
+        ),
         ("table", {"age": lambda rows: rows["age"] * 12}, "labelled images, column age has ages of"),
     ],
 )

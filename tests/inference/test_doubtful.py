@@ -55,7 +55,7 @@ def test_bad_pictures_are_named_with_their_reasons_and_siblings(trained, new, tm
     said = capsys.readouterr().err
     assert f"Warning: 4 of {len(found)} pictures are doubtful" in said
     siblings = min((found["patient_id"] == "NEW_P0000").sum() - 1, trained.config.context)
-    assert f"NEW_000000: {SPOILT['NEW_000000']}. It was context for {siblings} lesions: NEW_0" in said
+    assert f"NEW_000000: {warnings['NEW_000000']}. It was context for {siblings} lesions: NEW_0" in said
 
     page = tmp_path / "page.html"
     options = {"fold": 0, "phase": 1, "report": page, "patient": "NEW_P0000"}

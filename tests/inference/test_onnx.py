@@ -199,10 +199,10 @@ def test_a_faulty_conversion_is_refused_and_the_earlier_file_stays(
     model, out = onnx.load(without_context), tmp_path / "m.onnx"
     fault(model.graph)
     monkeypatch.setattr("ciffnet.inference.onnx_file._converted", lambda *_: model)
-    out.write_text("earlier")
+    shutil.copy(without_context, out)
     with pytest.raises(api.InputError, match=message):
         api.export(trained.path, out, format="onnx", fold=0, phase=1)
-    assert list(tmp_path.iterdir()) == [out] and out.read_text() == "earlier"
+    assert list(tmp_path.iterdir()) == [out] and out.read_bytes() == without_context.read_bytes()
 
 
 def test_erfc_becomes_standard_operators():

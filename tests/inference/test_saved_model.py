@@ -110,7 +110,7 @@ def test_details_and_both_exports_give_one_risk_and_one_flag(trained, tmp_path):
         api.predict(trained.path, records=records, details=True, prevalence=2)
 
 
-def test_an_export_of_version_1_is_recognised_and_left(trained, tmp_path, capsys):
+def test_an_older_export_is_neither_replaced_nor_taken_for_a_new_one(trained, tmp_path):
     known, folds = trained.description.records, trained.describe(trained.trained())
     stored = {
         "format_version": 1,
@@ -128,6 +128,6 @@ def test_an_export_of_version_1_is_recognised_and_left(trained, tmp_path, capsys
         "variables/variables.data-0",
     ):
         (tmp_path / name).write_text(json.dumps(stored | {"folds": folds}))
-    api.export(trained.path, tmp_path)
-    assert "gives no risks" in capsys.readouterr().err
+    with pytest.raises(api.InputError, match="Choose another --out"):
+        api.export(trained.path, tmp_path)
     assert json.loads((tmp_path / "export.json").read_text())["format_version"] == 1

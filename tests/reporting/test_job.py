@@ -65,7 +65,7 @@ def test_a_run_without_its_control_gets_no_verdict(trained):
 
 def test_users_text_stays_text_in_pages(trained, cohort, scores, tmp_path):
     table = pd.read_csv(cohort / "table.csv").assign(
-        patient_id='<b id="x">', anatom_site_general_challenge="<i>"
+        patient_id='<b id="x">', sex="male", age_approx=50, anatom_site_general_challenge="<i>"
     )
     table.loc[:20, "anatom_site_general_challenge"] = "torso"
     table.to_csv(tmp_path / "table.csv", index=False)

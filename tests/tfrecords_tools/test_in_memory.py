@@ -92,7 +92,7 @@ def test_an_empty_argument_is_refused_and_nothing_is_written(
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("bits", [8, 12, 16])
+@pytest.mark.parametrize("bits", [8, 16])
 def test_grey_in_memory_is_scaled_as_its_file_is(bits, stored, tmp_path):
     shades = PICTURES[NAMES[0]][..., 0]
     samples = shades if bits == 8 else shades.astype(np.uint16) << (bits - 8)

@@ -98,9 +98,14 @@ def test_features_with_or_without_folders(tmp_path, table, features):
 
 
 def test_images_and_tables_with_or_without_folders(tmp_path):
-    sexes = pd.DataFrame({"image": LABELS["image_name"].str.upper(), "sex": ["male", "female"] * 6})
+    sexes = pd.DataFrame(
+        {"image": LABELS["image_name"].str.upper(), "sex": ["male", "male", "female", "female"] * 3}
+    )
     records = prepared(tmp_path, [CASES / "tables/relative-paths.csv", sexes[::-1]])
-    assert records.rows["sex"].tolist() == ["male", "female"] * 6 and records.manifest.unnamed_files == 0
+    assert (
+        records.rows["sex"].tolist() == ["male", "male", "female", "female"] * 3
+        and records.manifest.unnamed_files == 0
+    )
 
 
 @pytest.mark.parametrize("columns", [None, {"image_name": "Id"}])

@@ -21,7 +21,7 @@ def cohort(seed, prefix):
     vectors[:, 0] += 2 * table["target"]
     table["image_name"] = prefix + table["image_name"]
     table["patient_id"] = prefix + table["patient_id"].astype(str)
-    table["age"] = np.random.default_rng(seed).integers(30, 80, len(table))
+    table["age"] = np.random.default_rng(seed).integers(30, 56, len(table))
     return table, pd.DataFrame(vectors * [1, 3, 1, 1] + [0, 50, 0, 0], table["image_name"], NAMES)
 
 

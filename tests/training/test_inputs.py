@@ -66,7 +66,7 @@ def test_a_renamed_copy_of_the_training_rows_is_noticed(run, capsys):
         run.path,
         table=TABLE.assign(image_name="x" + TABLE["image_name"], patient_id="x" + TABLE["patient_id"]),
     )
-    assert "by feature vector" in capsys.readouterr().err
+    assert "as a copy" in capsys.readouterr().err
 
 
 def test_missing_columns_and_words_among_numbers_are_refused(run, tmp_path):

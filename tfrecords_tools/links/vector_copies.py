@@ -7,6 +7,7 @@ where its values have so much detail that no two of the rows should agree by cha
 import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
+from scipy.special import gammaincc
 from scipy.stats import rankdata
 
 from tfrecords_tools.links.groups import NO_PAIRS
@@ -78,7 +79,7 @@ def _copies(values: np.ndarray, known: int, wanted: np.ndarray) -> np.ndarray:
     standardised = values / values.std(axis=0)
     tolerance = np.clip(_HALF_PRECISION * np.abs(standardised).max(axis=0), _ROUNDING, _MOST_ROUNDING)
     searched = (standardised / tolerance)[:, :_SEARCHED_COLUMNS]
-    tree = KDTree(searched[distinct])
+    tree = KDTree(searched[distinct], leafsize=32, balanced_tree=False)
     distance, nearest = tree.query(
         searched[wanted], _NEIGHBOURS, p=np.inf, distance_upper_bound=1, workers=-1
     )
@@ -95,14 +96,17 @@ def _beyond_chance(vectors: np.ndarray, pairs: np.ndarray, possible_pairs: int) 
     """Which pairs of these standardised vectors agree too well for any of the possible pairs to do so."""
     if not len(pairs):
         return np.zeros(0, bool)
-    evidence = np.zeros(len(pairs))
+    evidence, inexact = np.zeros((2, len(pairs)))
     for column in vectors.T:
         one, other = column[pairs[:, 0]], column[pairs[:, 1]]
         evidence -= np.log(_chance_of_agreeing(np.sort(column), one, np.abs(one - other)))
+        inexact += one != other
     # Columns that follow from each other, as a probability and its logit do, are one piece of evidence.
     correlations = np.atleast_2d(np.corrcoef(rankdata(vectors, axis=0), rowvar=False))
     independent_share = vectors.shape[1] / (correlations**2).sum()
-    return np.asarray(evidence * independent_share >= np.log(max(possible_pairs, 1) / _BY_CHANCE))
+    # Small gaps can multiply to one small chance in many ways, which Fisher's method allows for.
+    chance = gammaincc(np.maximum(inexact * independent_share, 1), evidence * independent_share)
+    return np.asarray(chance * possible_pairs <= _BY_CHANCE)
 
 
 def _chance_of_agreeing(column: np.ndarray, values: np.ndarray, gaps: np.ndarray) -> np.ndarray:

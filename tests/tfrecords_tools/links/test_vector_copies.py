@@ -51,6 +51,12 @@ def test_vectors_with_too_little_detail_are_equal_without_being_copies(vectors):
     assert not len(copies_between(vectors[::2], vectors[1::2]))
 
 
+@pytest.mark.parametrize("dimensions", [2, 3, 4, 6])
+def test_independent_rows_are_seldom_linked_whatever_their_offset(dimensions):
+    sets = np.random.default_rng(dimensions).normal(100, 1, (40, 500, dimensions))
+    assert sum(len(vector_copies.copies_among(pd.DataFrame(one))) > 0 for one in sets) <= 2
+
+
 @pytest.mark.parametrize("kind", ["features", "table"])
 def test_rows_that_were_copied_several_times_and_rounded_share_a_fold(tmp_path, kind):
     values = RNG.normal(50, 2, (100, 10))
