@@ -27,7 +27,7 @@ NAMES = {
 FEWEST_OF_A_KIND = 10  # A sex or a site with fewer images is too rare to get a weight of its own.
 _WITH_METADATA = ("model_plus_metadata", "no_context_plus_metadata")
 # Each of these rules out another way to gain without reading a sibling.
-_TO_BEAT = {
+TO_BEAT = {
     "no_context": "the same recipe with no context",  # more training
     "no_context_plus_metadata": "that control when both also have count and metadata",  # the collection
     "swapped": "itself with other patients' lesions as context",  # the capacity of the context layers
@@ -110,7 +110,7 @@ def verdict(
 ) -> dict[str, Any]:
     """Say whether a patient's own other lesions made the scores better.
 
-    Context helps only if the model beats each of `_TO_BEAT`, with its interval above 0. Since all must pass,
+    Context helps only if the model beats each of `TO_BEAT`, with its interval above 0. Since all must pass,
     their number needs no correction.
 
     Args:
@@ -124,16 +124,18 @@ def verdict(
     """
     if reason := _why_untested(controls, uses_context, why_no_control):
         return {"answer": "untested", "sentence": f"No verdict on context: {reason}.", "smallest_gain": None}
-    gains = {name: controls[name] for name in _TO_BEAT}
+    gains = {name: controls[name] for name in TO_BEAT}
     failed = [name for name, one in gains.items() if one["gain_ci"][0] <= 0]
     answer = _answer(gains["no_context"]["gain_ci"], failed)
     changes = [
-        f"{signed(one['gain'], one['gain_ci'])} against {_TO_BEAT[name]}" for name, one in gains.items()
+        f"{signed(one['gain'], one['gain_ci'])} against {TO_BEAT[name]}" for name, one in gains.items()
     ]
     over = f" over patients and {seeds} seeds" if seeds > 1 else ""
     sentence = f"{_CLAIMS[answer]}."
-    if answer == "no evidence":
-        sentence += f" The model is not shown to beat {_TO_BEAT[failed[0]]}."
+    if answer == "no evidence" and "no_context" not in failed:
+        sentence += f" The model beats its control, but not {' or '.join(TO_BEAT[name] for name in failed)}."
+    elif answer == "no evidence":
+        sentence += " The model is not shown to beat its control."
     sentence += (
         f" AUC within folds changes by {', by '.join(changes[:-1])}, and by {changes[-1]} (paired 95% "
         f"intervals{over})."
@@ -158,7 +160,7 @@ def _why_untested(controls: dict[str, Any], uses_context: bool, why_no_control: 
         return f"too few patients, since {WHY_NO_INTERVAL}"
     if "no_context_plus_metadata" not in controls:
         return "one fold holds all of a class, so count and metadata cannot be fitted on the others"
-    if lacking := [words for name, words in _TO_BEAT.items() if name not in controls]:
+    if lacking := [words for name, words in TO_BEAT.items() if name not in controls]:
         return f"there are no scores with which to compare the model against {lacking[0]}"
     return None
 

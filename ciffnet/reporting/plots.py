@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from ciffnet.evaluation.controls import NAMES
+from ciffnet.evaluation.controls import NAMES, TO_BEAT
 from ciffnet.evaluation.digits import bounded
 from ciffnet.evaluation.intervals import Interval, share_interval
 from ciffnet.evaluation.metrics import mean_curve
@@ -142,7 +142,7 @@ def gains_over_controls(controls: Mapping[str, Any]) -> Plot:
     for name, one in controls.items():
         is_control = name in NAMES and name != one["gain_of"]
         if is_control and one["gain_ci"]:
-            colour = "C0" if name.startswith("no_context") else "grey"
+            colour = "C0" if name in TO_BEAT and "no_context" in controls else "grey"
             gains[name] = _Gain(NAMES[name], one["gain"], one["gain_ci"], colour)
     title = "Gain over each control."
     if "no_context" in gains:

@@ -19,18 +19,18 @@ from tfrecords_tools.links.signatures import CENTRE, PATCHES, SIDE, SPOTS, SQUEE
 
 # Copies mostly correlate by over 0.7, and different lesions by under 0.35.
 _LEAST_CORRELATION = 0.42
-_BEYOND_SYMMETRY = 0.1
+_BEYOND_SYMMETRY = 0.1  # A copy must correlate by this much more than the image's own mirror image does.
 # Something that many images share, such as a printed scale, could chain them all together. So in a set of
 # more copies than this, only the sure pairs count.
 _MOST_LIKELY_COPIES, _SURE_CORRELATION = 50, 0.75
 _LEAST_SIMILARITY = 0.6  # of two patches that suggest a pair
-_LEAST_SUPPORT = 2.0
+_LEAST_SUPPORT = 2.0  # with which a suggested pair is worth aligning
 _PLACE_WEIGHT = 0.3  # of a patch's place beside its values, since a crop moves it only a little
 _MOST_ZOOM = 0.17  # that a crop of 15% gives
 _TREES, _LEAF = 5, 512  # Each patch meets about so many others in each of so many random trees.
 _WINDOWS = (7, 12, 20, 40)  # The alignment grows from the patch outwards, over windows of these deviations.
 _STEP = 1.5  # Differences between neighbours overstate the slopes of noisy detail, so steps are lengthened.
-_FULL_GRAIN = 0.03
+_FULL_GRAIN = 0.03  # Stronger grain counts no more than this.
 _LEAST_VARIANCE = 0.15  # A frame with less grain than this is nearly blank, and its correlations are lowered.
 _MOST_THREADS = 8
 
