@@ -65,7 +65,7 @@ def _sharing_folds(members: Members) -> list[str]:
 
 def _scores(run: Run) -> pd.DataFrame:
     rows, control = (score_files.from_run(one, run.phases[-1]) for one in (run, Run(run.control)))
-    return rows.assign(no_context=control["score"])
+    return rows.assign(no_context=control["score"], phase_1=score_files.from_run(run, run.phases[0])["score"])
 
 
 def _line(seeds: list[pd.DataFrame]) -> list[Any]:
@@ -75,6 +75,7 @@ def _line(seeds: list[pd.DataFrame]) -> list[Any]:
         model, control = rows["score"].to_numpy(), rows["no_context"].to_numpy()
         counted = controls.with_metadata(rows.assign(sex="", age=np.nan, site=""), control)
         own = {"model": model, "no_context": control, "counted": counted}
+        own |= {name: rows[name].to_numpy() for name in ("swapped", "phase_1")}
         each.append(own | controls.plus_metadata(rows, model, control))
     scores = {name: np.array([own[name] for own in each]) for name in each[0]}
     count = Comparison(rows, {"with": scores.pop("counted"), "without": scores["no_context"]}).gain(
