@@ -71,6 +71,10 @@ def build(table: Table, content: Content, out: Path, options: Options) -> Record
         rows = with_groups(rows, copies)[usable]
         rows["fold"] = assign_folds(rows, options.folds, options.seed)
         signatures = None if identities.signatures is None else identities.signatures[usable]
+        if signatures is None:
+            # Whether equal numbers are copies depends on the whole set, and a score must not depend on other
+            # patients. So such rows share a group, but may still be each other's context.
+            rows["lesion"] = with_groups(rows)["lesion"]
         with atomic_write(out) as draft:
             description = _description(table, plan, rows, broken, doubtful)
             write_record_set(rows, table.kept, signatures, work, draft, description)
@@ -156,7 +160,7 @@ def _keeps_columns(records: Records, table: Table) -> bool:
     if new := [name for name, theirs in spelling.items() if not theirs]:
         if manifest.is_table_only:  # More columns can show more rows to be copies, which changes the folds.
             numbers = measurements(stored.join(asked[new]), {**manifest.kept_roles, **table.kept_roles})
-            one, other = records.rows["lesion"].to_numpy()[Identities(records.rows, None, numbers).copies()].T
+            one, other = records.rows["group"].to_numpy()[Identities(records.rows, None, numbers).copies()].T
             if (one != other).any():
                 return False
         manifest.kept_sha256 = kept_file.write(records.path, names, stored.join(asked[new]))
