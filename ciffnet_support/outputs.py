@@ -5,7 +5,6 @@ folder of results has a JSON file with the digest of each other file, so one tha
 replaced.
 """
 
-import hashlib
 import json
 import mmap
 import os
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ciffnet_support.atomic import atomic_write, write_json
 from ciffnet_support.errors import InputError, listing
-from ciffnet_support.paths import PathLike, is_stream
+from ciffnet_support.paths import PathLike, file_sha256, is_stream
 
 # A folder is of each kind if it has that file, with that key in it.
 _STORED = {
@@ -119,7 +118,7 @@ class ResultsFolder(NamedTuple):
         foreign = [self.description] if digests is None and (self.path / self.description).exists() else []
         for name in self.names:
             path = self.path / name
-            if path.exists() and not (path.is_file() and _sha256(path) == (digests or {}).get(name)):
+            if path.exists() and not (path.is_file() and file_sha256(path) == (digests or {}).get(name)):
                 foreign.append(name)
         if foreign:
             raise InputError(
@@ -147,7 +146,7 @@ class ResultsFolder(NamedTuple):
             yield Path(scratch)
             self.guard()
             new = sorted(Path(scratch).iterdir())
-            description[_DIGESTS] = {file.name: _sha256(file) for file in new}
+            description[_DIGESTS] = {file.name: file_sha256(file) for file in new}
             # In this order, whatever a stop midway leaves is still described by the JSON file beside it.
             for name in self.names:
                 (self.path / name).unlink(missing_ok=True)
@@ -161,11 +160,6 @@ class ResultsFolder(NamedTuple):
             return dict(json.loads((self.path / self.description).read_bytes())[_DIGESTS])
         except (OSError, ValueError, KeyError, TypeError):
             return None
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _wrong_type(path: Path, noun: str) -> str | None:

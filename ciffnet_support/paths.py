@@ -1,5 +1,6 @@
-"""Paths as callers give them."""
+"""Paths as callers give them, and the files that they name."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,19 @@ def as_paths(paths: PathLike | Sequence[PathLike] | None) -> list[Path]:
     if paths is None:
         return []
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+
+
+def file_sha256(path: Path) -> str:
+    """Compute a file's checksum.
+
+    Args:
+        path: The file.
+
+    Returns:
+        Its SHA-256, in hexadecimal.
+    """
+    with path.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
 
 
 def standard_descriptor(path: Path) -> int | None:

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from ciffnet_support.atomic import atomic_write, partial_folder, remove_drafts, require_unused, write_json
 from ciffnet_support.errors import InputError, counted, listing
+from ciffnet_support.paths import file_sha256
 from ciffnet_support.terminal import note
 from tfrecords_tools import flow, kept_file, opposite_labels, schema, sources, staging, table_remarks
 from tfrecords_tools.contents import Content, ImageContent
@@ -231,7 +232,7 @@ def _checksums(files: Sequence[Path]) -> dict[str, str]:
     """Folders are left out, since their names may be private. Tables of one name are numbered."""
     names = [file.name for file in files]
     return {
-        file.name if names.count(file.name) == 1 else f"{file.name} ({number})": schema.file_sha256(file)
+        file.name if names.count(file.name) == 1 else f"{file.name} ({number})": file_sha256(file)
         for number, file in enumerate(files, start=1)
     }
 

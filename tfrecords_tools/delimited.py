@@ -217,7 +217,7 @@ def numbers(cells: pd.Series) -> pd.Series:
 
 
 def spreadsheet_safe(cells: pd.Series) -> pd.Series:
-    """Put an apostrophe before text that a spreadsheet would run as a formula. A signed number is none."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula, but not before a number."""
     return _substituted(cells, r"^(?![+-][\d.,]*\d(?:[eE][+-]?\d+)?$)('*[=+\-@])", r"'\1")
 
 

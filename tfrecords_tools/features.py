@@ -30,7 +30,7 @@ _NOT_FEATURES = {
     *("tfrecord", "index", "unnamed:_0", "label", "kfold"),
     *OTHER_NAME_COLUMNS,
 }
-_MARK = b"Written by ciffnet"  # as the comment of the zip file that an `.npz` is
+_MARK = b"Written by ciffnet"  # An `.npz` is a zip file, and this goes into its comment.
 # The arrays of an `.npz`, each with the advice to give if it has the wrong type.
 _ARRAY_CURES = {
     "image_name": "Save them as text, with np.array(names, dtype=str).",

@@ -9,8 +9,8 @@ import pandas as pd
 
 from ciffnet_support.atomic import atomic_write
 from ciffnet_support.errors import InputError
+from ciffnet_support.paths import file_sha256
 from tfrecords_tools.delimited import spreadsheet_plain, spreadsheet_safe
-from tfrecords_tools.schema import file_sha256
 
 NAME = "kept.csv"
 

@@ -10,7 +10,7 @@ from PIL import Image
 from tfrecords_tools.links.groups import HASHES, sharing
 
 _FEWEST_DISTINCT = 0.4  # Vectors that repeat more often may describe patients, whose lesions differ in label.
-_LEAST_CONTRAST = 2.0  # Below this deviation of its 8-bit values, a image is all but blank.
+_LEAST_CONTRAST = 2.0  # Below this deviation of its 8-bit values, an image is all but blank.
 
 
 def find(rows: pd.DataFrame, jpeg: Callable[[int], bytes]) -> list[pd.DataFrame]:

@@ -84,7 +84,7 @@ def from_array(array: np.ndarray) -> Image.Image:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "RGB":
         return image
-    if image.mode in ("CMYK", "L"):  # Their profiles would not fit them as RGB, so these cannot wait.
+    if image.mode in ("CMYK", "L"):  # A profile for these modes must be applied before they become RGB.
         image = colour.in_srgb(image)
     return image.convert("RGBA" if image.mode == "P" else "RGB").convert("RGB")
 
@@ -144,7 +144,7 @@ def _is_deep_grey(image: Image.Image) -> bool:
 
 
 def _shallow_grey(image: Image.Image) -> Image.Image:
-    """Bring grey to 8 bits, where Pillow would clip it. Of deeper colour it keeps the high byte itself."""
+    """Scale 16-bit grey to 8 bits, since Pillow would clip it. Pillow scales 16-bit colour itself."""
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers; save it with 8 or 16 bits")
     array = np.asarray(ImageOps.exif_transpose(image))

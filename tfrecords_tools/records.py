@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from ciffnet_support.atomic import read_versioned
 from ciffnet_support.errors import InputError, listing
+from ciffnet_support.paths import file_sha256
 from ciffnet_support.terminal import progress
 from tfrecords_tools import kept_file, pixels, schema
 from tfrecords_tools.delimited import column_key, from_csv
@@ -141,7 +142,7 @@ class Records:
         return vectors
 
     def identities(self, columns: Sequence[str] = ()) -> Identities:
-        """All by which these images can be recognised.
+        """Gather the ids and content by which these images can be recognised.
 
         Args:
             columns: In records of a table alone, the keys of the kept columns to compare. By default all.
@@ -219,7 +220,7 @@ class Records:
     def _checked(self, name: str, sha256: str) -> Path:
         if not (self.path / name).is_file():
             raise self._damaged(name, "is missing")
-        if schema.file_sha256(self.path / name) != sha256:
+        if file_sha256(self.path / name) != sha256:
             raise self._damaged(name, "fails its checksum")
         return self.path / name
 

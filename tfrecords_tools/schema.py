@@ -97,11 +97,6 @@ def content_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as handle:
-        return hashlib.file_digest(handle, "sha256").hexdigest()
-
-
 def shard_name(fold: int, number: int) -> str:
     return f"fold{fold}-{number:04}.tfrec"
 

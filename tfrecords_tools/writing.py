@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ciffnet_support.atomic import write_json, write_text
+from ciffnet_support.paths import file_sha256
 from ciffnet_support.terminal import progress
 from tfrecords_tools import kept_file, schema
 from tfrecords_tools.delimited import to_csv
@@ -41,7 +42,7 @@ def write_record_set(
             offsets, mask_offsets = schema.write_shard(path, _patients(part, work))
             rows.loc[part.index, "offset"] = offsets
             rows.loc[part.index, "mask_offset"] = mask_offsets
-            shards[name] = schema.Shard(bytes=path.stat().st_size, sha256=schema.file_sha256(path))
+            shards[name] = schema.Shard(bytes=path.stat().st_size, sha256=file_sha256(path))
             advance(len(part))
     in_table_order = rows.sort_index()
     write_text(out / schema.INDEX, to_csv(in_table_order[list(schema.INDEX_COLUMNS)]))
@@ -51,12 +52,12 @@ def write_record_set(
         "patients": rows["patient_id"].nunique(),
         "positives": int((rows["target"] == 1).sum()),
         "masks": int((rows["mask_hash"] != "").sum()),
-        "index_sha256": schema.file_sha256(out / schema.INDEX),
+        "index_sha256": file_sha256(out / schema.INDEX),
         "shards": shards,
     }
     if signatures is not None:
         np.save(out / schema.SIGNATURES, signatures)
-        contents["signatures_sha256"] = schema.file_sha256(out / schema.SIGNATURES)
+        contents["signatures_sha256"] = file_sha256(out / schema.SIGNATURES)
     if len(kept.columns):
         checksum = kept_file.write(out, rows["image_name"], kept.loc[rows.index])
         contents |= {"kept": list(kept), "kept_sha256": checksum}

@@ -26,12 +26,13 @@ NAMES = {
 }
 FEWEST_OF_A_KIND = 10  # A sex or a site with fewer images is too rare to get a weight of its own.
 _WITH_METADATA = ("model_plus_metadata", "no_context_plus_metadata")
-# Each of these rules out another way to gain without reading a sibling.
+# A model can gain without reading a sibling. In this order, these rule out a gain from more training, from
+# how the data was collected, from the context layers' capacity, and from a control that got worse.
 TO_BEAT = {
-    "no_context": "the same recipe with no context",  # more training
-    "no_context_plus_metadata": "that control when both also have count and metadata",  # the collection
-    "swapped": "itself with other patients' lesions as context",  # the capacity of the context layers
-    "phase_1": "its own phase 1",  # a control that got worse
+    "no_context": "the same recipe with no context",
+    "no_context_plus_metadata": "that control when both also have count and metadata",
+    "swapped": "itself with other patients' lesions as context",
+    "phase_1": "its own phase 1",
 }
 _CLAIMS = {
     "helps": "Patient context helps",

@@ -12,7 +12,7 @@ _PARTS = 5
 
 
 def parts(rows: pd.DataFrame) -> np.ndarray:
-    """Each row's part. A part holds whole groups of linked images. It is a fold, if the folds do."""
+    """Each row's part: its fold if no fold splits linked images, and else a new split of their groups."""
     if _folds_hold_whole_patients(rows):
         return rows["fold"].to_numpy()
     return balanced_split(patient_numbers(rows), rows["label"].to_numpy(), _PARTS, 0)

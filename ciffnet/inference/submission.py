@@ -144,7 +144,7 @@ def check_overlap(run: Run, inputs: Records, chosen: Mapping[int, int], writes_v
             raise InputError(
                 f"--features-out: {fact} Their vectors were fitted to their labels, so any model built on "
                 "them would seem better than it is. Give other images, or one --fold with the images that it "
-                "held out, or a run with freeze_backbone=true and mksa=false, whose vectors learn no label."
+                "held out. With freeze_backbone=true and mksa=false, vectors do not depend on the labels."
             )
         note(f"Warning: {fact} Judge it by `evaluate`, not by these scores.")
 

@@ -13,8 +13,8 @@ from ciffnet.runs import networks
 from ciffnet.runs.folder import Run
 from ciffnet.runtime.encoding import Encoder, Reader
 from ciffnet.runtime.passes import Passes
+from ciffnet_support.paths import file_sha256
 from tfrecords_tools.records import Records
-from tfrecords_tools.schema import file_sha256
 
 
 class Caches:

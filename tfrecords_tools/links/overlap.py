@@ -24,7 +24,7 @@ _SERIAL = r"(?i)(img|image|dsc[nf]?|photo|p|patient|l|lesion)?[ _-]?\d{1,6}"
 
 
 class Identities(NamedTuple):
-    """All by which a set's images can be recognised.
+    """The ids and content by which a set's images can be recognised.
 
     Attributes:
         rows: Each image's ID_COLUMNS.

@@ -27,7 +27,7 @@ _REACH = 18  # of a patch, from its spot
 _SPOT_MARGIN = 12  # Spots lie this far from the edges, so that a crop keeps them.
 _FINE, _MEDIUM, _COARSE = 0.7, 1.8, 4.0  # deviations of the blurs whose differences are described
 _FLAT = 0.05  # Detail fainter than this many grey levels counts as none.
-_IMAGES_AT_ONCE = 32  # So few stay in the processor's cache.
+_IMAGES_AT_ONCE = 32  # A batch of this size fits in the processor's cache.
 
 SIGNATURE = np.dtype(
     [
