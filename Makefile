@@ -4,7 +4,7 @@ HOSTED_PYTHON ?= python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo test test-quick test-all test-oldest test-hosted lint
+.PHONY: install demo test test-quick test-oldest test-hosted lint
 
 install: .venv/.installed
 
@@ -15,8 +15,8 @@ demo: install
 ON_BOTH_ENGINES := tests/engines tests/runs/test_formats.py tests/runtime/test_heat_maps.py \
 	tests/models/test_timm_models.py tests/runtime/test_jax_pass.py tests/runtime/test_planning.py \
 	tests/training/test_callbacks.py tests/training/test_survival.py
-QUICK := tests/blending tests/ciffnet_support tests/data tests/evaluation tests/layers/test_formulas.py \
-	tests/engines/test_update.py tests/runs/test_weights.py tests/test_public_names.py
+QUICK := tests/blending tests/tfrecords_tools/support tests/data tests/evaluation tests/layers/test_formulas.py \
+	tests/engines/test_update.py tests/runs/test_weights.py
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
 define both_engines
@@ -26,8 +26,6 @@ endef
 
 test: lint
 	$(call both_engines,$(BIN))
-
-test-all: test
 
 test-quick: lint
 	$(BIN)/$(PYTEST) $(QUICK)

@@ -1,19 +1,21 @@
 """The commands as functions. Each takes its command's flags as arguments; see docs/reference.md."""
 
+from ciffnet import export as exporting
+from ciffnet import predict as prediction
+from ciffnet import train as training
 from ciffnet.baselines import on_folds, ph2_tables
 from ciffnet.blending import job as blending
-from ciffnet.inference import exporting, prediction
 from ciffnet.reporting import comparing
 from ciffnet.reporting import job as reporting
 from ciffnet.runs.named_files import takes_data_by_model
-from ciffnet.training import job as training
-from ciffnet_support.arguments import checks_paths
-from ciffnet_support.errors import InputError, RunError
 from tfrecords_tools import preparation
+from tfrecords_tools._support.arguments import checks_paths
+from tfrecords_tools._support.errors import InputError, RunError
+from tfrecords_tools._support.messages import CiffnetWarning
 from tfrecords_tools.in_memory import takes_data
 
 __all__ = [
-    "InputError", "RunError",
+    "CiffnetWarning", "InputError", "RunError",
     "baselines", "blend", "compare", "evaluate", "export", "load", "model_inputs", "ph2_baselines",
     "predict", "prepare", "train",
 ]  # fmt: skip

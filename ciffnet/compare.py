@@ -1,3 +1,4 @@
 from ciffnet.cli import run_alone
 
-run_alone("compare", __name__)
+if __name__ == "__main__":
+    run_alone("compare")

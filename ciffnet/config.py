@@ -17,8 +17,8 @@ from pydantic import (
     ValidationError,
 )
 
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import limits
+from tfrecords_tools._support.errors import InputError, listing
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]

@@ -1,3 +1,202 @@
-from ciffnet.cli import run_alone
+"""`predict`: a run's scores for new images, as a submission, with details, or on a patient's page."""
 
-run_alone("predict", __name__)
+if __name__ == "__main__":  # This comes before the imports, so that `--help` is quick.
+    from ciffnet.cli import run_alone
+
+    run_alone("predict")
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from ciffnet import backend
+from ciffnet.checks import drift
+from ciffnet.checks.image_check import PictureCheck, check_for, unchecked
+from ciffnet.config import LARGEST_CONTEXT, Precision
+from ciffnet.data.augment import DIHEDRAL
+from ciffnet.evaluation.operating_point import calibration_at, in_words
+from ciffnet.inference.doubtful import about_doubtful, served_by
+from ciffnet.inference.submission import (
+    Inputs,
+    check_overlap,
+    is_submission,
+    joined_vectors,
+    remark,
+    with_details,
+)
+from ciffnet.reporting.pages import page_output
+from ciffnet.reporting.patient import Scoring, write_patient_page
+from ciffnet.runs.folder import Run, describe_choice
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import PathLike, is_stream, write_text
+from tfrecords_tools._support.messages import logger, warn
+from tfrecords_tools._support.outputs import Output, guard_outputs
+from tfrecords_tools.delimited import column_key, to_csv
+from tfrecords_tools.features import is_written_features, write_features
+from tfrecords_tools.patient_facts import read_facts
+
+if TYPE_CHECKING:
+    from ciffnet.inference.ensemble import Ensemble
+
+
+def predict(
+    run: PathLike,
+    *,
+    records: PathLike | None = None,
+    images: PathLike | None = None,
+    features: PathLike | None = None,
+    table: PathLike | Sequence[PathLike] = (),
+    out: PathLike | None = None,
+    phase: int | None = None,
+    fold: int | str = "all",
+    tta: int = 1,
+    context: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    report: PathLike | None = None,
+    patient: str | None = None,
+    name_column: str = "image_name",
+    details: bool = False,
+    sensitivity: float | None = None,
+    prevalence: float | None = None,
+    features_out: PathLike | None = None,
+    precision: Precision = "auto",
+    age: float | None = None,
+    sex: str | None = None,
+    site: str | None = None,
+    heat_maps: bool = False,
+) -> pd.DataFrame:
+    """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
+    opened = Run(run)
+    inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
+    _check_values(name_column, tta, context)
+    opened.config.updated({"precision": precision})  # A bad value is named before any work.
+    if patient is not None and not report:
+        raise InputError("--patient chooses whom --report shows. Give --report too.")
+    if heat_maps and not report:
+        raise InputError("--heat-maps adds to the page of --report. Give --report too.")
+    if (sensitivity, prevalence) != (None, None) and not (details or report):
+        raise InputError("--sensitivity and --prevalence shape what --details and --report give. Add one.")
+    outputs = {
+        "--out": Output(out, "a file of scores as `predict` writes them", is_submission),
+        "--report": page_output(report),
+        "--features-out": Output(
+            features_out, "a file of vectors as `predict` writes them", is_written_features
+        ),
+    }
+    guard_outputs(files=outputs, inputs=[images, features, *inputs.tables])
+    if features_out and Path(features_out).suffix != ".npz" and not is_stream(Path(features_out)):
+        raise InputError(f"--features-out must end in .npz, and {features_out} does not.")
+    if features_out and not (opened.description.records.size or opened.description.records.features):
+        raise InputError(f"{run} takes a table's columns alone, and so has nothing for --features-out.")
+    chosen, calibration = opened.trained(fold, phase), None
+    if details or report:
+        wanted = opened.config.sensitivity if details and sensitivity is None else sensitivity
+        calibration = calibration_at(opened, chosen, wanted, prevalence, context)
+    _warn_of_idle_flags(opened, chosen, context, inputs.columns)
+    siblings = opened.config.context if context is None else context
+
+    backend.start()
+    from ciffnet.inference.ensemble import load_ensemble
+
+    with inputs.opened_for(opened) as scored_records:
+        rows, order = scored_records.rows, scored_records.in_table_order()
+        if patient is not None and patient not in set(rows["patient_id"]):
+            raise InputError(f"--patient: there is no patient {patient!r}.")
+        check_overlap(opened, scored_records, chosen, writes_vectors=bool(features_out))
+        remark(opened, scored_records, chosen, inputs.have_a_table)
+        check = check_for(opened, chosen, scored_records)
+        for lack in unchecked(opened, chosen, check):
+            warn(lack)
+        ensemble = load_ensemble(opened, chosen, scored_records, precision, max(tta, 1))
+        by_fold, vectors = _score_all(ensemble, siblings, check, keep_vectors=bool(features_out))
+        warnings = check.warnings()
+        scores = pd.DataFrame({name_column: rows["image_name"], "target": by_fold.mean(axis=0)})
+        if details and calibration:
+            logger.info(in_words(calibration))
+            scores = pd.concat([scores, with_details(rows, by_fold, calibration, warnings)], axis=1)
+        submission = scores.iloc[order].reset_index(drop=True)
+        if out:
+            write_text(Path(out), to_csv(submission))
+        if features_out:
+            write_features(Path(features_out), rows["image_name"][order], joined_vectors(vectors)[order])
+        if report:
+            shown = rows["patient_id"][scores["target"].idxmax()] if patient is None else patient
+            found = ensemble.score(np.flatnonzero(rows["patient_id"] == shown), siblings, controls=True)
+            scoring = Scoring(opened, chosen, siblings, calibration)
+            write_patient_page(scoring, ensemble, found, warnings, heat_maps, Path(report))
+    return submission
+
+
+def _check_values(name_column: str, tta: int, context: int | None) -> None:
+    if name_column == "target" or not re.fullmatch(r"\w[\w .-]*", name_column):
+        raise InputError(f"--name-column needs a plain name, such as isic_id, not {name_column!r}.")
+    if not 0 <= tta <= DIHEDRAL:
+        raise InputError(f"--tta counts the flips and quarter turns to average, up to 8, not {tta}.")
+    if context is not None and not 0 <= context <= LARGEST_CONTEXT:
+        raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
+
+
+def _warn_of_idle_flags(
+    run: Run, chosen: Mapping[int, int], context: int | None, columns: Mapping[str, str]
+) -> None:
+    if context and not run.uses_context(chosen):
+        warn(f"--context has no effect, since {describe_choice(chosen)} judges each lesion alone.")
+    for role in sorted({"target", "fold"}.intersection(map(column_key, columns))):
+        warn(f"--column {role} has no effect, since scoring reads neither labels nor folds.")
+
+
+def _score_all(
+    ensemble: "Ensemble", siblings: int, check: PictureCheck, keep_vectors: bool
+) -> tuple[np.ndarray, list[list[np.ndarray]]]:
+    """Each fold's probabilities of all rows and, if they are to be kept, each part's vectors by fold.
+
+    It warns of the pictures that `check` doubts.
+    """
+    probabilities, vectors = [], []
+    contexts: dict[int, np.ndarray] = {}
+    for part in ensemble.in_parts(siblings, check=check):
+        doubtful = part.rows[check.doubts.loc[part.rows].any(axis=1)]
+        contexts |= served_by(doubtful, part.rows, part.siblings)
+        probabilities.append(part.probabilities["score"])
+        if keep_vectors:
+            vectors.append(part.vectors)
+    if contexts:
+        warn(about_doubtful(ensemble.records.rows["image_name"], check.warnings(), contexts))
+    return np.hstack(probabilities), vectors
+
+
+def model_inputs(
+    run: PathLike,
+    *,
+    records: PathLike | None = None,
+    images: PathLike | None = None,
+    features: PathLike | None = None,
+    table: PathLike | Sequence[PathLike] = (),
+    columns: Mapping[str, str] | None = None,
+    fold: int | str = "all",
+    phase: int | None = None,
+    age: float | None = None,
+    sex: str | None = None,
+    site: str | None = None,
+) -> list[tuple[list[str], dict[str, np.ndarray]]]:
+    """Each patient's image names, and the inputs with which `load`'s model scores them as `predict` does."""
+    opened = Run(run)
+    inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
+    with inputs.opened_for(opened) as scored_records:
+        chosen = opened.trained(fold, phase)
+        for warning in drift.about_scoring(
+            opened, scored_records, "these inputs", opened.uses_context(chosen), inputs.have_a_table
+        ):
+            warn(warning)
+        backend.load()
+        from ciffnet.inference.keras_model import patient_inputs
+        from ciffnet.runs.networks import load_networks
+
+        # The fold that has trained furthest takes every input that the others do.
+        furthest, its_phase = max(chosen.items(), key=lambda pair: pair[1])
+        [network] = load_networks(opened, {furthest: its_phase})
+        return list(patient_inputs(network, scored_records))

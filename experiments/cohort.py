@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from ciffnet.data.synthetic import Scenario, generate
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import say
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say
 from tfrecords_tools.preparation import prepare
 from tfrecords_tools.schema import MANIFEST
 

@@ -9,10 +9,10 @@ import pandas as pd
 from typer import Option
 
 from ciffnet.runs.folder import Run
-from ciffnet_support.atomic import require_unused
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import say, show_table
 from experiments.costs import Cost, cost_of
+from tfrecords_tools._support.files import require_unused
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say, show_table
 
 _ROWS, _PATIENTS, _MOST_LESIONS, _POSITIVES = 401_059, 1_042, 9_184, 400
 _NUMBERS, _TELLING = 38, 6

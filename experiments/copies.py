@@ -15,9 +15,9 @@ from scipy.ndimage import gaussian_filter
 from typer import Option
 
 from ciffnet import api
-from ciffnet_support.errors import listing
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import brief, say, show_table
+from tfrecords_tools._support.errors import listing
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import brief, say, show_table
 from tfrecords_tools.links import image_copies, signatures
 from tfrecords_tools.links.groups import NO_PAIRS, connected
 from tfrecords_tools.table import read_table

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from ciffnet_support.errors import RunError
+from tfrecords_tools._support.errors import RunError
 
 
 class Cost(NamedTuple):

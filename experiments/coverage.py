@@ -10,8 +10,8 @@ from typer import Option
 from ciffnet import api
 from ciffnet.evaluation.comparison import WITHIN, Comparison
 from ciffnet.evaluation.metrics import LEAST_SENSITIVITY, MEASURES
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import say
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say
 from tfrecords_tools.delimited import to_markdown
 
 FIGURES = ("auc", WITHIN, "gain", "average_precision", "pauc")

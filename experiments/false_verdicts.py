@@ -16,8 +16,8 @@ import pandas as pd
 from typer import Option
 
 from ciffnet import api
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import brief, show_table
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import brief, show_table
 from tfrecords_tools.table import read_table
 
 Cohort = tuple[pd.DataFrame, np.ndarray]

@@ -12,10 +12,11 @@ import numpy as np
 from typer import Option
 
 from ciffnet.runs.folder import Run
-from ciffnet_support.errors import RunError
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import note, say
 from experiments.cohort import cohort
+from tfrecords_tools._support.errors import RunError
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say
 
 PHASES = (1, 2, 3)
 TOLERANCE = 1e-5
@@ -65,7 +66,7 @@ def _kill_after(process: subprocess.Popen[str], moment: tuple[int, int], referen
             time.sleep(share * (seconds.median() if " epoch " in line and "/" in line else seconds[0]))
             process.kill()
             process.communicate()
-            note(f"Killed in phase {at[0]}, after epoch {at[1]}.")
+            logger.info(f"Killed in phase {at[0]}, after epoch {at[1]}.")
             return at[0]
     _finish(process)
     raise RunError("Training ended before all the kills. Give it more --epochs.")

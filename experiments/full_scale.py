@@ -10,9 +10,9 @@ from typer import Option
 
 from ciffnet.data.synthetic import draw_lesion
 from ciffnet.runs.folder import Run
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import progress, say, show_table
 from experiments.costs import Cost, cost_of
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import progress, say, show_table
 
 
 def _job(tables: dict[str, pd.DataFrame], images: Path, work: Path, size: int) -> dict[str, Cost]:

@@ -10,10 +10,11 @@ from ciffnet import api
 from ciffnet.config import read_settings
 from ciffnet.evaluation.digits import signed
 from ciffnet.evaluation.metrics import shown
-from ciffnet_support.atomic import write_text
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import brief, note, say
 from experiments.study import slug
+from tfrecords_tools._support.files import write_text
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import brief, say
 from tfrecords_tools.delimited import to_markdown
 
 _ADAM = {"epochs": (5, 0, 0), "learning_rates": (1e-4, 1e-4, 1e-5)}
@@ -56,7 +57,7 @@ def ingredients(
         settings[name] = settings[base] | changes
         if "extra_weights" in settings[name] and not extra:
             continue
-        note(f"== {name}")
+        logger.info(f"== {name}")
         with brief():
             more = extra if "extra_weights" in settings[name] else None
             run = api.train(records, out / slug(name), phase=1, extra=more, **settings[name])

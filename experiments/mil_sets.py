@@ -9,8 +9,8 @@ from sklearn.pipeline import make_pipeline
 from typer import Argument
 
 from ciffnet.baselines import DCSMIL, MILRL, MISVM, BagScaler
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import show_table
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import show_table
 
 
 def mil_sets(

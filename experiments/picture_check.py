@@ -11,12 +11,12 @@ import pandas as pd
 from PIL import Image, ImageFilter, ImageOps
 from typer import Option
 
+from ciffnet import backend
+from ciffnet.checks.image_check import REASONS, check_for, unchecked
 from ciffnet.runs.folder import Run
-from ciffnet.runtime import engines
-from ciffnet.runtime.picture_check import REASONS, check_for, unchecked
-from ciffnet_support.errors import InputError
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import show_table
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import show_table
 from tfrecords_tools.preparation import prepare_for_scoring
 from tfrecords_tools.records import Records
 
@@ -60,8 +60,8 @@ def _doubts(run: Run, records: Records) -> pd.DataFrame:
     check = check_for(run, chosen, records)
     if not check.profiles:
         raise InputError(" ".join(unchecked(run, chosen, check)) or f"{run.path} takes no pictures.")
-    engines.start()
-    from ciffnet.runtime.ensemble import load_ensemble
+    backend.start()
+    from ciffnet.inference.ensemble import load_ensemble
 
     for _ in load_ensemble(run, chosen, records, "auto").in_parts(0, check=check):
         pass

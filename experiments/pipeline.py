@@ -14,17 +14,18 @@ from sklearn.metrics import roc_auc_score
 from typer import Option
 
 from ciffnet import api
+from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.config import parse_settings, read_settings
 from ciffnet.evaluation.comparison import WITHIN, Comparison
 from ciffnet.evaluation.digits import signed
 from ciffnet.evaluation.metrics import shown
 from ciffnet.runs.folder import Run, out_of_fold
-from ciffnet.runs.overlap import TrainingOverlap
-from ciffnet_support.atomic import write_text
-from ciffnet_support.errors import InputError
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import note, say
 from experiments.study import slug
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import write_text
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say
 from tfrecords_tools.delimited import from_csv, to_csv, to_markdown
 from tfrecords_tools.records import Records
 
@@ -83,7 +84,7 @@ def pipeline(
     on_cohort: Scores = defaultdict(list)
     for number in seed or range(3):
         for name, pooling in POOLINGS.items():
-            note(f"== {name}, seed {number}")
+            logger.info(f"== {name}, seed {number}")
             own: dict[str, Any] = shared | pooling | {"seed": number}
             run = api.train(records, out / slug(f"{name} {number}"), phase=1, fold=number, extra=extra, **own)
             held_out[name].append(run.predictions(1))

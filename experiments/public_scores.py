@@ -16,9 +16,10 @@ from ciffnet.evaluation.metrics import auc, shown
 from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
 from ciffnet.runs.members import Members, read_members
-from ciffnet_support.atomic import write_text
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import brief, note, say
+from tfrecords_tools._support.files import write_text
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import brief, say
 from tfrecords_tools.delimited import to_markdown
 
 _RECIPE: dict[str, Any] = {"controls": True, "weight_decay": 0.1, "learning_rates": (1e-4, 1e-3, 1e-5)}
@@ -46,7 +47,7 @@ def public_scores(
         records = api.prepare(features=features[used].to_numpy(), table=rows, out=out / folder / "records")
         found = []
         for seed in range(seeds):
-            note(f"== {title}, seed {seed}")
+            logger.info(f"== {title}, seed {seed}")
             with brief():
                 found.append(
                     _scores(api.train(records.path, out / folder / f"seed{seed}", seed=seed, **_RECIPE))

@@ -12,8 +12,8 @@ import pandas as pd
 from typer import Option
 
 from ciffnet import api
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import brief, show_table
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import brief, show_table
 
 _DIMENSIONS, _PREVALENCE, _SIGNAL = 8, 0.08, 1.5
 # How much patients differ in the one feature that melanoma raises. Siblings can show that offset.

@@ -8,16 +8,16 @@ from typing import Any
 
 import pandas as pd
 
-from ciffnet import api
+from ciffnet import api, backend
 from ciffnet.config import Config
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.digits import bounded, signed
 from ciffnet.evaluation.folds import fold_aucs
 from ciffnet.evaluation.metrics import confusion, shown
 from ciffnet.runs.folder import Run
-from ciffnet.runtime import engines
-from ciffnet_support.atomic import write_text
-from ciffnet_support.terminal import note, say
+from tfrecords_tools._support.files import write_text
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.terminal import say
 from tfrecords_tools.delimited import to_csv, to_markdown
 
 
@@ -35,10 +35,10 @@ class Study:
         settings: dict[str, Any] = {"cache_dir": str(self.out / "cache")} | self.settings | dict(changes)
         config = Config().updated(settings)
         if config not in self._trained:
-            note(f"== {name}")
+            logger.info(f"== {name}")
             kind = f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}"
             first, row = self.out / "phase1" / slug(kind), self.out / slug(name)
-            engines.load()
+            backend.load()
             from ciffnet.runs.planning import inherited_settings
 
             shared = self.settings | {
@@ -52,7 +52,7 @@ class Study:
 
     def run_alone(self, name: str, settings: Mapping[str, Any]) -> Run:
         """Train a row that shares nothing with the others, not even their settings."""
-        note(f"== {name}")
+        logger.info(f"== {name}")
         return api.train(self.records, self.out / slug(name), fold=self.fold, extra=self.extra, **settings)
 
     def write(

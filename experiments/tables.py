@@ -8,15 +8,14 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 from typer import Argument, Option
 
-from ciffnet import api
+from ciffnet import api, backend
+from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.config import Config, parse_settings, read_settings
 from ciffnet.runs.folder import Run, out_of_fold
-from ciffnet.runs.overlap import TrainingOverlap
-from ciffnet.runtime import engines
-from ciffnet_support.errors import InputError
-from ciffnet_support.program import run_command
 from experiments import published
 from experiments.study import Study
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.program import run_command
 from tfrecords_tools.records import Records
 
 FULL = "MKSA + CFF + CCFF"
@@ -24,7 +23,7 @@ RIVALS = {"CI-Net": "ci-net", "Taxonomies": "taxonomies", "L-CNN-style": "l-cnn"
 
 
 def _phase_count(architecture: str) -> int:
-    engines.load()
+    backend.load()
     from ciffnet.models.architectures import stages_of
 
     return len(stages_of(Config(architecture=architecture)))

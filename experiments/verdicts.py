@@ -7,9 +7,9 @@ from typer import Option
 
 from ciffnet import api
 from ciffnet.data.synthetic import Scenario
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import say
 from experiments.cohort import cohort
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say
 
 RIGHT: dict[Scenario, set[str]] = {
     "context": {"helps"},

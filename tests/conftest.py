@@ -13,6 +13,7 @@ import wrapt
 
 from ciffnet import api
 from tests.making import ENGINE, SMALL, WITHOUT_TENSORFLOW, make_records
+from tfrecords_tools._support.terminal import showing_messages
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
@@ -29,6 +30,13 @@ else:
         gc.freeze()  # As in `engines.load`, which test modules that import Keras come before.
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+@pytest.fixture(autouse=True)
+def messages_on_stderr():
+    """Tests read the log and the warnings from `capsys`, as a user of the commands sees them."""
+    with showing_messages():
+        yield
 
 
 @pytest.fixture(scope="session")

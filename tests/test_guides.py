@@ -15,8 +15,8 @@ from sklearn.metrics import roc_auc_score
 
 from ciffnet import api, cli
 from ciffnet.data.synthetic import generate
-from ciffnet_support.program import make_app
 from tests.making import odd_vectors, python
+from tfrecords_tools._support.program import make_app
 
 ROOT = Path(__file__).parents[1]
 # The pages' recipe downloads a backbone and wants real pictures. This one of the same kind takes its place.

@@ -9,9 +9,9 @@ import typer
 import ciffnet
 from ciffnet import api, cli
 from ciffnet.config import RECIPES
-from ciffnet_support.program import make_app
 from experiments.settings_table import settings_table
 from tests.making import python
+from tfrecords_tools._support.program import make_app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,7 +48,7 @@ def test_every_link_and_anchor_resolves(page):
 def test_the_readme_lists_every_page_and_the_code_names_no_other():
     names = {page.name for page in PAGES[2:]}
     assert set(re.findall(r"\(docs/([\w-]+\.md)\)", text_of("README.md"))) == names
-    for package in "ciffnet", "ciffnet_support", "tfrecords_tools", "experiments", "notebooks":
+    for package in "ciffnet", "tfrecords_tools", "experiments", "notebooks":
         for path in (ROOT / package).rglob("*"):
             if path.suffix in (".py", ".toml", ".j2", ".ipynb"):
                 assert set(re.findall(r"docs/([\w-]+\.md)", text_of(path))) <= names, path

@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from ciffnet_support.atomic import atomic_write, partial_folder, remove_drafts, require_unused, write_json
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.paths import file_sha256
-from ciffnet_support.terminal import note
 from tfrecords_tools import flow, kept_file, opposite_labels, schema, sources, staging, table_remarks
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.files import (
+    atomic_write,
+    file_sha256,
+    partial_folder,
+    remove_drafts,
+    require_unused,
+    write_json,
+)
+from tfrecords_tools._support.messages import logger
 from tfrecords_tools.contents import Content, ImageContent
 from tfrecords_tools.delimited import column_key, heading, to_csv
 from tfrecords_tools.folds import assign_folds
@@ -140,7 +146,7 @@ def _already_built(out: Path, plan: _Plan, table: Table) -> Records | None:
     # Files that no row names are not in the digest, so their number may have changed.
     records.manifest.unnamed_files = plan.unnamed_files
     require_sound_folds(records)
-    note(f"{out} is already prepared from these inputs.")
+    logger.info(f"{out} is already prepared from these inputs.")
     records.manifest.remarks = _remarks(table)  # Older records lack them.
     return records
 
@@ -170,7 +176,7 @@ def _keeps_columns(records: Records, table: Table) -> bool:
         manifest.unused_columns = [name for name in table.unused if name not in manifest.kept]
         manifest.tables = _checksums(table.files)
         write_json(records.path / schema.MANIFEST, manifest.model_dump())
-        note(f"Added {listing(new)} to the kept columns of {records.path}.")
+        logger.info(f"Added {listing(new)} to the kept columns of {records.path}.")
     return True
 
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.terminal import note
 from tfrecords_tools import limits
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.messages import logger
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
@@ -177,7 +177,7 @@ def _check_spans(spans: Mapping[int, Sequence[str]], names: pd.Series, layout: _
         full_lines = sum(len(cells) == width for cells in further)
         if name_is_swallowed or full_lines > 1 or any(map(is_row, further)):
             raise _stray_quote(path, line)
-    note(f"In {path}, a quoted cell covers several lines from line {listing(spans)}.")
+    logger.info(f"In {path}, a quoted cell covers several lines from line {listing(spans)}.")
 
 
 def _pattern(name: str) -> str:

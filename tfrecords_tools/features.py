@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.atomic import atomic_write
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.terminal import note
 from tfrecords_tools import label_guard, limits
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.files import atomic_write
+from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.delimited import NoHeaderError, column_key
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.label_columns import as_binary, is_label_column
@@ -62,8 +62,8 @@ class Features(NamedTuple):
         called = self.columns or [f"features[:, {n}]" for n in range(self.vectors.shape[1])]
         if found.suspects:
             aucs = listing(f"{called[n]} (AUC {auc:.3f})" for n, auc in found.suspects.items())
-            note(
-                f"Warning: in {self.path}, a single feature separates the classes almost perfectly: {aucs}. "
+            warn(
+                f"in {self.path}, a single feature separates the classes almost perfectly: {aucs}. "
                 "If it was made with knowledge of the labels, remove it."
             )
         if not found.labels:
@@ -72,7 +72,7 @@ class Features(NamedTuple):
         kept = np.setdiff1d(np.arange(len(called)), found.labels)
         if not (self.columns and len(kept)):  # Without names, the test set's columns could not be matched.
             raise InputError(f"In {self.path}, {leaks} is a copy of the labels, or recodes them. Remove it.")
-        note(f"Warning: in {self.path}, these columns hold the labels, and are left out: {leaks}.")
+        warn(f"in {self.path}, these columns hold the labels, and are left out: {leaks}.")
         vectors = np.ascontiguousarray(self.vectors[:, kept])
         return self._replace(vectors=vectors, columns=[called[n] for n in kept])
 
@@ -229,6 +229,6 @@ def _from_table(
         columns[name] = values.to_numpy()
     unused = [name for name in cells if name not in columns and not cells[name].equals(cells["image_name"])]
     if unused:
-        note(f"In {path}, these columns are not taken for features: {listing(unused)}.")
+        logger.info(f"In {path}, these columns are not taken for features: {listing(unused)}.")
     vectors = np.column_stack(list(columns.values())) if columns else np.empty((len(cells), 0))
     return cells["image_name"].tolist(), vectors, list(columns)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.links.groups import describe_split_groups
 
 

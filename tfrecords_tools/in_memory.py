@@ -8,9 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from ciffnet_support.arguments import checks_paths, takes
-from ciffnet_support.errors import InputError
-from ciffnet_support.paths import as_paths
+from tfrecords_tools._support.arguments import checks_paths, takes
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import as_paths
 from tfrecords_tools.in_memory_images import listed_files, table_of, write_images
 from tfrecords_tools.in_memory_names import RowNames, is_path
 from tfrecords_tools.in_memory_tables import write_features, write_tables

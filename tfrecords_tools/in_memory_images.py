@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import pixels
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.in_memory_names import RowNames, has_names, is_path
 from tfrecords_tools.names import FORMATS, image_key
 from tfrecords_tools.table import one_patient

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.roles import ALIASES
 from tfrecords_tools.table import read_table

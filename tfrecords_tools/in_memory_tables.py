@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.in_memory_names import RowNames, has_names, is_path
 
 _SCORES = ("predictions", "submission")

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from ciffnet_support.errors import listing
 from tfrecords_tools import schema
+from tfrecords_tools._support.errors import listing
 from tfrecords_tools.delimited import column_key, heading
 from tfrecords_tools.kept import as_words, word_key
 from tfrecords_tools.records import Records

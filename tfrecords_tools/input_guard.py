@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, counted, listing
 from tfrecords_tools import label_guard
+from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools.delimited import column_key, heading
 from tfrecords_tools.input_columns import InputColumn, cells_of, class_numbers
 from tfrecords_tools.records import Records
@@ -91,7 +91,7 @@ def examine(records: Records, columns: Sequence[InputColumn]) -> list[str]:
             warnings.append(f"column {name} is filled in, or blank, for negatives only")
     _refuse(records, faults)
     return [
-        f"Warning: in {records.path}, {warning}. If it was filled in with knowledge of the labels, leave it "
+        f"in {records.path}, {warning}. If it was filled in with knowledge of the labels, leave it "
         "out of the setting inputs."
         for warning in warnings
     ]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.messages import logger
 from tfrecords_tools.delimited import (
     MISSING,
     NoHeaderError,
@@ -66,7 +66,7 @@ def join_tables(
                 "side by side, and the first gives the rows."
             )
         if spare := (~other.index.isin(keys)).sum():
-            note(f"Left out {counted(spare, 'row')} of {path}, for which {first} has no image.")
+            logger.info(f"Left out {counted(spare, 'row')} of {path}, for which {first} has no image.")
         other = other.loc[keys].set_axis(joined.index)
         shared = joined.columns.intersection(other.columns)
         kept = {name for wanted in keep for name in matching(wanted, shared)} - {"image_name"}

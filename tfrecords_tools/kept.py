@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, counted, listing
+from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools.delimited import MISSING, column_key, heading
 from tfrecords_tools.numerals import read_column
 

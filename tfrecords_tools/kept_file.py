@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ciffnet_support.atomic import atomic_write
-from ciffnet_support.errors import InputError
-from ciffnet_support.paths import file_sha256
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import atomic_write, file_sha256
 from tfrecords_tools.delimited import spreadsheet_plain, spreadsheet_safe
 
 NAME = "kept.csv"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError, counted, listing
+from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools.diagnoses import BY_CODE
 from tfrecords_tools.readings import Positive, Readings, other_question
 

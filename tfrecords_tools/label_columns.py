@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.messages import logger
 from tfrecords_tools.delimited import MISSING, column_key, heading, headings, numbers
 from tfrecords_tools.diagnoses import BY_CODE, KNOWN, Vocabulary, word_key
 
@@ -115,7 +115,9 @@ def _numbers_classes(cells: pd.Series, diagnoses: dict[str, pd.Series]) -> bool:
     for name, words in diagnoses.items():
         named = words != ""
         if named.any() and (values[named].groupby(words[named].str.lower()).nunique() == 1).all():
-            note(f"Column {cells.name} numbers the classes of column {name}, so it is not read as the label.")
+            logger.info(
+                f"Column {cells.name} numbers the classes of column {name}, so it is not read as the label."
+            )
             return True
     return False
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import counted, listing
-from ciffnet_support.terminal import note
 from tfrecords_tools import label_advice, second_opinions
+from tfrecords_tools._support.errors import counted, listing
+from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.delimited import headings
 from tfrecords_tools.diagnoses import BY_CODE, Vocabulary, word_key
 from tfrecords_tools.label_columns import (
@@ -190,8 +190,8 @@ def _shown_by_verdicts(name: str, columns: LabelColumns, origins: Mapping[str, o
             differ = (verdicts[narrow] == 0) & (verdicts[wide] == 1)
             if differ.any():
                 question = "melanoma" if name == narrow else "malignant"
-                note(
-                    f"Warning: column {name} is read as '{question} or not', since {narrow} is negative "
+                warn(
+                    f"column {name} is read as '{question} or not', since {narrow} is negative "
                     f"where {wide} is positive: {listing(differ.index[differ])}."
                 )
                 return question
@@ -215,7 +215,9 @@ def _check_agreement(
             dispute = _dispute(first, second, no[on_label])
             raise label_advice.disagreement(dispute, {first: yes, second: no}, list(table), positive)
         if clash.any():
-            note(f"{_dispute(first, second, no[clash])}. That changes no label under --positive {positive}.")
+            logger.info(
+                f"{_dispute(first, second, no[clash])}. That changes no label under --positive {positive}."
+            )
 
 
 def _dispute(first: str, second: str, denials: pd.DataFrame) -> str:
@@ -235,7 +237,7 @@ def _check_words_are_used(columns: LabelColumns, vocabulary: Vocabulary) -> None
             words += [cell, *cell.split(":")]
     present = set(map(word_key, words))
     if unused := [word for word in vocabulary.typed if word_key(word) not in present]:
-        note(f"Warning: --diagnosis changes nothing for {listing(unused)}, which no row has.")
+        warn(f"--diagnosis changes nothing for {listing(unused)}, which no row has.")
 
 
 def _name_rows(diagnoses: Readings, index: pd.Index) -> pd.DataFrame:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ciffnet_support.errors import InputError
 from tfrecords_tools import pixels, sources, staging
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.names import MASK_SUFFIXES, without_mask_suffix
 from tfrecords_tools.sources import ImageFile
 

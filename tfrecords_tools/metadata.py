@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import counted, listing
+from tfrecords_tools._support.errors import counted, listing
 
 AGE_CENTRE = 55.0
 AGE_UNIT = 20.0

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.messages import warn
 
 # Where one image is there in several formats, as in Kaggle's download, the earlier format wins.
 READ_FORMATS = (".jpg", ".jpeg", ".png", ".bmp", ".dcm", ".dicom", ".jfif", ".jpe", ".tif", ".tiff", ".webp")
@@ -253,8 +253,8 @@ class _Pairing:
         ]
         if rows:
             row = min(rows, key=self.names.__getitem__)
-            note(
-                f"Warning: {self.where} has other folders for {counted(len(rows), 'name')}, so they are "
+            warn(
+                f"{self.where} has other folders for {counted(len(rows), 'name')}, so they are "
                 f"matched without those: {self.names[row]} is taken for {self.shown[paired[row]]}."
             )
 

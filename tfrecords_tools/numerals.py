@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.delimited import numbers
 
 _EITHER_WAY = re.compile(r"[+−-]?[1-9]\d{0,2}[.,]\d{3}")

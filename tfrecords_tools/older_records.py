@@ -1,7 +1,7 @@
 """Checking records from before format version 4, which were prepared without a search for copies."""
 
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import opposite_labels
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.links.groups import connected, describe_split_groups, with_groups
 from tfrecords_tools.records import Records
 

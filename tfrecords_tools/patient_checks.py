@@ -6,8 +6,8 @@ each other's context, and would count as one patient in every fold and interval.
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import metadata
+from tfrecords_tools._support.errors import InputError, listing
 
 _MOST_YEARS = 30  # between one patient's ages. In ISIC 2020 they span up to 25.
 _PLACEHOLDERS = r"(?i)\W+|unk|unkn|anon|anonymous|anonymi[sz]ed|missing|not[ _]?(known|available|recorded)"

@@ -2,8 +2,8 @@
 
 from numbers import Real
 
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import metadata
+from tfrecords_tools._support.errors import InputError, listing
 
 Facts = dict[str, float | str]  # by their columns' names, as a table's cells would be read
 SHORT_SEXES = {"m": "male", "f": "female"}

@@ -7,11 +7,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import get_args
 
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.outputs import guard_outputs
-from ciffnet_support.paths import PathLike
-from ciffnet_support.terminal import note
 from tfrecords_tools import limits
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.files import PathLike
+from tfrecords_tools._support.messages import warn
+from tfrecords_tools._support.outputs import guard_outputs
 from tfrecords_tools.building import Options, build
 from tfrecords_tools.contents import FeatureContent, ImageContent, NoContent
 from tfrecords_tools.delimited import column_key
@@ -158,6 +158,6 @@ def _own_names(files: Sequence[ImageFile], images: Path) -> list[str]:
         fault = f"ciffnet does not read the format of {unread}. Convert such files to JPEG or PNG."
         if not paths:
             raise InputError(f"{images}: {fault}")
-        note(f"Warning: left out {counted(len(files) - len(paths), 'file')}, since {fault}")
+        warn(f"left out {counted(len(files) - len(paths), 'file')}, since {fault}")
     namesakes = Counter(image_key(path.stem) for path in paths)
     return sorted(path.stem if namesakes[image_key(path.stem)] == 1 else str(path) for path in paths)

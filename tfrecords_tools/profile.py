@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from ciffnet_support.errors import counted, listing
 from tfrecords_tools import metadata
+from tfrecords_tools._support.errors import counted, listing
 from tfrecords_tools.input_columns import InputColumn, class_numbers
 from tfrecords_tools.kept import as_words
 

@@ -11,11 +11,10 @@ import numpy as np
 import pandas as pd
 from pydantic import ValidationError
 
-from ciffnet_support.atomic import read_versioned
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.paths import file_sha256
-from ciffnet_support.terminal import progress
 from tfrecords_tools import kept_file, pixels, schema
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.files import file_sha256, read_versioned
+from tfrecords_tools._support.terminal import progress
 from tfrecords_tools.delimited import column_key, from_csv
 from tfrecords_tools.kept import as_numbers, measurements, require_numbers
 from tfrecords_tools.links import signatures

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.delimited import MISSING, column_key, headings
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.label_columns import is_label_column

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from ciffnet_support.errors import InputError, counted
 from tfrecords_tools import example, limits
+from tfrecords_tools._support.errors import InputError, counted
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.flow import Step
 from tfrecords_tools.labels import Positive, WordCount

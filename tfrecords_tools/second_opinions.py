@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import pandas as pd
 
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.terminal import note
 from tfrecords_tools import readings
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.messages import warn
 from tfrecords_tools.delimited import column_key, numbers
 from tfrecords_tools.diagnoses import Vocabulary
 from tfrecords_tools.label_columns import ARCHIVE_VERDICTS, NO_DIAGNOSIS, find_label_columns
@@ -80,16 +80,16 @@ def warn_of_chosen_target(labels: pd.Series, target: str, opinions: Readings, po
     other = other_question(positive)
     positives = counted(int(labels.sum()), "positive")
     if question_in_heading(target) == other:
-        note(
-            f"Warning: column {target} says '{other} or not', but is read as '{positive} or not', with "
+        warn(
+            f"column {target} says '{other} or not', but is read as '{positive} or not', with "
             f"{positives}. That is right only if every cancer here is a melanoma. Otherwise use "
             f"--positive {other}."
         )
     for name, opinion in opinions.items():
         differs = opinion[positive].notna() & (opinion[positive] != labels)
         if differs.any():
-            note(
-                f"Warning: column {target} decides, and gives {positives}. Column {name} says otherwise for "
+            warn(
+                f"column {target} decides, and gives {positives}. Column {name} says otherwise for "
                 f"{counted(differs.sum(), 'row')}: {listing(labels.index[differs])}."
             )
 

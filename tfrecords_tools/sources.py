@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import limits
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.example import RECORD_HEAD, RECORD_TAIL, DamagedRecord, find_bytes, payloads
 from tfrecords_tools.names import FORMATS, READ_FORMATS, endings, image_key, pair_names
 

@@ -19,10 +19,11 @@ from joblib import cpu_count
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from ciffnet_support.atomic import atomic_write, write_json
-from ciffnet_support.errors import counted
-from ciffnet_support.terminal import note, progress
 from tfrecords_tools import limits, pixels
+from tfrecords_tools._support.errors import counted
+from tfrecords_tools._support.files import atomic_write, write_json
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.terminal import progress
 from tfrecords_tools.budget import Budget
 from tfrecords_tools.links import signatures
 from tfrecords_tools.names import UNREAD_FORMATS
@@ -98,7 +99,7 @@ def stage_with(
                 advance(len(part))
             staged += entries
     if reused:
-        note(f"Reused {counted(reused, 'image')} that an earlier attempt had finished.")
+        logger.info(f"Reused {counted(reused, 'image')} that an earlier attempt had finished.")
     return staged
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ciffnet_support.errors import counted, listing
-from ciffnet_support.terminal import say, show_table
+from tfrecords_tools._support.errors import counted, listing
+from tfrecords_tools._support.terminal import say, show_table
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 from tfrecords_tools.schema import MARKED_DUPLICATE, Manifest

@@ -9,10 +9,10 @@ from typing import NamedTuple, get_args
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.paths import PathLike, as_paths
-from ciffnet_support.terminal import note
 from tfrecords_tools import labels, limits, table_remarks
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.files import PathLike, as_paths
+from tfrecords_tools._support.messages import logger
 from tfrecords_tools.delimited import (
     NoHeaderError,
     column_key,
@@ -216,7 +216,7 @@ def _of_type(cells: pd.DataFrame, image_type: str | None) -> tuple[pd.DataFrame,
         raise InputError(
             f"--image-type {image_type}: {found if len(types) else 'there is no column image_type'}."
         )
-    note(f"Left out {counted((~kept).sum(), 'row')} whose type is not {image_type}.")
+    logger.info(f"Left out {counted((~kept).sum(), 'row')} whose type is not {image_type}.")
     return cells[kept], cells.index[~kept].tolist()
 
 
@@ -238,7 +238,7 @@ def _metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.DataFrame:
     patients = column_of(cells, "patient_id", chosen)
     lesions = column_of(cells, "lesion_id", chosen)
     if numbered_by_patient(patients, lesions):
-        note(f"Patients share values of {lesions.name}, so each value is read within its patient.")
+        logger.info(f"Patients share values of {lesions.name}, so each value is read within its patient.")
         lesions = lesions.mask((patients != "") & (lesions != ""), patients + "/" + lesions)
     return pd.DataFrame(
         {

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from ciffnet_support.errors import counted, listing
+from tfrecords_tools._support.errors import counted, listing
 from tfrecords_tools.links.groups import id_keys
 
 _OLDEST = 120

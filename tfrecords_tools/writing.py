@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.atomic import write_json, write_text
-from ciffnet_support.paths import file_sha256
-from ciffnet_support.terminal import progress
 from tfrecords_tools import kept_file, schema
+from tfrecords_tools._support.files import file_sha256, write_json, write_text
+from tfrecords_tools._support.terminal import progress
 from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.sources import read_span
 

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from ciffnet import backend
 from ciffnet.config import Config, check_backbone
-from ciffnet.runtime import engines
-from ciffnet_support.errors import InputError
-from ciffnet_support.terminal import progress
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.terminal import progress
 from tfrecords_tools.pixels import eight_bit_rgb, from_array
 
 GRID = 4
@@ -94,7 +94,7 @@ def describer(backbone: str | None, seed: int, depths: int = 1) -> Describer:
         return Describer("colour", _COLOUR_SIZE, interior, None, _colour_bags)
     config = Config().updated({"backbone": backbone})
     check_backbone(config)
-    engine = engines.start()
+    engine = backend.start()
     from ciffnet.baselines.backbone_cells import BackboneCells
 
     cells = BackboneCells(

@@ -18,12 +18,11 @@ from ciffnet.config import Config
 from ciffnet.data.splits import all_rows, make_split
 from ciffnet.runs.folder import Run, out_of_fold
 from ciffnet.runs.request import labelled_records, own_records
-from ciffnet_support.atomic import write_json, write_text
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.outputs import ResultsFolder
-from ciffnet_support.paths import PathLike, as_paths
-from ciffnet_support.terminal import note
 from tfrecords_tools import pixels
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.files import PathLike, as_paths, write_json, write_text
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.outputs import ResultsFolder
 from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.records import Records
 
@@ -85,7 +84,9 @@ def baselines(
             for trial, outcome in by_fold
         ]
         if collapsed := [fold for fold, (_, outcome) in enumerate(by_fold) if outcome.collapsed]:
-            note(f"{method} collapsed to w = 0 in fold {listing(collapsed)}: it uses the best plane it met.")
+            logger.info(
+                f"{method} collapsed to w = 0 in fold {listing(collapsed)}: it uses the best plane it met."
+            )
     description = {"seed": seed, "features": features.name, "folds": choices}
     if not out:  # A run's own baselines have no digests, so that no --out can ever replace them.
         write_json(folder / written.description, description)
@@ -93,7 +94,7 @@ def baselines(
         for method, name in score_files.items():
             write_text(place / name, to_csv(predictions[method + suffix]))
         draw_regions(results, images, features, place / regions_file)
-    note(f"Predictions, the chosen C and regions{suffix}.png are in {folder}.")
+    logger.info(f"Predictions, the chosen C and regions{suffix}.png are in {folder}.")
     return predictions
 
 
@@ -116,7 +117,7 @@ def _trials(main: Records, more: list[Records], config: Config, group: np.ndarra
         split = make_split(main, more, fold, config)
         for remark in split.remarks:
             if "--extra" in remark:  # The others concern only networks.
-                note(f"Fold {fold}: {remark}")
+                logger.info(f"Fold {fold}: {remark}")
         seen = np.concatenate([split.single_images, split.train, split.validation])
         train = np.setdiff1d(seen, split.held_out)
         trials += [Trial(method, train, split.held_out, group) for method in METHODS]

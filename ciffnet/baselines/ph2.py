@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import pixels, sources
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.delimited import column_key, numbers, read_delimited
 
 COMMON, DYSPLASTIC, MELANOMA = 0, 1, 2

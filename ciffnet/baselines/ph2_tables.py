@@ -12,10 +12,9 @@ from ciffnet.baselines.features import Images, describer
 from ciffnet.baselines.ph2 import COMMON, DYSPLASTIC, MELANOMA, PH2, read_ph2
 from ciffnet.baselines.regions import draw_regions
 from ciffnet.baselines.selection import PAPER_METHODS, Fitting, Result, Trial, of_method, run_trials
-from ciffnet_support.atomic import write_text
-from ciffnet_support.errors import InputError, counted
-from ciffnet_support.outputs import ResultsFolder
-from ciffnet_support.paths import PathLike
+from tfrecords_tools._support.errors import InputError, counted
+from tfrecords_tools._support.files import PathLike, write_text
+from tfrecords_tools._support.outputs import ResultsFolder
 from tfrecords_tools.delimited import to_csv, to_markdown
 
 REPEATS = 3

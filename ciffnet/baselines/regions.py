@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 
 from ciffnet.baselines.features import GRID, Describer, Images
 from ciffnet.baselines.selection import Result, of_method
-from ciffnet_support.atomic import atomic_write
+from tfrecords_tools._support.files import atomic_write
 
 _METHODS = ("DC-SMIL", "MIL-RL")
 _COLUMNS = 6

@@ -16,8 +16,9 @@ from ciffnet.baselines.bag_svm import BagSVM
 from ciffnet.baselines.bags import BagClassifier, BagScaler
 from ciffnet.baselines.dcsmil import DCSMIL
 from ciffnet.baselines.milrl import MILRL, MISVM, CollapseWarning
-from ciffnet_support.errors import counted
-from ciffnet_support.terminal import note, progress
+from tfrecords_tools._support.errors import counted
+from tfrecords_tools._support.messages import warn
+from tfrecords_tools._support.terminal import progress
 from tfrecords_tools.folds import balanced_split
 
 PAPER_METHODS = ("DC-SMIL", "MIL-RL", "SVM", "SVM-RBF")
@@ -72,7 +73,7 @@ def run_trials(
     failures = Counter(trial.method for trial, one in zip(trials, outcomes, strict=True) if not one.converged)
     for method, folds in failures.items():
         where = counted(folds, "fold")
-        note(f"Warning: {method}'s solver did not converge in {where}, so it may score too low.")
+        warn(f"{method}'s solver did not converge in {where}, so it may score too low.")
     return outcomes
 
 

@@ -10,7 +10,7 @@ from ciffnet.blending import stacking
 from ciffnet.evaluation.comparison import SIDE_BY_SIDE, Comparison
 from ciffnet.evaluation.cross_fitting import can_cross_fit, parts
 from ciffnet.runs.members import Members
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 _BEST = "best member"
 

@@ -11,15 +11,14 @@ from ciffnet.blending import likeness, metadata_checks
 from ciffnet.blending.blends import Blends
 from ciffnet.blending.pairing import Pair, pair
 from ciffnet.blending.submissions import Submission, side_by_side
-from ciffnet.inference.prediction import predict
+from ciffnet.predict import predict
 from ciffnet.runs.members import Members, read_members
 from ciffnet.runs.named_files import Files, paths_of
 from ciffnet.runs.score_files import read_test_scores, with_lesion_counts
-from ciffnet_support.atomic import write_text
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.outputs import ResultsFolder
-from ciffnet_support.paths import PathLike, as_paths
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.files import PathLike, as_paths, write_text
+from tfrecords_tools._support.messages import logger, warn
+from tfrecords_tools._support.outputs import ResultsFolder
 from tfrecords_tools.delimited import column_key, to_csv
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.names import pair_names
@@ -101,9 +100,8 @@ def blend(
     }
     _write(results, frames, summary)
     for one in submissions:
-        note(f"Test scores of {one.member}: column {one.column} of {one.source}, {_PAIRED[one.by]}.")
-    for warning in warnings:
-        note(warning)
+        logger.info(f"Test scores of {one.member}: column {one.column} of {one.source}, {_PAIRED[one.by]}.")
+    warn(*doubts)
     return summary
 
 

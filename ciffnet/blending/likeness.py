@@ -8,7 +8,7 @@ import pandas as pd
 
 from ciffnet.blending.submissions import Submission
 from ciffnet.runs.members import Members
-from ciffnet_support.errors import counted, listing
+from tfrecords_tools._support.errors import counted, listing
 from tfrecords_tools.names import image_key
 
 _FEWEST_IMAGES = 30  # With fewer, neither the ranks nor the spread of the scores say much.

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import label_guard, metadata
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.profile import Profile
 

@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from ciffnet.runs.named_files import Files, NamedFile, named
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 # A word ends where letters follow digits or a capital follows a small letter, so `b3Test` has `b3`.
 _WORD = re.compile(r"(?:[A-Z]+[^\W\d_A-Z]*|[^\W\d_A-Z]+)\d*|\d+")

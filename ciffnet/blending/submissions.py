@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from ciffnet.runs.members import Members
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.names import pair_names
 
 

@@ -2,7 +2,7 @@
 
 from ciffnet import __version__
 from ciffnet.cli import baselines, blend, compare, demo, evaluate, export, predict, train
-from ciffnet_support.program import run_command
+from tfrecords_tools._support.program import run_command
 from tfrecords_tools.command import prepare
 
 COMMANDS = (
@@ -16,7 +16,6 @@ def main() -> None:
     run_command(*COMMANDS, about=about, version=f"ciffnet {__version__}")
 
 
-def run_alone(command: str, module: str) -> None:
-    """Serve `python -m ciffnet.COMMAND`. `module` is the caller's `__name__`."""
-    if module == "__main__":
-        run_command(*(one for one in COMMANDS if one.__name__ == command))
+def run_alone(command: str) -> None:
+    """Run one command as the program `python -m ciffnet.COMMAND`, and exit."""
+    run_command(*(one for one in COMMANDS if one.__name__ == command))

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ciffnet_support.errors import InputError, counted
-from ciffnet_support.terminal import say, show_table
+from tfrecords_tools._support.errors import InputError, counted
+from tfrecords_tools._support.terminal import say, show_table
 
 if TYPE_CHECKING:
     import pandas as pd

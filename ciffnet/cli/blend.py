@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ciffnet.cli import flags
-from ciffnet_support.terminal import say, show_table
+from tfrecords_tools._support.terminal import say, show_table
 from tfrecords_tools.command import DiagnosisFlags
 
 

@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from ciffnet.cli import flags
-from ciffnet_support.terminal import note, say, show_table
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.terminal import say, show_table
 from tfrecords_tools.command import DiagnosisFlags
 
 
@@ -41,4 +42,4 @@ def compare(
             show_table(*one)
         say("\n".join(result["notes"]))
     if report:
-        note(f"The report is {report}.")
+        logger.info(f"The report is {report}.")

@@ -11,8 +11,8 @@ from ciffnet.cli.evaluate import evaluate
 from ciffnet.cli.export import export
 from ciffnet.cli.predict import predict
 from ciffnet.cli.train import train
-from ciffnet_support.program import make_app
-from ciffnet_support.terminal import brief, say
+from tfrecords_tools._support.program import make_app
+from tfrecords_tools._support.terminal import brief, say
 from tfrecords_tools.command import prepare
 
 _SYNTHETIC = "The data is synthetic: these figures show that the code works, and say nothing about skin."
@@ -22,11 +22,11 @@ _SHOWN, _BLURRED = "SYNTHETIC_TEST_P0006", 63
 
 def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo")) -> None:
     """Run the whole job on generated patients, with no download."""
+    from ciffnet import backend
     from ciffnet.data import synthetic
-    from ciffnet.runtime import engines
-    from ciffnet_support.atomic import require_unused, write_text
+    from tfrecords_tools._support.files import require_unused, write_text
 
-    engines.start()  # Whatever is wrong with the engine is said before anything is written.
+    backend.start()  # Whatever is wrong with the engine is said before anything is written.
     notice = out / "SYNTHETIC.txt"
     if not notice.exists():
         require_unused(out)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ciffnet.cli import flags
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.messages import logger
 from tfrecords_tools.command import DiagnosisFlags
 
 
@@ -69,6 +69,6 @@ def evaluate(
     else:
         tables.show(result)
     if out:
-        note(f"The tables, figures and provenance are in {out}.")
+        logger.info(f"The tables, figures and provenance are in {out}.")
     if report:
-        note(f"The report is {report}.")
+        logger.info(f"The report is {report}.")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ciffnet.cli import flags
-from ciffnet_support.terminal import say
+from tfrecords_tools._support.terminal import say
 
 
 def export(
@@ -19,9 +19,10 @@ def export(
     prevalence: flags.Prevalence = None,
 ) -> None:
     """Write a model that scores one patient's lesions: a SavedModel, a Keras file or an ONNX file."""
-    from ciffnet.inference import exporting, saved_model
+    from ciffnet import export
+    from ciffnet.inference import saved_model
 
-    exporting.export(
+    export.export(
         run, out, fold=fold, phase=phase, format=format, sensitivity=sensitivity, prevalence=prevalence
     )
     if format == "keras":

@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ciffnet.cli import flags
-from ciffnet_support.errors import counted
-from ciffnet_support.paths import is_stream
-from ciffnet_support.terminal import note, say
+from tfrecords_tools._support.errors import counted
+from tfrecords_tools._support.files import is_stream
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.terminal import say
 from tfrecords_tools.command import ColumnFlags
 
 
@@ -81,5 +82,5 @@ def predict(
     )
     page = f", and one patient's page to {report}" if report else ""
     # If a file went to standard output, this message must not be mixed into it.
-    tell = note if any(is_stream(path) for path in (out, report, features_out) if path) else say
+    tell = logger.info if any(is_stream(path) for path in (out, report, features_out) if path) else say
     tell(f"Wrote {counted(len(scores), 'score')} to {out}{page}.")

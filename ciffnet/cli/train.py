@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ciffnet_support.stopping import writes_nothing
-from ciffnet_support.terminal import say
+from tfrecords_tools._support.stopping import writes_nothing
+from tfrecords_tools._support.terminal import say
 
 
 def train(
@@ -61,9 +61,9 @@ def train(
     """Train CIFF-Net's three phases, or a rival's. The same command again resumes."""
     if dry_run:
         writes_nothing()
+    from ciffnet import train
     from ciffnet.config import Config, parse_settings
     from ciffnet.reporting.tables import show_run
-    from ciffnet.training import job
 
     pairs = list(settings or [])
     if epochs is not None:
@@ -82,7 +82,7 @@ def train(
         chosen["shared_extractor"] = True
     # Check the settings first, or an unknown one such as `run` would be passed below as an argument.
     Config().updated(chosen)
-    trained = job.train(
+    trained = train.train(
         records,
         run,
         phase=phase,

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.config import Config
-from ciffnet.data.context import values_of
+from ciffnet.data.siblings import values_of
 from ciffnet.data.sources import Loaded, Source
 
 _SAMPLE = 320  # of each class of each record set

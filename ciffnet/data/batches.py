@@ -14,7 +14,7 @@ A batch has P primaries and, where there is context, a pool of C context images:
 import numpy as np
 
 from ciffnet.config import Config
-from ciffnet.data.context import BLACK, EMPTY
+from ciffnet.data.siblings import BLACK, EMPTY
 
 Batch = dict[str, np.ndarray]
 Rng = np.random.Generator

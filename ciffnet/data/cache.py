@@ -13,10 +13,10 @@ from filelock import FileLock
 from ciffnet.config import AUGMENTATIONS, Config
 from ciffnet.data.augment import PLAIN
 from ciffnet.data.batches import random_views
-from ciffnet.data.context import BLACK
-from ciffnet_support.atomic import atomic_write, remove_drafts
-from ciffnet_support.errors import InputError, RunError
-from ciffnet_support.terminal import note
+from ciffnet.data.siblings import BLACK
+from tfrecords_tools._support.errors import InputError, RunError
+from tfrecords_tools._support.files import atomic_write, remove_drafts
+from tfrecords_tools._support.messages import logger
 from tfrecords_tools.schema import content_hash
 
 _VERSION = 2
@@ -89,7 +89,7 @@ class FeatureCache:
                 "Use another disk with --set cache_dir=FOLDER, or start a new --run with fewer `views`, a "
                 "smaller --size, or mksa=false, which keeps only the mean of a frozen backbone's map."
             )
-        note(f"{label}: {needed / 1e6:,.0f} MB in {self.folder}.")
+        logger.info(f"{label}: {needed / 1e6:,.0f} MB in {self.folder}.")
 
 
 def _cached_views(count: int, rows: int) -> np.ndarray:

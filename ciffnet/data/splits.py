@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.config import Config
-from ciffnet_support.errors import InputError, counted
+from tfrecords_tools._support.errors import InputError, counted
 from tfrecords_tools.folds import balanced_split
 from tfrecords_tools.links import overlap
 from tfrecords_tools.records import Records

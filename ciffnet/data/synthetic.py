@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageFilter
 
-from ciffnet_support.atomic import write_text
+from tfrecords_tools._support.files import write_text
 
 Scenario = Literal["context", "noise", "count"]
 _SITES = ("torso", "upper extremity", "lower extremity", "head/neck")

@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from ciffnet.data.context import fewer_siblings
+from ciffnet.data.siblings import fewer_siblings
 from ciffnet.evaluation.decisions import Decisions
 from ciffnet.evaluation.risk import Calibration, check_shares
 from ciffnet.runs.folder import Run
-from ciffnet_support.atomic import write_json
-from ciffnet_support.errors import InputError, counted, listing
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.files import write_json
 
 
 def calibration_at(

@@ -12,7 +12,7 @@ from ciffnet.evaluation import intervals
 from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
 from ciffnet.evaluation.metrics import defined, ratio, threshold_for
 from ciffnet.evaluation.seeds import by_seed
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 LARGEST_LOGIT = 16.0  # Beyond it, a probability in float32 is 1.
 _LEAST_SLOPE = 1e-3

@@ -14,8 +14,8 @@ from ciffnet.evaluation.digits import bounded
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.served_columns import argument_names
 from ciffnet.runs.folder import Run, describe_choice
-from ciffnet_support.errors import counted
 from tfrecords_tools import metadata
+from tfrecords_tools._support.errors import counted
 
 FORMAT_VERSION = 3
 NOTICE = "Research software, not a medical device. Do not base anyone's care on it."

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import counted, listing
+from tfrecords_tools._support.errors import counted, listing
 
 _MOST_NAMED = 20
 _MOST_SIBLINGS_NAMED = 4
@@ -25,7 +25,7 @@ def about_doubtful(names: pd.Series, warnings: Mapping[int, str], contexts: Mapp
             f"And {len(warnings) - _MOST_NAMED:,} more, which --details marks in its column warning."
         )
     verb, scores = ("is", "its score") if len(warnings) == 1 else ("are", "their scores")
-    opening = f"Warning: {len(warnings):,} of {counted(len(names), 'picture')} {verb} doubtful, and so {verb}"
+    opening = f"{len(warnings):,} of {counted(len(names), 'picture')} {verb} doubtful, and so {verb}"
     if any(map(len, contexts.values())):
         lines.append("A doubtful picture can move its siblings' scores too. Replace it, or leave it out.")
     return "\n  ".join([f"{opening} {scores}:", *lines])

@@ -6,13 +6,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from ciffnet.data.context import patient_rows, values_of
+from ciffnet.data.siblings import patient_rows, values_of
 from ciffnet.data.sources import stored_inputs
 from ciffnet.evaluation.risk import LARGEST_LOGIT, Calibration
+from ciffnet.inference.scoring import black_in_gaps, with_black
 from ciffnet.layers.base import Tensor
 from ciffnet.layers.patient_model import PatientModel
 from ciffnet.models.network import Network, mean_probability
-from ciffnet.runtime.scoring import black_in_gaps, with_black
 from tfrecords_tools.records import Records
 
 

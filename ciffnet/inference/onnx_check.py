@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import onnxruntime
 
-from ciffnet.data.context import EMPTY
+from ciffnet.data.siblings import EMPTY
 from ciffnet.data.synthetic import draw_lesion
+from ciffnet.inference.scoring import fills_with_black
 from ciffnet.models.network import Network
-from ciffnet.runtime.scoring import fills_with_black
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 # Each patient's lesions, rows of context, and slots. The graph is traced with none of these lengths known.

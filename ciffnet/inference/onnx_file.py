@@ -17,7 +17,7 @@ from ciffnet.inference.onnx_check import check_agreement, refusal
 from ciffnet.inference.onnx_graph import OnnxGraph
 from ciffnet.runs.folder import Run
 from ciffnet.runs.networks import load_networks
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 
 OPSET = 17
 _LARGEST_BYTES = 2**31 - 1  # An ONNX file is one protocol buffer, which cannot be larger.

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 import keras
 from keras import ops
 
-from ciffnet.data.context import EMPTY
+from ciffnet.data.siblings import EMPTY
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.keras_model import from_logit
+from ciffnet.inference.scoring import fills_with_black
 from ciffnet.layers.base import Tensor
 from ciffnet.models.network import Network, mean_probability
-from ciffnet.runtime.scoring import fills_with_black
 
 
 class OnnxGraph(keras.Model):

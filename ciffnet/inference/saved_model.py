@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ciffnet import backend
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.description import describe, model_card
 from ciffnet.inference.writing import write_saved_model
 from ciffnet.runs.folder import Run, describe_choice
-from ciffnet.runtime import engines
-from ciffnet_support.atomic import atomic_write, require_unused, write_json, write_text
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.files import atomic_write, require_unused, write_json, write_text
+from tfrecords_tools._support.messages import logger
 
 DESCRIPTION = "export.json"
 CARD = "README.md"
@@ -27,13 +27,13 @@ def write_folder(run: Run, chosen: Mapping[int, int], calibration: Calibration |
     if repair:
         lost = [part for part in _PARTS if not any(file.stat().st_size for file in path.glob(part))]
         if not lost:
-            note(f"{path} already holds this model.")
+            logger.info(f"{path} already holds this model.")
             return
-        note(f"{path} has lost {listing(lost)}, so the model is written again.")
+        logger.info(f"{path} has lost {listing(lost)}, so the model is written again.")
     else:
         require_unused(path)
-    note(f"Exporting {describe_choice(chosen)}.")
-    engines.load()
+    logger.info(f"Exporting {describe_choice(chosen)}.")
+    backend.load()
     with atomic_write(path, repair=repair) as draft:
         write_saved_model(run, chosen, calibration, draft)
         write_json(draft / DESCRIPTION, description)

@@ -9,14 +9,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ciffnet.data.context import EMPTY, GOLDEN_PER_MILLE
+from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
+from ciffnet.data.siblings import EMPTY, GOLDEN_PER_MILLE
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.inference.keras_model import from_logit
 from ciffnet.inference.resizing import as_stored
+from ciffnet.inference.scoring import fills_with_black
 from ciffnet.inference.served_columns import argument_names
 from ciffnet.models.network import Network, mean_probability
-from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
-from ciffnet.runtime.scoring import fills_with_black
 from tfrecords_tools import metadata
 from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.kept import word_key

@@ -9,15 +9,15 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from ciffnet.checks import drift
+from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.config import Config
 from ciffnet.evaluation.risk import Calibration
-from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
-from ciffnet.runs.overlap import TrainingOverlap
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.outputs import holds
-from ciffnet_support.paths import PathLike, as_paths
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.files import PathLike, as_paths
+from tfrecords_tools._support.messages import logger, warn
+from tfrecords_tools._support.outputs import holds
 from tfrecords_tools.in_memory import SuppliedTable
 from tfrecords_tools.patient_facts import Facts
 from tfrecords_tools.preparation import prepare_for_scoring
@@ -76,8 +76,8 @@ class Inputs(NamedTuple):
                 "--column names a column of --table. Give --images with --table, or leave it out."
             )
         if self.facts and not run.config.metadata:
-            note(
-                f"Warning: the scores ignore {_as_flags(self.facts)}, since {run.path} was not trained with "
+            warn(
+                f"the scores ignore {_as_flags(self.facts)}, since {run.path} was not trained with "
                 "--set metadata=true."
             )
         if self.records:
@@ -111,16 +111,16 @@ def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: b
     known, manifest = run.description.records, inputs.manifest
     scored = f"{counted(manifest.images, 'image')} of {counted(manifest.patients, 'patient')}"
     where, uses_context = "the images to score", run.uses_context(chosen)
-    warnings = doubts.about_scoring(run, inputs, where, uses_context, have_a_table)
-    note(f"Scoring {scored} with {describe_choice(chosen)}.")
+    warnings = drift.about_scoring(run, inputs, where, uses_context, have_a_table)
+    logger.info(f"Scoring {scored} with {describe_choice(chosen)}.")
     if manifest.size != known.size:
-        note(f"Warning: these records are {manifest.size} px, and the run trained on {known.size} px ones.")
+        warn(f"these records are {manifest.size} px, and the run trained on {known.size} px ones.")
     for warning in warnings:
-        note(warning)
+        warn(warning)
     if manifest.skipped:
-        note(f"Warning: `prepare` skipped {counted(len(manifest.skipped), 'image')}, which will have no row.")
+        warn(f"`prepare` skipped {counted(len(manifest.skipped), 'image')}, which will have no row.")
     if uses_context and manifest.patients == manifest.images > 1:
-        note("Warning: no patient has two images (does the table have patient ids?), so none has context.")
+        warn("no patient has two images (does the table have patient ids?), so none has context.")
 
 
 def check_overlap(run: Run, inputs: Records, chosen: Mapping[int, int], writes_vectors: bool) -> None:
@@ -134,7 +134,7 @@ def check_overlap(run: Run, inputs: Records, chosen: Mapping[int, int], writes_v
     """
     overlap = TrainingOverlap(run, inputs)
     for gap in overlap.gaps:
-        note(gap)
+        warn(gap)
     for rows, how in overlap.by(chosen):
         which = "these images" if rows.all() else f"{rows.sum():,} of these {len(inputs):,} images"
         fact = " ".join(
@@ -146,7 +146,7 @@ def check_overlap(run: Run, inputs: Records, chosen: Mapping[int, int], writes_v
                 "them would seem better than it is. Give other images, or one --fold with the images that it "
                 "held out. With freeze_backbone=true and mksa=false, vectors do not depend on the labels."
             )
-        note(f"Warning: {fact} Judge it by `evaluate`, not by these scores.")
+        warn(f"{fact} Judge it by `evaluate`, not by these scores.")
 
 
 def _fits_its_vectors(config: Config) -> bool:
@@ -194,5 +194,7 @@ def joined_vectors(parts: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
         if not any(np.array_equal(own, other) for other in distinct):
             distinct.append(own)
     if len(distinct) > 1:
-        note(f"--features-out has the vectors of {len(distinct)} folds side by side. --fold K gives one's.")
+        logger.info(
+            f"--features-out has the vectors of {len(distinct)} folds side by side. --fold K gives one's."
+        )
     return np.hstack(distinct)

@@ -10,18 +10,18 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from ciffnet import backend
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.runs.folder import Run
-from ciffnet.runtime import engines
-from ciffnet_support.errors import InputError, RunError
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, RunError
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.program import run_command
 
 
 def write_saved_model(
     run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path
 ) -> None:
-    if engines.load() != "tensorflow":
+    if backend.load() != "tensorflow":
         return _in_own_process("SavedModel", run, chosen, calibration, path)
     from ciffnet.inference import serving
     from ciffnet.runs.networks import load_networks
@@ -31,7 +31,7 @@ def write_saved_model(
 
 
 def write_onnx(run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path) -> None:
-    if engines.load() != "tensorflow":
+    if backend.load() != "tensorflow":
         return _in_own_process("ONNX model", run, chosen, calibration, path)
     from ciffnet.inference import onnx_file
 
@@ -42,7 +42,7 @@ def _in_own_process(
     kind: str, run: Run, chosen: Mapping[int, int], calibration: Calibration | None, path: Path
 ) -> None:
     article = "an" if kind == "ONNX model" else "a"
-    note(f"Only TensorFlow can write {article} {kind}, so it does this in a process of its own.")
+    logger.info(f"Only TensorFlow can write {article} {kind}, so it does this in a process of its own.")
     request = [kind, str(run.path), list(chosen.items()), calibration, str(path)]
     done = subprocess.run(
         [sys.executable, "-m", __name__, json.dumps(request)],

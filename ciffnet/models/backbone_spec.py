@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from ciffnet.config import FEATURES
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 

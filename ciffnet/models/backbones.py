@@ -14,7 +14,7 @@ from ciffnet.models.applications import REGISTRY
 from ciffnet.models.backbone_spec import TORCH, BackboneSpec
 from ciffnet.models.depths import at_depths
 from ciffnet.models.presets import fetch_preset, hub_class, token_stride
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.schema import order_by_name
 
 

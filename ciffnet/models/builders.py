@@ -8,7 +8,7 @@ from ciffnet.config import Config, check_backbone
 from ciffnet.models import architectures
 from ciffnet.models.backbones import fetch_configured
 from ciffnet.models.network import Network
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 
 def new_network(phase: int | None, settings: dict[str, Any]) -> Network:

@@ -6,7 +6,7 @@ import keras
 
 from ciffnet.layers import Summarise
 from ciffnet.layers.base import Tensor
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 
 def at_depths(core: keras.Model, count: int, name: str) -> keras.Model:

@@ -12,7 +12,7 @@ from ciffnet.layers.patient_model import PatientModel
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.backbones import rebuild_backbone
 from ciffnet.models.stage import Stage
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.input_columns import InputColumn
 
 

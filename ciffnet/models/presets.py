@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from ciffnet.models.backbone_spec import TORCH, BackboneSpec, explaining_imports, import_extra, normalising
-from ciffnet_support.errors import InputError
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.messages import warn
 
 # For presets that say nothing of their input scaling.
 _USUAL_SCALING = {"DINOV2Backbone": TORCH, "ResNetBackbone": TORCH, "ViTBackbone": normalising(0.5, 0.5)}
@@ -114,8 +114,8 @@ def _scaling(spec: BackboneSpec) -> dict[str, Any]:
             f"{spec.name} has neither an image converter nor a preprocessor_config.json with a mean and a "
             "deviation, so its input scaling is unknown. Add one of them to the preset."
         )
-    note(
-        f"Warning: {spec.name} does not state its input scaling, so it gets the usual one of its class, "
+    warn(
+        f"{spec.name} does not state its input scaling, so it gets the usual one of its class, "
         f"{spec.hub_class}. If it was trained with another, add a preprocessor_config.json to the preset."
     )
     return _USUAL_SCALING[spec.hub_class]

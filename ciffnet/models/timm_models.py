@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from ciffnet.models import applications
 from ciffnet.models.backbone_spec import BackboneSpec, normalising
 from ciffnet.models.timm_tensors import assign_tensors
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 
 _ON_THE_HUB = "hf://timm/"
 _FAMILIES = ("tf_efficientnet", "convnext")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import keras
 import numpy as np
 
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 
 _VARIABLES = {
     "kernel": "weight",

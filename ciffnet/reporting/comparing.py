@@ -14,10 +14,10 @@ from ciffnet.reporting.report import write_comparison
 from ciffnet.runs import folder, sweeps
 from ciffnet.runs.members import Members, read_members
 from ciffnet.runs.named_files import Files, paths_of
-from ciffnet_support.errors import counted
-from ciffnet_support.outputs import guard_outputs
-from ciffnet_support.paths import PathLike, as_paths
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import counted
+from tfrecords_tools._support.files import PathLike, as_paths
+from tfrecords_tools._support.messages import warn
+from tfrecords_tools._support.outputs import guard_outputs
 from tfrecords_tools.labels import Positive
 
 
@@ -74,9 +74,9 @@ def _with_scores(paths: Sequence[Path]) -> list[Path]:
     found = []
     for path in paths:
         if path.exists() and not (path / folder.DESCRIPTION).exists():
-            note(f"Warning: {path} is left out, since it is not a run. A file of scores needs --predictions.")
+            warn(f"{path} is left out, since it is not a run. A file of scores needs --predictions.")
         elif not folder.Run(path).has_scores():
-            note(f"Warning: {path} is left out, since it has no scores yet.")
+            warn(f"{path} is left out, since it has no scores yet.")
         else:
             found.append(path)
     return found

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ciffnet import backend
+from ciffnet.checks import drift
+from ciffnet.checks.image_check import REASONS, PictureCheck, check_for, unchecked
+from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.reporting.attention import Attended, attended_by_row
-from ciffnet.runs import doubts
 from ciffnet.runs.folder import Run, describe_choice
-from ciffnet.runs.overlap import TrainingOverlap
 from ciffnet.runs.results import has_control
 from ciffnet.runs.score_files import with_lesion_counts
-from ciffnet.runtime import engines
-from ciffnet.runtime.picture_check import REASONS, PictureCheck, check_for, unchecked
-from ciffnet_support.errors import InputError, counted, listing
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools._support.messages import logger
 from tfrecords_tools.records import Records
 
 _USUAL_SHARE = 0.03  # Fewer of the pictures from a run's own site are doubted.
@@ -44,8 +44,9 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
         notes.append(
             f"These records are {records.manifest.size} px, and the run's {run.description.records.size}."
         )
-    notes += doubts.about_scoring(run, records, f"--test {records.path}", run.uses_context(chosen))
-    note(f"Scoring {counted(len(records), 'image')} with {describe_choice(chosen)}.")
+    drifts = drift.about_scoring(run, records, f"--test {records.path}", run.uses_context(chosen))
+    notes += [f"Warning: {one}" for one in drifts]
+    logger.info(f"Scoring {counted(len(records), 'image')} with {describe_choice(chosen)}.")
     check = check_for(run, chosen, records)
     scores, attended = _score(run, chosen, records, check)
     doubtful = _shares(check.doubts[~seen], records.rows["target"][~seen]) if check.profiles else None
@@ -90,14 +91,14 @@ def _seen_patients(run: Run, chosen: Mapping[int, int], records: Records) -> tup
     for rows, _ in matches:
         seen |= rows
     for detail in check.details:  # These name images and patients, so they are kept out of the report.
-        note(detail)
+        logger.info(detail)
     how = " ".join(sentence for _, sentence in matches)
     if seen.all():
         raise InputError(
             f"{run.path} trained on all the patients of --test {records.path}. {how} Leave --test out, "
             "for the run's out-of-fold figures."
         )
-    notes = list(check.gaps)
+    notes = [f"Warning: {gap}" for gap in check.gaps]
     if seen.any():
         notes.append(f"Left out {counted(int(seen.sum()), 'image')} of patients that the run knows. {how}")
     return seen, notes
@@ -107,8 +108,8 @@ def _score(
     run: Run, chosen: Mapping[int, int], records: Records, check: PictureCheck
 ) -> tuple[pd.DataFrame, Attended]:
     """The chosen models' mean scores, with a column for each context, for phase 1 and for the control."""
-    engines.start()
-    from ciffnet.runtime.ensemble import load_ensemble
+    backend.start()
+    from ciffnet.inference.ensemble import load_ensemble
 
     uses_context = run.uses_context(chosen)
     ensemble = load_ensemble(run, chosen, records, "auto", controls=uses_context and has_control(run, chosen))

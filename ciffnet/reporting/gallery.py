@@ -11,14 +11,14 @@ from matplotlib import colormaps
 from PIL import Image
 
 from ciffnet.reporting.attention import Attended, Attention
-from ciffnet_support.terminal import note
 from tfrecords_tools import pixels
+from tfrecords_tools._support.messages import warn
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 
 if TYPE_CHECKING:
+    from ciffnet.inference.passes import Passes
     from ciffnet.models.network import Network
-    from ciffnet.runtime.passes import Passes
 
 _THUMBNAIL = 144
 _CASES = 4
@@ -73,10 +73,10 @@ class Gallery:
 
     def add_heat(self, passes: "Passes", networks: Sequence["Network"], rows: np.ndarray) -> None:
         """Keep a picture of each row's heat map, which is clear where there is no heat."""
-        from ciffnet.runtime.heat_maps import heat_maps
+        from ciffnet.inference.heat_maps import heat_maps
 
         if not all(network.shows_heat for network in networks):
-            note("Warning: --heat-maps has no effect, since this model has no maps of the whole image.")
+            warn("--heat-maps has no effect, since this model has no maps of the whole image.")
         elif len(rows):
             for row, heat in zip(rows, heat_maps(passes, networks, self.records, rows), strict=True):
                 self.heat[row] = _heat_picture(heat)

@@ -10,9 +10,9 @@ from ciffnet.reporting.pages import page_output
 from ciffnet.reporting.paper import files as paper_files
 from ciffnet.runs import score_files, sweeps
 from ciffnet.runs.folder import Run
-from ciffnet_support.errors import InputError
-from ciffnet_support.outputs import guard_outputs
-from ciffnet_support.paths import PathLike, as_paths
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import PathLike, as_paths
+from tfrecords_tools._support.outputs import guard_outputs
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import as_names

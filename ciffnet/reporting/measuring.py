@@ -19,7 +19,7 @@ from ciffnet.reporting import notes, own_groups, run_scores
 from ciffnet.reporting.external import External
 from ciffnet.reporting.run_scores import Scores
 from ciffnet.runs import score_files
-from ciffnet.runs.control_advice import lack_of_control
+from ciffnet.runs.controls import lack_of_control
 from ciffnet.runs.folder import Run
 from ciffnet.runs.group_order import in_fixed_order
 from ciffnet.runs.named_files import folder_names

@@ -7,10 +7,10 @@ import pandas as pd
 
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL
 from ciffnet.evaluation.diagnostics import are_probabilities
-from ciffnet.runs.control_advice import Lack
+from ciffnet.runs.controls import Lack
 from ciffnet.runs.folder import Run
 from ciffnet.runs.sweeps import share_phase_1
-from ciffnet_support.errors import counted, listing
+from tfrecords_tools._support.errors import counted, listing
 from tfrecords_tools.metadata import OLDEST
 
 OPTIMISTIC = "These figures are optimistic: the epoch was chosen on the reported fold (monitor = fold)."

@@ -7,8 +7,8 @@ import pandas as pd
 
 from ciffnet.evaluation import subgroups
 from ciffnet.runs.folder import Run
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import kept
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.names import pair_names
 from tfrecords_tools.records import Records

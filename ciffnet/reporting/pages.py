@@ -7,10 +7,9 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ciffnet import __version__
-from ciffnet_support.atomic import write_text
-from ciffnet_support.errors import InputError
-from ciffnet_support.outputs import Output, holds
-from ciffnet_support.paths import PathLike, is_stream
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import PathLike, is_stream, write_text
+from tfrecords_tools._support.outputs import Output, holds
 
 
 def page_output(path: PathLike | None) -> Output:

@@ -14,10 +14,10 @@ from ciffnet.reporting.attention import Attention
 from ciffnet.reporting.gallery import Gallery, Lesion, patient_name
 from ciffnet.reporting.pages import write_page
 from ciffnet.runs.folder import Run, describe_choice
-from ciffnet_support.errors import counted, listing
+from tfrecords_tools._support.errors import counted, listing
 
 if TYPE_CHECKING:
-    from ciffnet.runtime.ensemble import Ensemble, Scored
+    from ciffnet.inference.ensemble import Ensemble, Scored
 
 _MOST_LESIONS = 1000
 _MOST_HEAT_MAPS = 50

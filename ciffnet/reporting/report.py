@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ciffnet import backend
 from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.reporting import plots, tables
@@ -16,10 +17,9 @@ from ciffnet.reporting.gallery import Gallery
 from ciffnet.reporting.measuring import Evaluation
 from ciffnet.reporting.pages import write_page
 from ciffnet.runs.folder import Run
-from ciffnet.runtime import engines
-from ciffnet_support.errors import InputError
-from ciffnet_support.paths import PathLike
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import PathLike
+from tfrecords_tools._support.messages import warn
 
 
 def write_comparison(result: dict[str, Any], rows: pd.DataFrame, path: Path) -> None:
@@ -124,15 +124,15 @@ def _pictures(
             _add_heat_maps(gallery, run, evaluation, np.array([one.lesion.row for one in mistakes]))
     except InputError as error:
         pictures["absent"] = "The gallery is not whole: the run's images or its weights could not be read."
-        note(f"Warning: the report has no gallery, or only part of it. {error}")
+        warn(f"the report has no gallery, or only part of it. {error}")
     return pictures
 
 
 def _add_heat_maps(gallery: Gallery, run: Run, evaluation: Evaluation, rows: np.ndarray) -> None:
     """Each row's map is by the models that scored it: all of them on test records, and else its fold's."""
-    engine = engines.start()
+    engine = backend.start()
+    from ciffnet.inference.passes import Passes
     from ciffnet.runs.networks import load_networks
-    from ciffnet.runtime.passes import Passes
 
     passes = Passes(engine, run.config.updated({"precision": "float32", "xla": False}))
     with engine.building():

@@ -15,11 +15,11 @@ from ciffnet.evaluation.operating_point import in_words
 from ciffnet.evaluation.risk import Calibration
 from ciffnet.evaluation.subgroups import BAND_WORDS
 from ciffnet.reporting.notes import OPTIMISTIC, about_control
-from ciffnet.runs.control_advice import lack_of_control
+from ciffnet.runs.controls import lack_of_control
 from ciffnet.runs.folder import Run
 from ciffnet.runs.results import dice_of, models_of
-from ciffnet_support.errors import counted
-from ciffnet_support.terminal import is_brief, say, show_table
+from tfrecords_tools._support.errors import counted
+from tfrecords_tools._support.terminal import is_brief, say, show_table
 
 Result = dict[str, Any]
 

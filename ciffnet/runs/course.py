@@ -6,7 +6,7 @@ from pathlib import Path
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Run
 from ciffnet.runs.weights import group_of
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 # These shape each update, and yet a resumed run may change them.
 BATCHING = ("batch_size", "accumulate")

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.config import Config
 from ciffnet.runs import weights
 from ciffnet.runs.folder import Run
-from ciffnet.runs.overlap import TrainingOverlap
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 
@@ -30,7 +30,7 @@ def choose_starts(
     """For each fold yet to begin, a fold and phase of `parent` that saw none of its held-out patients."""
     seen, trained, starts = TrainingOverlap(parent, records), parent.trained(), {}
     for gap in seen.gaps:
-        note(gap)
+        warn(gap)
     for fold in folds:
         held_out = records.rows["fold"].to_numpy() == fold
         # The folds that have trained furthest come first, and among them the one with this fold's number.
@@ -59,7 +59,7 @@ def choose_starts(
 
 def store_starts(run: Run, parent: Run, starts: dict[int, tuple[int, int]]) -> None:
     for fold, (theirs, phase) in starts.items():
-        note(f"Fold {fold} starts from phase {phase} of fold {theirs} of {parent.path}.")
+        logger.info(f"Fold {fold} starts from phase {phase} of fold {theirs} of {parent.path}.")
         weights.save(run.start(fold), _weights_of(parent, theirs, phase))
 
 

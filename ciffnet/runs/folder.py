@@ -16,9 +16,9 @@ from ciffnet import __version__
 from ciffnet.config import Config
 from ciffnet.runs import weights
 from ciffnet.runs.records_note import RecordsNote
-from ciffnet_support.atomic import atomic_write, read_versioned, write_json, write_text
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import kept_file
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.files import atomic_write, read_versioned, write_json, write_text
 from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.input_columns import InputColumn, cells_of
 from tfrecords_tools.links.groups import with_groups

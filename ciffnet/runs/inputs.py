@@ -2,8 +2,8 @@
 
 from ciffnet.config import Config
 from ciffnet.runs.folder import Run
-from ciffnet_support.errors import InputError
 from tfrecords_tools import input_guard
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.input_columns import InputColumn, columns_of
 from tfrecords_tools.kept import find_columns

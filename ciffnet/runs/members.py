@@ -13,7 +13,7 @@ from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
 from ciffnet.runs.group_order import in_fixed_order
 from ciffnet.runs.named_files import Files, folder_names, named
-from ciffnet_support.errors import InputError, counted, listing
+from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.links.groups import sharing
 from tfrecords_tools.names import pair_names

@@ -5,8 +5,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.paths import PathLike, as_paths
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.files import PathLike, as_paths
 from tfrecords_tools.in_memory import takes_data
 
 Result = TypeVar("Result")

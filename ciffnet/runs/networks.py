@@ -13,8 +13,8 @@ from ciffnet.models.backbones import fetch_configured, freeze_statistics, rebuil
 from ciffnet.models.network import Network, is_backbone
 from ciffnet.runs import weights
 from ciffnet.runs.folder import WEIGHTS, Run, lock_path
-from ciffnet_support.atomic import write_json
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import write_json
 
 
 def _first_stage_stores_backbone(run: Run) -> bool:

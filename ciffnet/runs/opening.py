@@ -7,14 +7,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ciffnet.checks.leakage import store_identities
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Run
-from ciffnet.runs.overlap import store_identities
 from ciffnet.runs.planning import plan
 from ciffnet.runs.request import Request, existing
-from ciffnet_support.atomic import atomic_write, is_unused, remove_drafts
-from ciffnet_support.errors import InputError
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import atomic_write, is_unused, remove_drafts
+from tfrecords_tools._support.messages import logger
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def open_run(request: Request, folds: Sequence[int]) -> Run:
         bound = old is not None and (folder.has_results(path) or _others_at_work(old, folds))
         run = plan(request, bound)
         if old and not bound and not request.agrees_with(old):
-            note(f"{path} had no results yet, and starts anew with this command's settings alone.")
+            logger.info(f"{path} had no results yet, and starts anew with this command's settings alone.")
         if not bound:
             run.backbone_spec.unlink(missing_ok=True)
         if not old or old.description != run.description or not folder.has_profile(path):

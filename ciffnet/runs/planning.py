@@ -13,7 +13,7 @@ from ciffnet.runs import fine_tuning, folder, inputs
 from ciffnet.runs.folder import Description, Run
 from ciffnet.runs.records_note import RecordsNote
 from ciffnet.runs.request import Request, existing
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 
 
 def inherited_settings(config: Config) -> list[str]:

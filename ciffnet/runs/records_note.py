@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.terminal import note
 from tfrecords_tools import input_columns
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.delimited import column_key
 from tfrecords_tools.flow import Step
 from tfrecords_tools.input_columns import InputColumn
@@ -71,11 +71,13 @@ class RecordsNote(BaseModel):
         if by_name and theirs.features > self.features:
             taken = set(map(column_key, self.feature_names))
             spare = listing(name for name in theirs.feature_names if column_key(name) not in taken)
-            note(f"Warning: the run has no use for these features of {called}: {spare}.")
+            warn(f"the run has no use for these features of {called}: {spare}.")
         elif self.feature_names and not by_name:
-            note(f"{called} does not name its features, so they are taken as {listing(self.feature_names)}.")
+            logger.info(
+                f"{called} does not name its features, so they are taken as {listing(self.feature_names)}."
+            )
         elif theirs.feature_names and not by_name:
-            note(
+            logger.info(
                 f"The run does not know its features' names, so those of {called} are taken in their order: "
                 f"{listing(theirs.feature_names)}."
             )

@@ -11,8 +11,8 @@ from ciffnet.runs import folder
 from ciffnet.runs.folder import Run
 from ciffnet.runs.inputs import spelt_out
 from ciffnet.runs.records_note import RecordsNote
-from ciffnet_support.errors import InputError
-from ciffnet_support.paths import PathLike
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import PathLike
 from tfrecords_tools.older_records import require_sound_folds
 from tfrecords_tools.records import Records
 

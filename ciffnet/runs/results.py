@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from ciffnet.runs.control_equality import is_equal
+from ciffnet.runs.controls import is_equal
 from ciffnet.runs.folder import Run
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.delimited import MISSING, column_key, heading, numbers
 from tfrecords_tools.label_advice import column_flag
 from tfrecords_tools.labels import Positive

@@ -15,9 +15,9 @@ import pandas as pd
 
 from ciffnet.runs import score_columns
 from ciffnet.runs.folder import Run
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.terminal import note
 from tfrecords_tools import limits
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.delimited import NoHeaderError, column_key, heading, headings, numbers
 from tfrecords_tools.flow import Step, steps
 from tfrecords_tools.joining import by_image
@@ -68,7 +68,10 @@ def read_labels(
         cure = " ".join(["Name their column with --column target=NAME.", *table.remarks])
         raise InputError(f"{listing(tables)} has no labels. {cure}")
     for remark in table.remarks:
-        note(remark)
+        if remark.startswith("Warning: "):
+            warn(remark.removeprefix("Warning: "))
+        else:
+            logger.info(remark)
     rows = with_lesion_counts(with_groups(table.rows).rename(columns={"target": "label"}))
     return Labels(rows, positive, named, table.kept.set_axis(rows["image_name"]))
 
@@ -134,8 +137,8 @@ def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
     if fold and ("fold" not in rows or numbers(cells[fold]).notna().all()):
         rows["fold"] = _folds(cells[fold], path)
     if "fold" in rows and (split := describe_split_groups(rows)):
-        note(
-            f"Warning: the folds of {path} split linked images, so the model that gave these scores had seen "
+        warn(
+            f"the folds of {path} split linked images, so the model that gave these scores had seen "
             f"some of the patients or lesions that it scored: {listing(split, 5, '; ')}."
         )
     rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)

@@ -7,11 +7,11 @@ from typing import Any
 
 from ciffnet.config import Config
 from ciffnet.runs import course
-from ciffnet.runs.control_equality import records_identity
+from ciffnet.runs.controls import records_identity
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.records_note import RecordsNote
 from ciffnet.runs.request import existing
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 
 _HARDWARE = set(Config.names(resumable=True, scopes=["hardware"])) - set(course.BATCHING)
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ciffnet_support.atomic import atomic_write
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import atomic_write
 
 Arrays = dict[str, np.ndarray]
 Variables = dict[str, Any]  # Keras variables. A name starts with its group, which is a part or the optimiser.

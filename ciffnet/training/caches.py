@@ -7,13 +7,13 @@ import keras
 import numpy as np
 
 from ciffnet.data.cache import FeatureCache, cached_form
-from ciffnet.data.context import BLACK
+from ciffnet.data.siblings import BLACK
 from ciffnet.data.sources import Arrays, Images, Source
+from ciffnet.inference.encoding import Encoder, Reader
+from ciffnet.inference.passes import Passes
 from ciffnet.runs import networks
 from ciffnet.runs.folder import Run
-from ciffnet.runtime.encoding import Encoder, Reader
-from ciffnet.runtime.passes import Passes
-from ciffnet_support.paths import file_sha256
+from tfrecords_tools._support.files import file_sha256
 from tfrecords_tools.records import Records
 
 

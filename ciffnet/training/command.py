@@ -5,20 +5,21 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ciffnet import backend
+from ciffnet.checks import drift
 from ciffnet.data.diagnoses import has_diagnoses
 from ciffnet.data.splits import Split, all_rows, make_split, with_masks
 from ciffnet.evaluation.operating_point import store_calibration
 from ciffnet.models import architectures
-from ciffnet.runs import doubts, fine_tuning, folder, opening, planning
+from ciffnet.runs import fine_tuning, folder, opening, planning
 from ciffnet.runs.folder import Run
 from ciffnet.runs.request import Request
 from ciffnet.runs.results import has_control
-from ciffnet.runtime import engines
 from ciffnet.training.dry_run import estimate
 from ciffnet.training.folds import FoldTraining
 from ciffnet.training.trainer import Callbacks
-from ciffnet_support.errors import InputError, RunError
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError, RunError
+from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.input_columns import in_words
 
 
@@ -39,15 +40,15 @@ class Command:
         if request.parent:
             self._starts = fine_tuning.choose_starts(self.planned, request.parent, request.records, folds)
         uses_context = architectures.uses_context(self.planned.config, self.last)
-        for warning in doubts.about_training(request, self.planned, uses_context):
-            note(warning)
+        for warning in drift.about_training(request, self.planned, uses_context):
+            warn(warning)
         if columns := self.planned.description.inputs:
-            note(f"Inputs: {in_words(columns)}.")
+            logger.info(f"Inputs: {in_words(columns)}.")
         self.control_start = None
         if controls and uses_context:
             self.control_start = _control_start(self.planned)
         self._require_annotations()
-        self.engine = engines.start(self.planned.config.cpu_replicas, many_workers=True)
+        self.engine = backend.start(self.planned.config.cpu_replicas, many_workers=True)
 
     def dry_run(self) -> None:
         splits = list(self._splits(self.planned).values())

@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ciffnet.backend import allocator
+from ciffnet.backend.base import Engine, Pass
 from ciffnet.config import Config
 from ciffnet.data import cache
 from ciffnet.data.sources import Loaded, Source
 from ciffnet.data.splits import Split
+from ciffnet.inference.encoding import Encoder, Reader
+from ciffnet.inference.passes import Passes
 from ciffnet.models import architectures
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.backbones import fetch_configured
 from ciffnet.runs.folder import Run
-from ciffnet.runtime import allocator
-from ciffnet.runtime.encoding import Encoder, Reader
-from ciffnet.runtime.engines.base import Engine, Pass
-from ciffnet.runtime.passes import Passes
 from ciffnet.training.setup import Ready, Setup
 from ciffnet.training.tasks import Task
-from ciffnet_support.terminal import clock, note, say, show_table
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.terminal import clock, say, show_table
 from tfrecords_tools.records import Records
 
 _TIMED_STEPS = 2
@@ -77,7 +78,7 @@ def estimate(run: Run, sets: Sequence[Records], splits: Sequence[Split], last: i
     if setup.caches_maps:
         costs.append(_cache_cost(setup, passes.maps(backbone)))
     for phase in range(1, last + 1):
-        note(f"Timing phase {phase}.")
+        logger.info(f"Timing phase {phase}.")
         with engine.building(config.precision):
             network.grow()
         costs.append(_phase_cost(setup, setup.ready(network, 0, splits[0]), splits[0]))

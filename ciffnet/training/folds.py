@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ciffnet.backend.base import Engine
+from ciffnet.checks.image_profile import PictureProfile
 from ciffnet.data.splits import Split, describe
 from ciffnet.models import architectures
 from ciffnet.runs.folder import Run
-from ciffnet.runs.picture_profile import PictureProfile
-from ciffnet.runtime.engines.base import Engine
 from ciffnet.training.trainer import Callbacks, Trainer
-from ciffnet_support.atomic import remove_drafts, write_text
-from ciffnet_support.errors import InputError
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.files import remove_drafts, write_text
+from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.records import Records
 
@@ -50,12 +50,12 @@ class FoldTraining:
         if not summary:
             return False
         if summary["epochs"] >= wanted:
-            note(f"Fold {fold} phase {phase} is already done.")
+            logger.info(f"Fold {fold} phase {phase} is already done.")
             return True
         checkpoint = self.run.checkpoint(fold, phase)
         if summary["epochs"] and not checkpoint.exists():
             raise InputError(f"{checkpoint} is not there, so the phase cannot be extended.")
-        note(
+        logger.info(
             f"Fold {fold} phase {phase}: going on to {wanted} epochs. What it replaces moves to superseded/."
         )
         return False
@@ -73,12 +73,12 @@ class FoldTraining:
             one.verify()
         self.engine.announce(config)
         if architectures.uses_context(config, self.last) and records.manifest.patients == len(records):
-            note("Warning: no patient has two images (are there patient ids?), so context cannot be learnt.")
+            warn("no patient has two images (are there patient ids?), so context cannot be learnt.")
         return Trainer(self.run, self.sets, self.engine, len(self.splits), self.callbacks)
 
     def _begin(self, fold: int, split: Split) -> None:
         for remark in split.remarks:
-            note(f"Fold {fold}: {remark}")
+            logger.info(f"Fold {fold}: {remark}")
         if self.engine.chief:
             remove_drafts(self.run.fold(fold))
             write_text(self.run.split(fold), to_csv(describe(split, self.sets[0])))

@@ -16,8 +16,9 @@ from ciffnet.runs import weights
 from ciffnet.runs.course import BATCHING
 from ciffnet.training.schedule import Schedule
 from ciffnet.training.tasks import Task
-from ciffnet_support.errors import InputError, RunError
-from ciffnet_support.terminal import clock, note
+from tfrecords_tools._support.errors import InputError, RunError
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.terminal import clock
 
 History = list[dict[str, Any]]
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -90,7 +91,7 @@ class Loop:
         if self.best:
             weights.restore(self.trained, self.best, self.checkpoint)
         if self.history and not self.chosen_epoch:
-            note(
+            logger.info(
                 f"{self.label} keeps its starting weights, since no epoch had a lower val_loss than "
                 f"their {self.start_loss:.4f}. A lower rate or more epochs may do better."
             )
@@ -129,7 +130,7 @@ class Loop:
             )
         rate, seconds = float(self.step.optimizer.learning_rate.numpy()), time.monotonic() - started
         figures = "  ".join(f"{name} {value:.4f}" for name, value in measured.items())
-        note(f"{label}  {figures}  rate {rate:.2g}  {clock(seconds * (self.epochs - epoch - 1))} left")
+        logger.info(f"{label}  {figures}  rate {rate:.2g}  {clock(seconds * (self.epochs - epoch - 1))} left")
         costs = {"seconds": round(seconds, 2), "traces": self.step.compilations}
         batching = self.task.config.model_dump(include=set(BATCHING))  # A control must have had the same.
         return {"epoch": epoch + 1, **measured, "learning_rate": rate, **costs, **batching}
@@ -182,4 +183,4 @@ class Loop:
         if best:
             self.best = weights.matched(self.trained, best, self.checkpoint)
         self.schedule.restore(state["plateau"])
-        note(f"{self.label}: resuming after epoch {len(self.history)}.")
+        logger.info(f"{self.label}: resuming after epoch {len(self.history)}.")

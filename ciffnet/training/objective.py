@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import keras
 from keras import ops
 
+from ciffnet.backend.base import Engine
+from ciffnet.backend.step import Tensors
 from ciffnet.layers.base import Tensor
 from ciffnet.models.network import Network
-from ciffnet.runtime.engines.base import Engine
-from ciffnet.runtime.step import Tensors
 
 _MIXED_TARGETS = ("label", "weight", "diagnosis")
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import keras
 import pandas as pd
 
+from ciffnet.checks.image_profile import PictureProfile
 from ciffnet.data.splits import Split
 from ciffnet.evaluation.digits import decimals_for
 from ciffnet.evaluation.metrics import auc, shown
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
-from ciffnet.runs.picture_profile import PictureProfile
 from ciffnet.training.curves import plot_history
 from ciffnet.training.loop import Loop
 from ciffnet.training.setup import Ready
-from ciffnet_support.atomic import atomic_write, write_json, write_text
+from tfrecords_tools._support.files import atomic_write, write_json, write_text
 from tfrecords_tools.delimited import to_csv
 
 

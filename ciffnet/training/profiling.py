@@ -4,13 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from ciffnet.data.picture_quality import LARGEST_SIDE, Quality, measure_quality
+from ciffnet.checks.image_profile import PictureProfile, PixelProfile, sample_rows
+from ciffnet.checks.image_quality import LARGEST_SIDE, Quality, measure_quality
 from ciffnet.data.sources import Images, Source
+from ciffnet.inference.encoding import Reader
 from ciffnet.models.network import Network
 from ciffnet.runs import networks
 from ciffnet.runs.folder import Run
-from ciffnet.runs.picture_profile import PictureProfile, PixelProfile, sample_rows
-from ciffnet.runtime.encoding import Reader
 from ciffnet.training.caches import Caches
 from ciffnet.training.setup import Setup
 

@@ -10,14 +10,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ciffnet.data.alignment import Aligned
-from ciffnet.data.context import BLACK
 from ciffnet.data.metadata import Metadata
+from ciffnet.data.siblings import BLACK
 from ciffnet.data.sources import Source, WithMasks, stored_inputs
 from ciffnet.data.splits import Split, all_rows, with_masks
+from ciffnet.inference.encoding import Encoder
+from ciffnet.inference.passes import Passes
 from ciffnet.models.backbone_spec import BackboneSpec
 from ciffnet.models.network import Network
-from ciffnet.runtime.encoding import Encoder
-from ciffnet.runtime.passes import Passes
 from ciffnet.training.steps import SharedSteps
 from ciffnet.training.tasks import Task, cached_source, sampler_for, training_rows
 from ciffnet.training.validation import MaskValidator, Validator

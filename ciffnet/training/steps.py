@@ -5,14 +5,14 @@ from pathlib import Path
 
 import keras
 
+from ciffnet.backend.backbone_pass import Plan
+from ciffnet.backend.backbones import BackboneCalls
+from ciffnet.backend.base import Engine
+from ciffnet.backend.memory import Choice
+from ciffnet.backend.step import Job, Step
 from ciffnet.layers.base import Tensor
 from ciffnet.models.network import Network, is_backbone
 from ciffnet.runs import weights
-from ciffnet.runtime.backbone_pass import Plan
-from ciffnet.runtime.backbones import BackboneCalls
-from ciffnet.runtime.engines.base import Engine
-from ciffnet.runtime.memory import Choice
-from ciffnet.runtime.step import Job, Step
 from ciffnet.training.objective import Objective
 
 

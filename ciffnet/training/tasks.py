@@ -4,19 +4,19 @@ import keras
 import numpy as np
 import pandas as pd
 
+from ciffnet.backend.step import Step
 from ciffnet.data.alignment import record_set_weights
 from ciffnet.data.batches import Batch
-from ciffnet.data.context import values_of
 from ciffnet.data.diagnoses import allowed_classes
 from ciffnet.data.loader import load_ahead
 from ciffnet.data.samplers import Sampler
+from ciffnet.data.siblings import values_of
 from ciffnet.data.sources import Arrays, Resident, Source
 from ciffnet.data.splits import Split
 from ciffnet.models.network import Network
 from ciffnet.models.stage import Stage
-from ciffnet.runtime.step import Step
 from ciffnet.training.steps import Steps
-from ciffnet_support.terminal import progress
+from tfrecords_tools._support.terminal import progress
 from tfrecords_tools.labels import Positive
 
 _RESIDENT_SHARE = 0.25  # of an accelerator's memory, which cached vectors may take

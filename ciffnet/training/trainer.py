@@ -9,23 +9,23 @@ from functools import partial
 import keras
 import numpy as np
 
+from ciffnet.backend import allocator
+from ciffnet.backend.base import Engine
 from ciffnet.data.splits import Split
+from ciffnet.inference.passes import Passes
 from ciffnet.models import architectures
 from ciffnet.models.network import Network
 from ciffnet.runs import networks
 from ciffnet.runs.folder import PICTURES, Run
-from ciffnet.runtime import allocator
-from ciffnet.runtime.engines.base import Engine
-from ciffnet.runtime.passes import Passes
 from ciffnet.training import outcome
 from ciffnet.training.caches import Caches
 from ciffnet.training.loop import Loop
 from ciffnet.training.profiling import Profiler
 from ciffnet.training.setup import Ready, Setup
 from ciffnet.training.starting import training_set
-from ciffnet_support.atomic import remove_drafts
-from ciffnet_support.errors import RunError
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import RunError
+from tfrecords_tools._support.files import remove_drafts
+from tfrecords_tools._support.messages import logger
 from tfrecords_tools.records import Records
 
 # The same for every fold and phase, or a function of those two.
@@ -57,7 +57,7 @@ class Trainer:
         if self.engine.chief:
             outcome.repeat_previous(self.run, fold, phase)
         self.engine.exchange()
-        note(
+        logger.info(
             f"Fold {fold} phase {phase} has nothing more to train, and keeps the result of phase {phase - 1}."
         )
 
@@ -70,7 +70,7 @@ class Trainer:
             pictures.save(self.run.phase(fold, phase) / PICTURES)
         self.engine.exchange()
         _release_memory()
-        note(f"Fold {fold} phase {phase} now has a profile of its pictures.")
+        logger.info(f"Fold {fold} phase {phase} now has a profile of its pictures.")
 
     def forget_steps(self, phase: int) -> None:
         """Free what a phase keeps for the next fold, where there is none."""
@@ -86,7 +86,7 @@ class Trainer:
             validate = partial((ready.mask_validator or ready.validator).losses, ready.split.validation)
         loop = Loop(ready.task, validate, fold, self.run.checkpoint(fold, phase))
         if (memory := ready.task.steps.memory) and loop.epochs:
-            note(f"{loop.label}: {memory.words}; about {memory.gb:.1f} GB at the peak.")
+            logger.info(f"{loop.label}: {memory.words}; about {memory.gb:.1f} GB at the peak.")
         callbacks = self.callbacks(fold, phase) if callable(self.callbacks) else self.callbacks
         loop.run(self._model_for_callbacks(ready.task.network), callbacks)
         found = outcome.measure(ready, loop, split)
@@ -99,7 +99,7 @@ class Trainer:
         if self.engine.chief:
             outcome.store(self.run, loop, found, pictures)
         self.engine.exchange()
-        note(f"{loop.label} is done: {found.in_words()}.")
+        logger.info(f"{loop.label} is done: {found.in_words()}.")
 
     def _started(self, fold: int, phase: int, split: Split) -> Ready:
         """The stage with the weights from which its first epoch starts."""

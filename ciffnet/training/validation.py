@@ -6,16 +6,16 @@ from keras import ops
 from scipy.special import expit
 
 from ciffnet.data.batches import class_weights
-from ciffnet.data.context import EMPTY, other_contexts, values_of
+from ciffnet.data.siblings import EMPTY, other_contexts, values_of
 from ciffnet.data.sources import Source, StoredSource
 from ciffnet.evaluation.metrics import auc
+from ciffnet.inference.encoding import Encoder, Reader
+from ciffnet.inference.passes import Passes
+from ciffnet.inference.scoring import Scorer, with_black, with_metadata
 from ciffnet.layers.base import Tensor
 from ciffnet.models.loss import lesion_loss
 from ciffnet.models.network import Network
 from ciffnet.runs import folder
-from ciffnet.runtime.encoding import Encoder, Reader
-from ciffnet.runtime.passes import Passes
-from ciffnet.runtime.scoring import Scorer, with_black, with_metadata
 
 _TRAINING_SAMPLE = 500  # of each class, for the training AUC
 

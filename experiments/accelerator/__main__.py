@@ -9,15 +9,16 @@ from typing import Annotated
 from typer import Option
 
 from ciffnet.config import Config, Precision
-from ciffnet_support.atomic import write_json
-from ciffnet_support.errors import InputError, RunError, listing
-from ciffnet_support.outputs import Output, guard_outputs, holds
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import note, say, show_table
 from experiments.accelerator import rows
 from experiments.accelerator.processes import in_own_process
 from experiments.benchmark.pytorch import find_interpreter
 from experiments.benchmark.timing import Row, Setup
+from tfrecords_tools._support.errors import InputError, RunError, listing
+from tfrecords_tools._support.files import write_json
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.outputs import Output, guard_outputs, holds
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say, show_table
 
 
 def accelerator(
@@ -49,7 +50,7 @@ def accelerator(
         stored_images = 32 if quick else 4096
         setup = Setup(Path(scratch), None, None, quick, backbone, size, 2, peer, stored_images)
         for name in names:
-            note(f"Measuring {name}.")
+            logger.info(f"Measuring {name}.")
             results[name] = in_own_process(rows.measure, name, setup, precision)
             if out:
                 about = {"backbone": backbone, "size": size, "quick": quick}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ciffnet.config import Config
-from ciffnet_support.errors import RunError
+from tfrecords_tools._support.errors import RunError
 
 
 class Peer:

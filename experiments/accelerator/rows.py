@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
+from ciffnet import backend
 from ciffnet.config import Config
-from ciffnet.runtime import engines
 from experiments.benchmark.timing import Row, Setup
 
 ROWS = ("agreement", "phase1", "phase2", "phase3", "shared", "predict")
@@ -11,7 +11,7 @@ WITH_PEER = ("phase1", "predict")
 
 
 def measure(name: str, setup: Setup, precision: str) -> Row:
-    engine = engines.start()
+    engine = backend.start()
     config = engine.resolve(Config().updated({"precision": precision}))
     engine.announce(config)
     # These import Keras, which must wait for the choice of the engine.

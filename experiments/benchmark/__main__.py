@@ -10,12 +10,13 @@ from typing import Annotated
 from joblib import cpu_count
 from typer import Option
 
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import note, show_table
 from experiments.benchmark import rows
 from experiments.benchmark.pytorch import find_interpreter
 from experiments.benchmark.timing import Setup
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import show_table
 
 
 def benchmark(
@@ -45,7 +46,7 @@ def benchmark(
         table = table or Path(sample, "isic2020/tables/train.csv")
         originals = originals or Path(sample, "isic2020/originals")
     if not table:
-        note("Without --table, patient sizes are generated to resemble ISIC 2020's.")
+        logger.info("Without --table, patient sizes are generated to resemble ISIC 2020's.")
     engine = os.environ.get("KERAS_BACKEND", "tensorflow")
     usable = rows.ROWS if engine == "tensorflow" else rows.ON_EITHER_ENGINE
     if lacking := set(row or []) & set(rows.ROWS) - set(usable):
@@ -57,7 +58,7 @@ def benchmark(
             Path(scratch), table, originals, quick, backbone, size, turns, pytorch, 100 if quick else 200
         )
         for name in names:
-            note(f"Measuring {name}.")
+            logger.info(f"Measuring {name}.")
             details[name] = rows.in_own_process(name, setup)
     ratios = {name: (value, one) for one in details.values() for name, value in one.get("ratios", {}).items()}
     figures = {

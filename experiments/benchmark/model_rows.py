@@ -8,26 +8,28 @@ from statistics import median
 import numpy as np
 from joblib import cpu_count
 
+from ciffnet import backend
+from ciffnet.checks.image_check import PictureCheck
+from ciffnet.checks.image_profile import SAMPLE, PictureProfile, PixelProfile
+from ciffnet.checks.image_quality import LARGEST_SIDE, measure_quality
 from ciffnet.data.decoding import decode
-from ciffnet.data.picture_quality import LARGEST_SIDE, measure_quality
 from ciffnet.data.splits import all_rows
 from ciffnet.models.builders import new_network
-from ciffnet.runs.picture_profile import SAMPLE, PictureProfile, PixelProfile
-from ciffnet.runtime import engines
-from ciffnet.runtime.picture_check import PictureCheck
-from ciffnet_support.terminal import note
 from experiments.benchmark.ours import Ours
 from experiments.benchmark.pytorch import against_pytorch, race_with_pytorch
 from experiments.benchmark.timing import Row, Setup, peak_gb, race, ratio
+from tfrecords_tools._support.messages import logger
 
-_ON_TENSORFLOW = engines.load() == "tensorflow"
+_ON_TENSORFLOW = backend.load() == "tensorflow"
 if _ON_TENSORFLOW:  # These baselines are written for it. Under JAX, PyTorch is the only one.
     from experiments.benchmark import cached, keras_baselines
 
 
 def _on_one_device(setup: Setup) -> Setup:
-    if setup.pytorch and engines.start().accelerators:
-        note("The ratio against PyTorch is left out, since it runs on the CPU. See experiments.accelerator.")
+    if setup.pytorch and backend.start().accelerators:
+        logger.info(
+            "The ratio against PyTorch is left out, since it runs on the CPU. See experiments.accelerator."
+        )
         return replace(setup, pytorch=None)
     return setup
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
+from ciffnet import backend
 from ciffnet.config import Config
 from ciffnet.data.batches import Batch
 from ciffnet.data.cache import FeatureCache
@@ -15,12 +16,11 @@ from ciffnet.data.loader import load_ahead
 from ciffnet.data.samplers import ShuffledImages
 from ciffnet.data.sources import Images, Loaded
 from ciffnet.data.synthetic import draw_lesion
+from ciffnet.inference.encoding import Encoder
+from ciffnet.inference.ensemble import Ensemble
+from ciffnet.inference.passes import Passes
 from ciffnet.models.builders import new_network
 from ciffnet.models.network import Network
-from ciffnet.runtime import engines
-from ciffnet.runtime.encoding import Encoder
-from ciffnet.runtime.ensemble import Ensemble
-from ciffnet.runtime.passes import Passes
 from ciffnet.training.steps import Steps
 from ciffnet.training.tasks import Task, cached_source, sampler_for
 from experiments.benchmark.timing import Setup, Work
@@ -69,7 +69,7 @@ class Ours:
         target = (self.rng.random(len(patient)) < 0.018).astype(int)
         self.table = pd.DataFrame({"patient": patient, "lesion": np.arange(len(patient)), "target": target})
         self.table["record_set"] = 0
-        self.engine = engines.start()
+        self.engine = backend.start()
         self.rows = np.arange(len(patient))
         self.source = Repeating([self.records], self.config)
 

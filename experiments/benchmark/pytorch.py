@@ -13,9 +13,9 @@ from pathlib import Path
 
 from joblib import cpu_count
 
-from ciffnet_support.errors import InputError, RunError
-from ciffnet_support.terminal import note
 from experiments.benchmark.timing import Row, Setup, Work, race, ratio
+from tfrecords_tools._support.errors import InputError, RunError
+from tfrecords_tools._support.messages import logger
 
 # With these, glibc keeps large buffers for the next step and does not hand them back to the kernel.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -29,11 +29,13 @@ def find_interpreter(given: str | None, backbone: str) -> str | None:
     ):
         raise InputError(f"--pytorch {given}: not a Python that can import torch and timm. Install both.")
     if not re.fullmatch(r"efficientnet-b\d", backbone):
-        note("The ratios against PyTorch are left out: they need --backbone efficientnet-b0 to -b7.")
+        logger.info("The ratios against PyTorch are left out: they need --backbone efficientnet-b0 to -b7.")
     elif given or (find_spec("torch") and find_spec("timm")):
         return given or sys.executable
     else:
-        note("The ratios against PyTorch are left out: install torch and timm, or give --pytorch PYTHON.")
+        logger.info(
+            "The ratios against PyTorch are left out: install torch and timm, or give --pytorch PYTHON."
+        )
     return None
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from multiprocessing import get_context
 
-from ciffnet.runtime import engines
+from ciffnet import backend
 from experiments.benchmark.timing import Row, Setup
 
 _WITH_AN_ENGINE = ("phase1", "phase2", "phase3", "predict", "check", "input", "loader", "options")
@@ -20,7 +20,7 @@ def in_own_process(name: str, setup: Setup) -> Row:
 
 def _measure(name: str, setup: Setup) -> Row:
     if name in (*_WITH_AN_ENGINE, *MEMORY_ROWS):
-        engines.start()
+        backend.start()
     if name in MEMORY_ROWS:
         return import_module(f"{__package__}.memory_rows").measure(name, setup)
     module = import_module(f"{__package__}.{'model' if name in _WITH_AN_ENGINE else 'other'}_rows")

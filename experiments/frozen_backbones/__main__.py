@@ -12,11 +12,11 @@ from ciffnet.evaluation.digits import signed
 from ciffnet.evaluation.metrics import shown
 from ciffnet.models.probe import fit_probe
 from ciffnet.runs.folder import out_of_fold
-from ciffnet_support.errors import InputError, listing
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import say, show_table
 from experiments.frozen_backbones.candidates import CANDIDATES, vectors_of
 from experiments.frozen_backbones.selection import Task
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say, show_table
 from tfrecords_tools.records import Records
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ciffnet import backend
 from ciffnet.config import Config
 from ciffnet.data.sources import Images
-from ciffnet.runtime import engines
-from ciffnet_support.atomic import atomic_write
 from experiments.study import slug
+from tfrecords_tools._support.files import atomic_write
 from tfrecords_tools.records import Records
 
 
@@ -43,13 +43,13 @@ def vectors_of(name: str, sets: Sequence[Records], folder: Path) -> np.ndarray:
 
 
 def _encode(name: str, sets: Sequence[Records]) -> np.ndarray:
-    engine, candidate = engines.start(), CANDIDATES[name]
+    engine, candidate = backend.start(), CANDIDATES[name]
     # These import Keras, which must wait for the choice of the engine.
     import keras
 
+    from ciffnet.inference.encoding import Reader
+    from ciffnet.inference.passes import Passes
     from ciffnet.models.backbones import fetch_configured
-    from ciffnet.runtime.encoding import Reader
-    from ciffnet.runtime.passes import Passes
 
     xla = "dinov2" in candidate.backbone
     config = Config(backbone=candidate.backbone, size=candidate.size, depths=4, mksa=False, xla=xla)

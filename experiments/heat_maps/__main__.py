@@ -5,13 +5,13 @@ import numpy as np
 from scipy.stats import sem
 from typer import Option
 
+from ciffnet import backend
 from ciffnet.runs.folder import Run
-from ciffnet.runtime import engines
-from ciffnet_support.program import run_command
-from ciffnet_support.terminal import say, show_table
 from experiments.heat_maps import measures
 from experiments.heat_maps.lesions import Lesions, Part, held_out
 from experiments.heat_maps.verdict import RIVALS, Scores, interval, misses
+from tfrecords_tools._support.program import run_command
+from tfrecords_tools._support.terminal import say, show_table
 
 if TYPE_CHECKING:
     from experiments.heat_maps.methods import Methods
@@ -36,10 +36,10 @@ def heat_maps(
     """Measure heat maps against a central blob, random heat and darkness, and under shuffled weights."""
     opened, rng = Run(run), np.random.default_rng(0)
     records = opened.find(opened.description.records)
-    engine = engines.start()
+    engine = backend.start()
+    from ciffnet.inference.heat_maps import SIDE
+    from ciffnet.inference.passes import Passes
     from ciffnet.runs.networks import load_networks
-    from ciffnet.runtime.heat_maps import SIDE
-    from ciffnet.runtime.passes import Passes
     from experiments.heat_maps.methods import OURS, Methods, checked
 
     names = checked(method or [OURS])

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ciffnet_support.errors import InputError
 from experiments.heat_maps.measures import corner, is_off_centre, resized
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.records import Records
 
 Part = Literal["choice", "report"]

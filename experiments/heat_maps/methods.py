@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from ciffnet.inference.heat_maps import SIDE, Depth, Evidence, centred_shares, logits_alone, summed
+from ciffnet.inference.passes import Passes
 from ciffnet.layers.base import Tensor
 from ciffnet.models.network import Network
-from ciffnet.runtime.heat_maps import SIDE, Depth, Evidence, centred_shares, logits_alone, summed
-from ciffnet.runtime.passes import Passes
-from ciffnet_support.errors import InputError
 from experiments.heat_maps.measures import REACH, blurred, deleted, gaussian_weights, resized
+from tfrecords_tools._support.errors import InputError
 
 _AT_ONCE = 8
 _STEPS = 6  # of integrated gradients

@@ -1,5 +1,9 @@
+import inspect
 import json
 import re
+from typing import get_args
+
+import typer
 
 from ciffnet import cli
 from tests.making import python
@@ -58,3 +62,18 @@ def test_bad_input_exits_2_with_one_message_and_leaves_nothing(tmp_path):
     for (arguments, message), (status, _, errors, files) in zip(BAD_INPUTS.items(), results, strict=True):
         assert (status, files) == (2, []), arguments
         assert message in errors and len(errors.splitlines()) == 1, arguments
+
+
+def test_no_flag_depends_on_how_typer_reads_its_metavar():
+    """Typer 0.27, which Kaggle has, turns `run` with the metavar RUN into --RUN, unless the flag is given."""
+    options = [
+        (name, option)
+        for command in cli.COMMANDS
+        for name, parameter in inspect.signature(command).parameters.items()
+        for option in get_args(parameter.annotation)
+        if isinstance(option, typer.models.OptionInfo) and option.metavar
+    ]
+    alike = [(name, option) for name, option in options if option.metavar.lower() == name]
+    assert alike
+    for name, option in alike:
+        assert option.default == f"--{name}"  # In `Annotated`, Typer keeps the first flag there.

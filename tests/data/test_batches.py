@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 from ciffnet.config import Config
-from ciffnet.data.context import BLACK, EMPTY, from_other_patients, ring
 from ciffnet.data.samplers import CachedFeatures, PatientGroups
 from ciffnet.data.samplers.shuffled import primaries
+from ciffnet.data.siblings import BLACK, EMPTY, from_other_patients, ring
 
 
 def random_table(rng, twins):

@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ciffnet.data.context import EMPTY, next_in_ring, ring, ring_of_vectors
+from ciffnet.data.siblings import EMPTY, next_in_ring, ring, ring_of_vectors
 
 
 def test_the_ring_equals_a_plain_walk():

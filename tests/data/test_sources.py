@@ -10,8 +10,8 @@ from scipy.ndimage import affine_transform
 from ciffnet import api
 from ciffnet.config import Config
 from ciffnet.data import augment, decoding
-from ciffnet.data.context import BLACK
 from ciffnet.data.model_input import warp
+from ciffnet.data.siblings import BLACK
 from ciffnet.data.sources import Images
 from tests.making import make_records
 from tfrecords_tools.records import Records

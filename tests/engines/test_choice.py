@@ -29,14 +29,14 @@ def test_an_engine_or_device_that_cannot_run_is_refused_with_the_cure(cohort, tm
 
 
 def test_a_missing_jax_names_its_extra():
-    script = "import sys; sys.modules['jax'] = None; from ciffnet.runtime import engines; engines.load()"
+    script = "import sys; sys.modules['jax'] = None; from ciffnet import backend; backend.load()"
     assert "pip install '.[jax]'" in python("-c", script).stderr
 
 
 @pytest.mark.parametrize(
     "script",
     [
-        "from ciffnet.runtime import engines; engines.load()",
+        "from ciffnet import backend; backend.load()",
         "import sys; sys.modules['tensorflow'] = None; import ciffnet.models",
     ],
 )

@@ -5,9 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from ciffnet import api
+from ciffnet import api, backend
 from ciffnet.models.network import Network
-from ciffnet.runtime import engines
 from tests.making import ENGINE, SMALL, environment_of, make_records, python
 
 
@@ -40,7 +39,7 @@ def test_five_folds_share_each_step_and_one_pass_and_score_as_if_trained_apart(t
 
 def test_prediction_takes_a_precision_and_is_float32_on_a_cpu(trained, cohort, capsys):
     inputs = {"records": cohort / "records", "fold": 0}
-    assert not engines.start().accelerators
+    assert not backend.start().accelerators
     full = api.predict(trained.path, **inputs)["target"]
     assert ": float32," in capsys.readouterr().err
     half = api.predict(trained.path, precision="mixed_bfloat16", **inputs)["target"]

@@ -4,15 +4,15 @@ import keras
 import numpy as np
 import pytest
 
+from ciffnet import backend
+from ciffnet.backend.backbone_pass import Plan
 from ciffnet.config import Config
-from ciffnet.data.context import BLACK
+from ciffnet.data.siblings import BLACK
 from ciffnet.data.sources import Arrays, Images, Resident
 from ciffnet.data.splits import all_rows
+from ciffnet.inference.encoding import Reader
+from ciffnet.inference.passes import Passes
 from ciffnet.models.builders import new_network
-from ciffnet.runtime import engines
-from ciffnet.runtime.backbone_pass import Plan
-from ciffnet.runtime.encoding import Reader
-from ciffnet.runtime.passes import Passes
 from ciffnet.training.steps import Steps
 from ciffnet.training.tasks import Task, sampler_for
 from tests.making import ENGINE, SMALL, scramble
@@ -20,7 +20,7 @@ from tfrecords_tools.records import Records
 
 
 def make_task(cohort, phase, rows, replicas=1, source=None, **settings):
-    records, engine = Records(cohort / "records"), engines.start(replicas)
+    records, engine = Records(cohort / "records"), backend.start(replicas)
     with engine.building(settings.get("precision", "float32")):
         keras.utils.set_random_seed(0)
         network = new_network(phase, SMALL | {"size": 32} | settings)
@@ -108,7 +108,7 @@ def test_bfloat16_trains_a_backbone_with_the_gradients_of_float32_to_its_roundin
 
 @pytest.mark.parametrize("between_waits", [1, 4])
 def test_two_replicas_read_each_row_once_and_in_order(cohort, monkeypatch, between_waits):
-    engine, config = engines.start(2), Config(size=24, colour_jitter=0.2, coarse_dropout=0.1)
+    engine, config = backend.start(2), Config(size=24, colour_jitter=0.2, coarse_dropout=0.1)
     monkeypatch.setattr(engine, "batches_between_waits", between_waits)
     images, rows = Images([Records(cohort / "records")], config), np.arange(33)
     same = Passes(engine, config).of("same", {}, lambda inputs: inputs)
@@ -119,12 +119,12 @@ def test_two_replicas_read_each_row_once_and_in_order(cohort, monkeypatch, betwe
 def test_losses_that_are_read_in_groups_add_up_to_the_same(cohort, monkeypatch):
     common = {"batch_size": 5, "mksa": False, "freeze_backbone": True}
     expected = one_epoch(cohort, 1, 33, **common)
-    monkeypatch.setattr(engines.start(), "batches_between_waits", 3)
+    monkeypatch.setattr(backend.start(), "batches_between_waits", 3)
     assert_same(one_epoch(cohort, 1, 33, **common), expected)
 
 
 def test_a_pass_cannot_read_a_variable_that_it_was_not_given():
-    engine, stray = engines.start(), keras.Variable(2.0, name="stray")
+    engine, stray = backend.start(), keras.Variable(2.0, name="stray")
     scaled = Passes(engine, Config()).of("scaled", {}, lambda batch: batch["x"] * stray.value)
     with pytest.raises(LookupError, match="reads stray"):
         scaled(engine.put({"x": np.ones(2, "float32")}, {}))

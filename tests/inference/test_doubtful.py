@@ -14,7 +14,7 @@ from ciffnet.cli.train import train
 from ciffnet.data import decoding
 from ciffnet.data.synthetic import generate
 from ciffnet.runs import weights
-from ciffnet_support.program import make_app
+from tfrecords_tools._support.program import make_app
 
 SPOILT = {
     "NEW_000000": "unlike the training images",

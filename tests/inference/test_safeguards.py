@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from ciffnet import api, cli
-from ciffnet_support.program import make_app
+from tfrecords_tools._support.program import make_app
 from tfrecords_tools.records import Records
 
 V1 = Path(__file__).parents[1] / "fixtures/v1"

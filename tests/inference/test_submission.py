@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from ciffnet import api
-from ciffnet.runtime import ensemble
+from ciffnet.inference import ensemble
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api, cli
-from ciffnet_support.program import make_app
 from tests.making import odd_vectors
+from tfrecords_tools._support.program import make_app
 
 
 def command(*arguments):

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from ciffnet import api, cli
 from ciffnet.models import architectures
-from ciffnet.runs.control_equality import CONTEXT_SETTINGS
-from ciffnet_support.program import make_app
+from ciffnet.runs.controls import CONTEXT_SETTINGS
 from tests.making import odd_vectors
+from tfrecords_tools._support.program import make_app
 
 
 @pytest.fixture(scope="module")

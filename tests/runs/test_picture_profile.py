@@ -6,8 +6,8 @@ import pytest
 from scipy.ndimage import gaussian_filter
 from sklearn.neighbors import NearestNeighbors
 
-from ciffnet.data.picture_quality import measure_quality
-from ciffnet.runs.picture_profile import SAMPLE, PictureProfile, PixelProfile, sample_rows
+from ciffnet.checks.image_profile import SAMPLE, PictureProfile, PixelProfile, sample_rows
+from ciffnet.checks.image_quality import measure_quality
 
 
 def table_of(groups, **columns):

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import tensorflow as tf
 
-from ciffnet import api
+from ciffnet import api, backend
+from ciffnet.backend import allocator, devices
+from ciffnet.backend.devices import Accelerator
+from ciffnet.backend.jax import devices as on_jax
+from ciffnet.backend.tensorflow import devices as on_tensorflow
+from ciffnet.backend.tensorflow.engine import TensorFlowEngine
 from ciffnet.config import Config
-from ciffnet.runtime import allocator, devices, engines
-from ciffnet.runtime.devices import Accelerator
-from ciffnet.runtime.engines.jax import devices as on_jax
-from ciffnet.runtime.engines.tensorflow import devices as on_tensorflow
-from ciffnet.runtime.engines.tensorflow.engine import TensorFlowEngine
 from ciffnet.training.tasks import Task
 from tests.making import SMALL
 
@@ -112,7 +112,7 @@ def test_jax_devices_are_described_by_their_kind_capability_and_free_memory():
 
 
 def test_a_nan_under_several_gpus_suggests_one(cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr(engines.start(), "accelerators", [T4, T4])
+    monkeypatch.setattr(backend.start(), "accelerators", [T4, T4])
     monkeypatch.setattr(Task, "run_epoch", lambda *args: float("nan"))
     with pytest.raises(api.RunError, match="each fold on one GPU"):
         api.train(cohort / "records", tmp_path / "run", **SMALL)

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy.ndimage import zoom
 
+from ciffnet import backend
 from ciffnet.data.sources import stored_inputs
+from ciffnet.inference.heat_maps import SIDE, heat_maps
+from ciffnet.inference.passes import Passes
 from ciffnet.models.builders import new_network
-from ciffnet.runtime import engines
-from ciffnet.runtime.heat_maps import SIDE, heat_maps
-from ciffnet.runtime.passes import Passes
 from experiments.heat_maps.methods import OURS, Methods
 from tests.making import scramble
 from tfrecords_tools.records import Records
@@ -25,7 +25,7 @@ def test_under_average_pooling_it_is_the_class_activation_map_less_a_blank_image
     cam = maps @ network.parts["classifier"].get_layer("logit").kernel.numpy()
     centred, factor = (cam - cam.mean((1, 2), keepdims=True))[..., 0], SIDE / cam.shape[1]
     expected = np.maximum(zoom(centred, (1, factor, factor), order=1, mode="nearest", grid_mode=True), 0)
-    found = heat_maps(Passes(engines.start(), network.config), [network], records, ROWS)
+    found = heat_maps(Passes(backend.start(), network.config), [network], records, ROWS)
     np.testing.assert_allclose(found, expected / expected.max((1, 2), keepdims=True), atol=1e-3)
 
 
@@ -36,7 +36,7 @@ def test_it_changes_with_the_weights(cohort, settings, part):
         Records(cohort / "records"),
         new_network(3, {"backbone": "tiny", "size": 32} | settings),
     )
-    passes = Passes(engines.start(), network.config)
+    passes = Passes(backend.start(), network.config)
     before = heat_maps(passes, [network], records, ROWS)
     for seed in range(30):
         scramble(network.parts[part], seed)
@@ -46,7 +46,7 @@ def test_it_changes_with_the_weights(cohort, settings, part):
 def test_the_experiment_measures_the_maps_that_the_pages_show(cohort):
     records = Records(cohort / "records")
     network = new_network(1, {"backbone": "tiny", "size": 32, "depths": 2, "mksa": False, "metadata": True})
-    passes = Passes(engines.start(), network.config)
+    passes = Passes(backend.start(), network.config)
     images = stored_inputs([records], network.config).take(ROWS, 0 * ROWS)
     methods = Methods(passes, network, network.metadata.of(records)[ROWS])
     measured = np.maximum(methods.maps([OURS], images)[OURS], 0)
@@ -62,6 +62,6 @@ def test_the_experiments_integrated_gradients_add_up_to_the_rise_from_a_blank_im
     blank = np.ones_like(images) * images.mean((1, 2), keepdims=True)
     model = network.compose()
     rise = np.ravel(model({"primary": images})["logit"] - model({"primary": blank})["logit"])
-    methods = Methods(Passes(engines.start(), network.config), network, network.metadata.of(records)[ROWS])
+    methods = Methods(Passes(backend.start(), network.config), network, network.metadata.of(records)[ROWS])
     found = methods.maps(["integrated"], images)["integrated"].sum((1, 2))
     np.testing.assert_allclose(found, rise, atol=0.1 * np.abs(rise).max())

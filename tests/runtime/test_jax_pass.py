@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from ciffnet.runtime.backbone_pass import Plan
+from ciffnet.backend.backbone_pass import Plan
 from tests.making import ENGINE
 from tests.runtime.sample_backbone import IMAGES, assert_alike, backbone
 
@@ -13,7 +13,7 @@ if ENGINE != "jax":
 
 import jax
 
-from ciffnet.runtime.engines.jax.backbone_pass import JaxPass
+from ciffnet.backend.jax.backbone_pass import JaxPass
 
 
 def step(model, call, images=IMAGES):

@@ -3,18 +3,18 @@ import shutil
 import numpy as np
 import pytest
 
-from ciffnet import api
+from ciffnet import api, backend
+from ciffnet.backend import memory
+from ciffnet.backend.backbone_pass import Plan
 from ciffnet.config import Config
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.runs.folder import Run
-from ciffnet.runtime import engines, memory
-from ciffnet.runtime.backbone_pass import Plan
 from ciffnet.training.tasks import Task
 from tests.making import ENGINE, SMALL
 
 
 def test_less_memory_gives_the_plain_step_then_recomputed_blocks_then_chunks_then_a_refusal():
-    tuned = engines.start().backbone_pass(fetch_backbone("efficientnet-b0", "none", 384)[0], Config())
+    tuned = backend.start().backbone_pass(fetch_backbone("efficientnet-b0", "none", 384)[0], Config())
     footprint, load = memory.Footprint(tuned, 4), memory.Load((32,), 4_000_000)
     budgets = 40, 8, 3
     plain, recomputed, chunks = (footprint.choose_plan(load, gb) for gb in budgets)

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from ciffnet.backend.backbone_pass import Plan
+from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.models.backbones import fetch_backbone, rebuild_backbone
-from ciffnet.runtime.backbone_pass import Plan
-from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
 from tests.making import scramble
 from tests.runtime.sample_backbone import IMAGES, assert_alike, backbone
 
@@ -83,7 +83,7 @@ def test_chunks_are_batches_of_their_own_whose_statistics_move_once():
 
 @pytest.mark.parametrize("on_cpu", [False, True])
 def test_prediction_folds_batch_norm_and_follows_later_weights(on_cpu, monkeypatch):
-    monkeypatch.setattr("ciffnet.runtime.engines.tensorflow.backbone_pass._CACHED_VALUES", 1)
+    monkeypatch.setattr("ciffnet.backend.tensorflow.backbone_pass._CACHED_VALUES", 1)
     model = backbone(dropout=0.3)
     predict = tf.function(TensorFlowPass(model, on_cpu).predict, autograph=False)
     for seed in 1, 2:
@@ -94,7 +94,7 @@ def test_prediction_folds_batch_norm_and_follows_later_weights(on_cpu, monkeypat
 
 @pytest.mark.parametrize("count", [1, 6])
 def test_a_cpu_never_convolves_a_single_image(count, monkeypatch):
-    monkeypatch.setattr("ciffnet.runtime.engines.tensorflow.backbone_pass._CACHED_VALUES", 1)
+    monkeypatch.setattr("ciffnet.backend.tensorflow.backbone_pass._CACHED_VALUES", 1)
     batches, convolve = [], tf.nn.conv2d
     monkeypatch.setattr(tf.nn, "conv2d", lambda x, *more: batches.append(x.shape[0]) or convolve(x, *more))
     tf.function(TensorFlowPass(backbone(), on_cpu=True).predict, autograph=False)(IMAGES[:count])

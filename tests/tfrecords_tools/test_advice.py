@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from ciffnet_support.errors import InputError
 from tfrecords_tools import command
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.records import Records
 from tfrecords_tools.table import read_table
 

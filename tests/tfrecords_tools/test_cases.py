@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ciffnet_support.errors import InputError
 from tfrecords_tools import command, pixels
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.preparation import prepare, prepare_for_scoring
 
 CASES = Path(__file__).parents[1] / "cases"

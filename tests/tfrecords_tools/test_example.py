@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from ciffnet_support.errors import InputError
 from tests.making import python
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.sources import open_source
 
 

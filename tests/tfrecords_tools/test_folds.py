@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.folds import assign_folds
 from tfrecords_tools.links.groups import with_groups
 

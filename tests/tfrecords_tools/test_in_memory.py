@@ -10,8 +10,8 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
-from ciffnet_support.paths import PathLike, as_paths
 from tfrecords_tools import pixels
+from tfrecords_tools._support.files import PathLike, as_paths
 from tfrecords_tools.in_memory import takes_data
 from tfrecords_tools.preparation import prepare_for_scoring
 

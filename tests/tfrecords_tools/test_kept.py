@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.kept import as_numbers, as_words
 from tfrecords_tools.preparation import prepare
 from tfrecords_tools.records import Records

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 
 MILK_LABELS = (
     "lesion_id,AKIEC,BCC,BEN_OTH,BKL,DF,INF,MAL_OTH,MEL,NV,SCCKA,VASC;IL_0000001,0,0,0,0,0,0,0,1,0,0,0;"

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from ciffnet import api
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.names import pair_names
 
 CASES = Path(__file__).parents[1] / "cases"

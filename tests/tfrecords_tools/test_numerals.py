@@ -3,8 +3,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from ciffnet_support.errors import InputError
 from tfrecords_tools import command
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.features import read_features
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.preparation import prepare
 
 CASES = Path(__file__).parents[1] / "cases"

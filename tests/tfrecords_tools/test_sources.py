@@ -8,9 +8,9 @@ import h5py
 import numpy as np
 import pytest
 
-from ciffnet_support.errors import InputError
 from tfrecords_tools import command, sources
 from tfrecords_tools import names as naming
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.preparation import prepare, prepare_for_scoring
 from tfrecords_tools.schema import content_hash
 

@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ciffnet_support.errors import InputError
 from tfrecords_tools import limits
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.table import parse_columns, parse_diagnoses, read_named
 

@@ -8,6 +8,8 @@ import tensorflow as tf
 from scipy.special import softmax
 
 from ciffnet import api
+from ciffnet.backend.backbone_pass import Plan
+from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.config import Config
 from ciffnet.data.alignment import Aligned, record_set_weights
 from ciffnet.data.diagnoses import allowed_classes
@@ -15,8 +17,6 @@ from ciffnet.data.sources import Arrays, Images
 from ciffnet.layers import Summarise
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.models.loss import diagnosis_loss
-from ciffnet.runtime.backbone_pass import Plan
-from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
 from tests.making import SMALL, make_records
 from tfrecords_tools.diagnoses import CLASSES
 from tfrecords_tools.records import Records

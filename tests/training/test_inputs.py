@@ -10,10 +10,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
-from ciffnet.runs import control_equality
+from ciffnet.runs import controls as control_equality
 from ciffnet.runs.folder import Run
-from ciffnet_support.errors import InputError
 from tests.making import ENGINE, SMALL, odd_measurements
+from tfrecords_tools._support.errors import InputError
 
 TABLE = odd_measurements(200)
 NEW = odd_measurements(3, seed=1, prefix="NEW").drop(columns="target")

@@ -10,9 +10,9 @@ import pytest
 from ciffnet import api
 from ciffnet.runs.folder import Run
 from ciffnet.training.tasks import Task
-from ciffnet_support.program import run_command
 from experiments import faults
 from tests.making import SMALL
+from tfrecords_tools._support.program import run_command
 
 LIGHT = SMALL | {"mksa": False, "phase": 1, "fold": 0}
 

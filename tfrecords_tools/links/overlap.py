@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ciffnet_support.errors import listing
+from tfrecords_tools._support.errors import listing
 from tfrecords_tools.links import image_copies, vector_copies
 from tfrecords_tools.links.groups import HASHES, NO_PAIRS, equal_pairs, id_keys
 from tfrecords_tools.names import image_key

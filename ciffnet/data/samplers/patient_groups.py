@@ -9,8 +9,8 @@ import pandas as pd
 
 from ciffnet.config import Config
 from ciffnet.data.batches import Batch, Rng, class_weights, random_views, with_context
-from ciffnet.data.context import EMPTY, first_allowed, patient_rows
 from ciffnet.data.samplers.base import Sampler
+from ciffnet.data.siblings import EMPTY, first_allowed, patient_rows
 
 _POOL_LEEWAY = 6  # A pool may be so many images from its usual size, if groups then pack better.
 

@@ -5,8 +5,8 @@ import pandas as pd
 
 from ciffnet.config import Config
 from ciffnet.data.batches import Batch, Rng, random_views, with_context
-from ciffnet.data.context import EMPTY, next_in_ring, patient_rows
 from ciffnet.data.samplers.base import Sampler
+from ciffnet.data.siblings import EMPTY, next_in_ring, patient_rows
 
 
 class ShuffledImages(Sampler):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ciffnet.data.context import BLACK
+from ciffnet.data.siblings import BLACK
 from ciffnet.data.sources.base import Loaded, Source
 
 _ABSENT = np.iinfo(np.int32).max  # As a place, it makes a row that no part holds an IndexError.

@@ -10,8 +10,8 @@ from keras import ops
 
 from ciffnet.config import Config
 from ciffnet.data import decoding
-from ciffnet.data.context import EMPTY, ring
 from ciffnet.data.model_input import model_input, only_casts
+from ciffnet.data.siblings import EMPTY, ring
 from tfrecords_tools import input_columns
 from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.records import Records

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ciffnet.config import Config
 from ciffnet.data import augment, decoding
-from ciffnet.data.context import BLACK
+from ciffnet.data.siblings import BLACK
 from ciffnet.data.sources.base import Loaded, Source, StoredSource
 from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.records import Records

@@ -7,7 +7,7 @@ import numpy as np
 
 from ciffnet.config import Config
 from ciffnet.data.sources.vectors import Vectors, feature_defaults, refuse_image_settings
-from ciffnet_support.errors import InputError
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.kept import matching
 from tfrecords_tools.records import Records
 

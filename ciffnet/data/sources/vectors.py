@@ -8,11 +8,11 @@ import pandas as pd
 
 from ciffnet.config import AUGMENTATIONS, FEATURES, Config
 from ciffnet.data import decoding
-from ciffnet.data.context import BLACK, ring_of_vectors
+from ciffnet.data.siblings import BLACK, ring_of_vectors
 from ciffnet.data.sources.arrays import Arrays
 from ciffnet.data.sources.base import Loaded, StoredSource
-from ciffnet_support.errors import InputError, listing
 from tfrecords_tools import metadata
+from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.records import Records
 from tfrecords_tools.schema import order_by_name

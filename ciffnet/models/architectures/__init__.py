@@ -8,7 +8,7 @@ from ciffnet.models.architectures.mb_dcnn import MbDcnn
 from ciffnet.models.architectures.taxonomies import Taxonomies
 from ciffnet.models.network import Network
 from ciffnet.models.stage import Stage
-from ciffnet_support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, listing
 
 REGISTRY: dict[str, type[Network]] = {
     "ciff-net": CiffNet,

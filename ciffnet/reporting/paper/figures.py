@@ -8,7 +8,7 @@ import matplotlib
 
 from ciffnet.reporting import plots
 from ciffnet.reporting.measuring import Evaluation
-from ciffnet_support.atomic import atomic_write
+from tfrecords_tools._support.files import atomic_write
 
 _SIZE_IN_INCHES = 85 / 25.4, 75 / 25.4
 # Journals refuse Type 3 fonts, and ask for text that can be edited. The salt keeps an SVG's ids the same.

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from ciffnet.reporting.measuring import Evaluation, Options
 from ciffnet.reporting.paper import cohort, flow, latex, performance, provenance
-from ciffnet_support.atomic import write_text
-from ciffnet_support.errors import listing
-from ciffnet_support.outputs import ResultsFolder
-from ciffnet_support.terminal import note
+from tfrecords_tools._support.errors import listing
+from tfrecords_tools._support.files import write_text
+from tfrecords_tools._support.messages import warn
+from tfrecords_tools._support.outputs import ResultsFolder
 from tfrecords_tools.delimited import to_csv
 
 _PROVENANCE = "provenance.json"
@@ -49,7 +49,7 @@ def write(evaluation: Evaluation, options: Options, inputs: Sequence[Path], out:
             write_text(scratch / f"{name}.tex", latex.document(table.printed, name))
         drawn = figures.write(evaluation, scratch, _FIGURE_FORMATS)
     if lacking := [name for name in _FIGURES if name not in drawn]:
-        note(
-            f"Warning: {out} has no figure for {listing(lacking)}. Figures need both classes, and all but "
+        warn(
+            f"{out} has no figure for {listing(lacking)}. Figures need both classes, and all but "
             "the ROC curve need scores from 0 to 1."
         )

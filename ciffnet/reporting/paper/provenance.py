@@ -12,7 +12,7 @@ from ciffnet.reporting.measuring import Evaluation, Options
 from ciffnet.runs.folder import Run
 from ciffnet.runs.records_note import RecordsNote
 from ciffnet.runs.results import has_control
-from ciffnet_support.paths import file_sha256
+from tfrecords_tools._support.files import file_sha256
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("numpy", "scipy", "pandas", "scikit-learn", "matplotlib")

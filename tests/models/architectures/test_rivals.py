@@ -12,14 +12,14 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
+from ciffnet.backend.backbone_pass import Plan
+from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.config import Config
 from ciffnet.data.diagnoses import allowed_classes
 from ciffnet.data.samplers.pairs import Pairs
 from ciffnet.layers import Zoom
 from ciffnet.models.architectures import mb_dcnn, rival, taxonomies
 from ciffnet.models.builders import new_network
-from ciffnet.runtime.backbone_pass import Plan
-from ciffnet.runtime.engines.tensorflow.backbone_pass import TensorFlowPass
 from tests.making import scramble
 
 SMALL = {"backbone": "tiny", "size": 16, "width": 8}

@@ -1,0 +1,144 @@
+"""A backbone's pass as a pure function of its variables, so that any part of it can be run a second time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from ciffnet.backend import graph
+from ciffnet.backend.graph import Block, Node, Slot
+from ciffnet.backend.stateless import GivenValues
+from ciffnet.layers.base import Tensor
+
+Values = dict[int, Tensor]  # by the variable's, or for a mask the layer's, place in the backbone
+# From a block's input and its weights, to its result and summaries, and the variables that it changed.
+BlockFunction = Callable[..., tuple[list[Tensor], Values]]
+MARKER = 7919  # a prime batch size, by which a traced tensor shows that it grows with the batch
+
+
+class Plan(NamedTuple):
+    """How a training pass trades time for memory."""
+
+    recomputed: int = 0  # so many of the first blocks keep only their input, and run again for the gradient
+    chunks: int = 1  # the batch passes in so many parts, and again for the gradient
+    to_input: bool = False  # in chunks, the gradient goes on to the images, as it always does otherwise
+
+
+class Mode(NamedTuple):
+    """What all the blocks of one pass share."""
+
+    values: Values
+    masks: Values  # of stochastic depth
+    training: bool
+
+
+class BackbonePass(ABC):
+    """Computes what `backbone(images, training=...)` does, with its gradients and its change of state.
+
+    `whole` is the backbone's graph, which an engine may have rewritten.
+    """
+
+    def __init__(self, backbone: keras.Model, whole: Block) -> None:
+        self.variables, self.blocks = backbone.variables, graph.cut(whole)
+        self.largest, self.has_summaries = whole.largest, bool(whole.summaries)
+        self.learns_statistics = any(
+            isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            for layer in backbone._flatten_layers()  # Only models list their layers in public.
+        )
+        self._place = {id(variable): n for n, variable in enumerate(self.variables)}
+        self._depth_drops = [node.operation for node in whole.nodes if _drops_whole_images(node.operation)]
+
+    def predict(self, images: Tensor) -> Tensor:
+        return self.run(Mode(self.read(), {}, False), images, 0)[0]
+
+    def train(self, images: Tensor, plan: Plan) -> Tensor:
+        # Stochastic depth is drawn for the whole batch at once, so no plan changes which images it drops.
+        ones = ops.ones_like(images[:, :1, :1, :1])
+        masks = {n: layer(ones, training=True) for n, layer in enumerate(self._depth_drops)}
+        mode = Mode(self.read(), masks, True)
+        if plan.chunks > 1:
+            maps, changed = self.in_chunks(mode, images, plan)
+        else:
+            maps, changed = self.run(mode, images, plan.recomputed)
+        for n, value in changed.items():
+            self.variables[n].assign(value)
+        return maps
+
+    def read(self) -> Values:
+        return {n: variable.value for n, variable in enumerate(self.variables)}
+
+    def run(self, mode: Mode, x: Tensor, recomputed: int) -> tuple[Tensor, Values]:
+        """The maps, and the new values of the variables that the pass changes."""
+        changed: Values = {}
+        summaries: dict[Slot, Tensor] = {}
+        if self.has_summaries:  # The last block joins them, and recomputing would cut off their gradients.
+            recomputed = min(recomputed, len(self.blocks) - 1)
+        for n, block in enumerate(self.blocks):
+            function, weights = self.block_function(block, mode, summaries)
+            (x, *made), own_changes = (self.recomputing(function) if n < recomputed else function)(
+                x, *weights
+            )
+            summaries = summaries | dict(zip(block.summaries, made, strict=True))
+            changed = own_changes | changed
+        return x, changed
+
+    def block_function(
+        self, block: Block, mode: Mode, summaries: Mapping[Slot, Tensor]
+    ) -> tuple[BlockFunction, list[Tensor]]:
+        """The function and the weights that it takes. Each call starts from the same seeds and statistics."""
+        used = (variable for node in block.nodes for variable in getattr(node.operation, "variables", ()))
+        own = list(dict.fromkeys(self._place[id(variable)] for variable in used))
+        learnt = [n for n in own if self.variables[n].trainable]
+        masks = {id(self._depth_drops[n]): mask for n, mask in mode.masks.items()}
+
+        def function(x: Tensor, *weights: Tensor) -> tuple[list[Tensor], Values]:
+            values = mode.values | dict(zip(learnt, weights, strict=True))
+            with GivenValues([self.variables[n] for n in own], [values[n] for n in own]) as scope:
+                results = run_nodes(block, {block.input: x, **summaries}, mode.training, masks)
+            return results, {own[n]: value for n, value in scope.changes().items()}
+
+        return function, [mode.values[n] for n in learnt]
+
+    @abstractmethod
+    def recomputing(self, function: BlockFunction) -> BlockFunction:
+        """The same function, which keeps only its arguments, and runs again for the gradient."""
+
+    @abstractmethod
+    def in_chunks(self, mode: Mode, images: Tensor, plan: Plan) -> tuple[Tensor, Values]:
+        """As `run`, keeping nothing. For the gradient, each chunk runs again and gets its maps' gradient.
+
+        Seeds pass from chunk to chunk. BatchNorm's statistics move once, to the mean of the chunks' moves.
+        """
+
+    @abstractmethod
+    def kept_values(self, node: Node) -> int:
+        """How many values per image an operation makes that stay until the gradient comes back."""
+
+
+def run_nodes(
+    block: Block, tensors: dict[Slot, Tensor], training: bool, masks: Mapping[int, Tensor]
+) -> list[Tensor]:
+    """The block's result, then its summaries. `masks` has a dropout layer's factors, by its id."""
+    for node in block.nodes:
+        operation = node.operation
+        args, kwargs = keras.tree.map_structure(
+            lambda leaf: tensors[leaf] if isinstance(leaf, Slot) else leaf, node.arguments
+        )
+        if hasattr(operation, "variables"):  # A layer, or what stands for several, and not a bare operation.
+            kwargs = {**kwargs, "training": training}
+        found = args[0] * masks[id(operation)] if id(operation) in masks else operation(*args, **kwargs)
+        tensors.update(zip(node.outputs, keras.tree.flatten(found), strict=True))
+    return [tensors[slot] for slot in (block.result, *block.summaries)]
+
+
+def run_alone(node: Node, x: Tensor) -> Tensor:
+    """An operation with one input, as in training but with no lasting effect, for an engine to trace."""
+    block = Block(node.inputs[0], [node], node.outputs[0])
+    with keras.StatelessScope():
+        return run_nodes(block, {block.input: x}, True, {})[0]
+
+
+def _drops_whole_images(layer: Any) -> bool:
+    return type(layer) is keras.layers.Dropout and tuple(layer.noise_shape or ()) == (None, 1, 1, 1)

@@ -1,0 +1,100 @@
+"""The memory plan: the fastest form of a training step that fits. docs/training.md describes the forms."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from ciffnet.backend.backbone_pass import BackbonePass, Plan
+from tfrecords_tools._support.errors import InputError
+
+# The first four are fitted to peaks measured on a CPU, and lie a little above them.
+_PROCESS_BYTES = 1.7e9  # the engine and its graphs; on a GPU, the CUDA context and cuDNN's workspace
+_SLACK = 1.25  # the allocator's gaps
+_WEIGHT_COPIES = 8  # the weight, its folded form, gradients, Adam's two moments and the checkpoint's copies
+_KEPT_STEPS_BYTES = 0.7e9  # the graphs of the other phases' steps, which have their own weight copies too
+_BATCH_COPIES = 6  # batches that are loaded ahead, or are being warped
+
+
+class Load(NamedTuple):
+    """What one device holds in a step."""
+
+    passes: tuple[int, ...]  # the images of each backbone pass that needs a gradient
+    weights: int  # the number of weights in the whole network
+    head_values: int = 0  # that the other learning parts make for each image, which no plan saves
+    beside_other_steps: bool = False  # whether the other phases' steps are kept, for the next fold
+
+
+class Choice(NamedTuple):
+    plan: Plan
+    gb: float  # the expected peak
+    words: str
+
+
+class Footprint:
+    """The bytes per image of each of a backbone's blocks in training."""
+
+    def __init__(self, backbone: BackbonePass, value_bytes: int) -> None:
+        self.backbone, blocks = backbone, backbone.blocks
+        self.image = 4 * blocks[0].input.size
+        self.inputs = value_bytes * np.array([block.input.size for block in blocks])
+        self.kept = value_bytes * np.array([sum(map(backbone.kept_values, block.nodes)) for block in blocks])
+        # The gradients that go into and come out of the block's largest operation.
+        self.passing = 2 * value_bytes * np.array([block.largest for block in blocks])
+
+    def per_image(self, recomputed: int) -> float:
+        """The most that is held at once, which is while the gradient passes through some block."""
+        held = np.where(np.arange(len(self.kept)) < recomputed, self.inputs, self.kept)
+        by_earlier_blocks = held.cumsum() - held
+        return float((by_earlier_blocks + self.inputs + self.kept + self.passing).max())
+
+    def peak_gb(self, load: Load, plan: Plan) -> float:
+        at_once = sum(math.ceil(images / plan.chunks) for images in load.passes)
+        fixed = _PROCESS_BYTES + 4 * _WEIGHT_COPIES * load.weights
+        if load.beside_other_steps:
+            fixed += _KEPT_STEPS_BYTES + 4 * _WEIGHT_COPIES * load.weights
+        batches = (_BATCH_COPIES * self.image + 4 * _SLACK * load.head_values) * sum(load.passes)
+        return (fixed + batches + _SLACK * at_once * self.per_image(plan.recomputed)) / 1e9
+
+    def choose_plan(self, load: Load, memory_gb: float) -> Choice:
+        backbone, most = self.backbone, max(load.passes)
+        for plan in _by_speed(len(backbone.blocks), most, backbone.learns_statistics):
+            if (gb := self.peak_gb(load, plan)) <= memory_gb:
+                return Choice(plan, gb, _describe(plan, backbone, most))
+        raise InputError(
+            f"Training needs about {gb:.1f} GB even with one image at a time, and memory_gb is "
+            f"{memory_gb:g}. Raise it if the device has more, or choose a smaller --backbone or --size."
+        )
+
+
+def made_values(model: keras.Model) -> int:
+    """How many values per image all the calls in a model give."""
+    # Keras has no public way to list the calls in a model, and a layer may be called several times.
+    calls = (call for level in model._nodes_by_depth.values() for call in level)
+    return sum(math.prod(side or 1 for side in made.shape[1:]) for call in calls for made in call.outputs)
+
+
+def _by_speed(blocks: int, images: int, learns_statistics: bool) -> Iterator[Plan]:
+    # While BatchNorm learns, chunks change its batch, so blocks are recomputed first and within chunks too.
+    # Where it does not, chunks are as exact and cost as much, and their peak is more predictable.
+    if learns_statistics:
+        yield from (Plan(recomputed) for recomputed in range(blocks + 1))
+    else:
+        yield Plan()
+        yield from (Plan(0, chunks) for chunks in range(2, images + 1))
+    yield from (Plan(blocks, chunks) for chunks in range(2, images + 1))
+
+
+def _describe(plan: Plan, backbone: BackbonePass, images: int) -> str:
+    forms = []
+    if plan.recomputed:
+        forms.append(f"{plan.recomputed} of {len(backbone.blocks)} blocks recomputed")
+    if plan.chunks > 1:
+        forms.append(f"{plan.chunks} chunks")
+        if backbone.learns_statistics:
+            forms.append(
+                f"so BatchNorm sees {math.ceil(images / plan.chunks)} images at a time, not {images}"
+            )
+    return ", ".join(forms) or "the plain step"

@@ -1,0 +1,107 @@
+"""The devices that TensorFlow can use, the strategy over them, and what to say of those that it cannot."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib import metadata
+
+import tensorflow as tf
+
+from ciffnet.backend import devices
+from ciffnet.backend.devices import Accelerator
+from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.messages import warn
+
+_USE_JAX = "use the JAX engine: pip install '.[jax]' '{}', and set KERAS_BACKEND=jax"
+# cuDNN 9.11 dropped the cards before Turing, such as the P100 and the V100.
+_TURING, _CUDNN_FROM_TURING = (7, 5), (9, 11)
+
+
+def find_gpus() -> list[Accelerator]:
+    """The GPUs that TensorFlow can use. Each takes memory as it needs it, so that folds can share a card."""
+    cards, gpus = tf.config.get_visible_devices("GPU"), []
+    for card in cards:
+        with suppress(RuntimeError, ValueError):  # the caller's program has already set the card up
+            tf.config.experimental.set_memory_growth(card, True)
+        details = tf.config.experimental.get_device_details(card)
+        gpus.append(
+            Accelerator(details.get("device_name", "GPU"), details.get("compute_capability", (0, 0)), 0)
+        )
+    if not gpus:
+        return []
+    _check_support(min(gpus, key=lambda gpu: gpu.capability), max(gpus, key=lambda gpu: gpu.capability))
+    with tf.compat.v1.Session() as session:  # nothing else in the public API tells a device's memory
+        free = min(one.memory_limit_bytes for one in session.list_devices() if one.device_type == "GPU")
+    return [gpu._replace(free_gb=free / 1e9) for gpu in gpus]
+
+
+def _check_support(oldest: Accelerator, newest: Accelerator) -> None:
+    """This comes before a card's first use, which is what would fail or take so long."""
+    if (0, 0) < oldest.capability < _TURING and _cudnn_version() >= _CUDNN_FROM_TURING:
+        raise InputError(
+            f"The installed cuDNN no longer supports the {oldest.name}. Install an earlier one with "
+            "pip install '.[gpu-old]', or set CUDA_VISIBLE_DEVICES=-1 to run on the CPU."
+        )
+    built = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", [])
+    if built and not _has_kernels(newest.capability, built):
+        warn(
+            f"TensorFlow has no kernels of its own for the {newest.name}. The driver must compile "
+            "them, which can take 30 minutes at the first start. To avoid that, "
+            f"{_USE_JAX.format('jax[cuda13]')}."
+        )
+
+
+def _cudnn_version() -> tuple[int, ...]:
+    try:
+        return tuple(map(int, metadata.version("nvidia-cudnn-cu12").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return ()
+
+
+def _has_kernels(capability: tuple[int, int], built: Sequence[str]) -> bool:
+    """A card runs what was built for it, as in `sm_86`, or for an earlier one of its generation."""
+    targets = (divmod(int(re.sub(r"\D", "", name)), 10) for name in built)
+    return any(major == capability[0] and minor <= capability[1] for major, minor in targets)
+
+
+def warnings_on_cpu() -> Iterator[str]:
+    """For a process in which TensorFlow found no GPU: what would be faster, and how to get it."""
+    if card := devices.nvidia_card():
+        yield (
+            f"this machine has {card}, but TensorFlow cannot use it, so the CPU does the work. "
+            "Install its CUDA libraries with pip install '.[gpu]', and check that CUDA_VISIBLE_DEVICES does "
+            "not hide it. On Windows, TensorFlow needs WSL2 to use a GPU."
+        )
+    if devices.has_tpu():
+        yield (
+            "this machine has a TPU, but the TensorFlow engine cannot use it, so the CPU does the "
+            f"work. To train on the TPU, {_USE_JAX.format('jax[tpu]')}."
+        )
+    if "TF_ENABLE_ONEDNN_OPTS" not in os.environ and not _has_onednn():
+        yield (
+            "TensorFlow was imported before ciffnet, and runs without oneDNN, which can halve a "
+            "CPU's speed. Import ciffnet first, or set TF_ENABLE_ONEDNN_OPTS=1."
+        )
+
+
+def _has_onednn() -> bool:
+    from tensorflow.python.framework.test_util import IsMklEnabled  # there is no public name for it
+
+    return bool(IsMklEnabled())
+
+
+def make_strategy(cpu_replicas: int, many_workers: bool) -> tf.distribute.Strategy:
+    if many_workers:
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if cpu_replicas == 1:
+        gpus = [gpu.name for gpu in tf.config.list_logical_devices("GPU")]
+        return tf.distribute.MirroredStrategy(gpus or ["CPU:0"])
+    try:
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        if len(tf.config.get_logical_device_configuration(cpu) or []) < cpu_replicas:
+            logical = [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
+            tf.config.set_logical_device_configuration(cpu, logical)
+    except RuntimeError:
+        raise InputError("cpu_replicas must be set before this process first uses TensorFlow.") from None
+    return tf.distribute.MirroredStrategy([f"CPU:{n}" for n in range(cpu_replicas)])

@@ -1,0 +1,83 @@
+"""Holding records against what a run was trained on. All that scores or trains on them goes through here."""
+
+import shlex
+
+from ciffnet.runs.folder import Run, profile_of
+from ciffnet.runs.request import Request
+from tfrecords_tools import input_columns, input_guard, label_guard, metadata
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools.profile import Profile
+from tfrecords_tools.records import Records
+
+
+def about_scoring(
+    run: Run, records: Records, where: str, uses_context: bool, have_a_table: bool = True
+) -> list[str]:
+    """Warnings about `records`, which are called `where`. Their features are in the run's order.
+
+    Records that lack a column of the run's inputs are refused, unless they were made without any table.
+    """
+    if have_a_table and (lacking := input_columns.lacking(records, run.description.inputs)):
+        raise InputError(
+            f"{run.path} takes columns that {records.path} has not kept: {listing(lacking, 50)}. Repeat its "
+            f"`prepare` with a flag for each, such as --keep {shlex.quote(lacking[0])}."
+        )
+    return _against(run.profile, records, where, run, uses_context, have_a_table)
+
+
+def about_training(request: Request, run: Run, uses_context: bool) -> list[str]:
+    """Warnings about a run's records, alone and beside those of its parent, and about its `--extra`."""
+    records, columns = request.records, run.description.inputs
+    parents = request.parent.profile if request.parent else None
+    found = _against(parents, records, f"the records {records.path}", run, uses_context)
+    own = profile_of(records, columns) if request.extras else None
+    for extra in request.extras:  # Its patients are never context.
+        found += _against(own, extra, f"--extra {extra.path}", run, uses_context=False)
+    for one in records, *request.extras:
+        if run.config.metadata:
+            found += _labels_in_metadata(one)
+        found += input_guard.examine(one, columns)
+    return found
+
+
+def _against(
+    profile: Profile | None,
+    records: Records,
+    where: str,
+    run: Run,
+    uses_context: bool,
+    have_a_table: bool = True,
+) -> list[str]:
+    rows, manifest = records.rows, records.manifest
+    config, columns = run.config, run.description.inputs
+    if profile is None:
+        found = metadata.oddities(rows, where, manifest.headings) if config.metadata else []
+    else:
+        found = profile.doubts(rows, where, config.metadata, uses_context, manifest.headings, have_a_table)
+    if profile and profile.features:
+        names = manifest.feature_names or [f"features[:, {n}]" for n in range(manifest.features)]
+        found += profile.feature_doubts(rows, records.vectors, names, where)
+    if lacking := input_columns.lacking(records, columns):
+        found.append(
+            f"in {where}, these inputs of the model are not given, and count as unknown: "
+            f"{listing(lacking, 50)}. Give a table that has them, and --keep them if you prepare records."
+        )
+    if profile and columns:
+        found += profile.input_doubts(rows, input_columns.cells_of(records, columns), columns, where)
+    return found
+
+
+def _labels_in_metadata(records: Records) -> list[str]:
+    """Refuse an age, sex or site that holds the labels, and warn of one that comes close."""
+    rows = records.rows
+    leaks, suspects = label_guard.examine_metadata(rows, rows["target"], records.manifest.headings)
+    if leaks:
+        raise InputError(
+            f"In {records.path}, column {listing(leaks)} gives the labels away, by "
+            "its values or by its blanks. Prepare the records without it, or give --set metadata=false."
+        )
+    return [
+        f"in {records.path}, column {name} alone has an AUC of {auc:.3f}. If it was filled in "
+        "with knowledge of the labels, give --set metadata=false."
+        for name, auc in suspects
+    ]

@@ -1,0 +1,91 @@
+"""Holding each scored picture against a run's profiles, with the pixels and vectors that scoring has made."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from ciffnet.checks.image_profile import PictureProfile, command_that_adds
+from ciffnet.checks.image_quality import Quality, measure_quality
+from ciffnet.runs.folder import Run
+from tfrecords_tools.records import Records
+
+# The reasons in words, by their keys in JSON.
+REASONS = {
+    "unlike": "unlike the training images",
+    "colours": "red and blue swapped, or a negative",
+    "blurred": "blurred",
+    "blank": "blank or nearly so",
+    "small": "far smaller than the model's size",
+}
+
+
+class PictureCheck:
+    """`Ensemble.in_parts` gives it each picture's pixels to `measure`, and then its vectors to `add`.
+
+    Attributes:
+        doubts: For each row of the records, a column of booleans for each of REASONS.
+    """
+
+    def __init__(self, profiles: Sequence[PictureProfile | None], records: Records) -> None:
+        """`profiles` are those of the ensemble's first networks, with None for one that has none."""
+        self.profiles = {place: one for place, one in enumerate(profiles) if one is not None}
+        self.doubts = pd.DataFrame(False, records.rows.index, list(REASONS))
+        self._sides = records.rows["original_side"].to_numpy()
+        self._pixels = next((one.pixels for one in self.profiles.values()), None)
+        self._qualities: dict[int, Quality] = {}
+
+    def measure(self, row: int, pixels: np.ndarray) -> None:
+        """Several threads may call it at once."""
+        if self._pixels:
+            self._qualities[row] = measure_quality(pixels, self._pixels.measured_at)
+
+    def add(self, rows: np.ndarray, vectors: Sequence[np.ndarray]) -> None:
+        if not (usual := self._pixels):
+            return
+        qualities = [self._qualities.pop(row) for row in rows.tolist()]
+        sharpness, contrast, textures, colours = map(np.array, zip(*qualities, strict=True))
+        blank, soft = contrast < usual.least_contrast, sharpness < usual.least_sharpness
+        # A blank or blurred picture has another texture too, which needs no second reason.
+        other_texture = usual.has_other_texture(textures) & ~(blank | soft)
+        found = {
+            "unlike": (self._relative_distances(vectors) > 1) | other_texture,
+            "colours": usual.has_reversed_colours(colours) & ~blank,
+            "blurred": soft & ~blank,
+            "blank": blank,
+            "small": (self._sides[rows] > 0) & (self._sides[rows] < usual.least_side),
+        }
+        self.doubts.loc[rows, list(found)] = np.column_stack(list(found.values()))
+
+    def _relative_distances(self, vectors: Sequence[np.ndarray]) -> np.ndarray:
+        """Each network's distance over its own limit, averaged as the networks' scores are."""
+        relative, last, distances = [], None, np.zeros(0)
+        for place, profile in self.profiles.items():
+            # Under a frozen backbone, the folds may all have one space.
+            space = vectors[place], profile.scale, profile.sketches
+            if last is None or not all(map(np.array_equal, space, last)):
+                distances, last = profile.distances(vectors[place]), space
+            relative.append(distances / profile.furthest)
+        return np.asarray(np.mean(relative, axis=0))
+
+    def warnings(self) -> dict[int, str]:
+        """The reasons to doubt each doubtful picture, by its row."""
+        doubtful, words = self.doubts[self.doubts.any(axis=1)], np.array(list(REASONS.values()))
+        return {
+            row: "; ".join(words[own]) for row, own in zip(doubtful.index, doubtful.to_numpy(), strict=True)
+        }
+
+
+def check_for(run: Run, chosen: Mapping[int, int], records: Records) -> PictureCheck:
+    """One that doubts nothing, if the run takes no pictures or has no profile of them."""
+    return PictureCheck([PictureProfile.read(run, fold, phase) for fold, phase in chosen.items()], records)
+
+
+def unchecked(run: Run, chosen: Mapping[int, int], check: PictureCheck) -> list[str]:
+    """A note, if there are pictures and nothing to hold them against."""
+    if check.profiles or not run.description.records.size:
+        return []
+    return [
+        f"{run.path} has no profile of its pictures, so blurred, blank, small or unfamiliar ones go "
+        f"unnoticed. This adds one from its records, and trains nothing: {command_that_adds(run, chosen)}"
+    ]

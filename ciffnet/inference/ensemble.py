@@ -1,0 +1,132 @@
+"""The networks of several folds, scoring a record set together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from ciffnet import backend
+from ciffnet.checks.image_check import PictureCheck
+from ciffnet.data.loader import Placed
+from ciffnet.data.siblings import EMPTY, other_contexts, values_of
+from ciffnet.data.sources import stored_inputs
+from ciffnet.inference.encoding import Reader
+from ciffnet.inference.passes import Passes
+from ciffnet.inference.scoring import Scorer, power_of_two, with_black, with_metadata
+from ciffnet.models.network import Network
+from ciffnet.runs.folder import Run
+from ciffnet.runs.networks import load_networks
+from tfrecords_tools.records import Records
+
+_VIEWS_AT_ONCE = 8192  # whole patients, with about this many views of images, have their vectors in memory
+
+
+class Scored(NamedTuple):
+    rows: np.ndarray
+    probabilities: dict[str, np.ndarray]  # (networks, rows), as `score` and with any other contexts
+    siblings: np.ndarray  # each image's context, as rows of the records
+    attention: np.ndarray
+    vectors: list[np.ndarray]  # each network's features of the plain images
+
+    def mean(self, name: str = "score") -> np.ndarray:
+        return np.asarray(self.probabilities[name].mean(axis=0))
+
+
+class Ensemble:
+    """Scores with each network, averaging over the first `tta` flips and quarter turns.
+
+    Each image is decoded once, for all networks and views. The networks must have been built by the engine
+    of `passes`, in its precision.
+    """
+
+    def __init__(self, passes: Passes, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
+        self.passes, self.networks, self.records = passes, networks, records
+        config, engine = networks[0].config, passes.engine
+        self.stored = stored_inputs([records], config, networks[0].metadata.columns)
+        self.metadata = networks[0].metadata.of(records)
+        self.scorers = [Scorer(passes, network) for network in networks]
+        self._extractors = [passes.extractor(one, role) for one in networks for role in one.extractors]
+        frozen = networks[0].parts.get("backbone") if config.freeze_backbone else None
+        self._shared_backbone = passes.maps(frozen) if frozen else None
+        needed = power_of_two(len(records)) if passes.config.xla else len(records)
+        self._reader = Reader(engine, self.stored, min(config.batch_size, needed))
+        own_rows = -(-self._reader.batch_size // engine.replicas) * len(engine.local)
+        further_views = [[engine.put(view, {})] for view in self.stored.test_time_views(tta, own_rows)]
+        self._views: list[list[Placed]] = [[], *further_views]  # what each adds to a loaded batch
+
+    def in_parts(
+        self, context: int, controls: bool = False, check: PictureCheck | None = None
+    ) -> Iterator[Scored]:
+        """Score all the records' rows, in their order. One with a `check` must be the first scoring."""
+        self.stored.on_decode = check.measure if check else None
+        patient = self.records.rows["patient"].to_numpy()
+        starts = np.unique(np.searchsorted(patient, patient[:: _VIEWS_AT_ONCE // len(self._views)]))
+        for start, stop in pairwise([*starts, len(patient)]):
+            part = self.score(np.arange(start, stop), context, controls)
+            if check:
+                check.add(part.rows, part.vectors)
+            yield part
+
+    def probabilities(self, context: int) -> np.ndarray:
+        return np.concatenate([part.mean() for part in self.in_parts(context)])
+
+    def score(self, rows: np.ndarray, context: int, controls: bool = False) -> Scored:
+        """With `controls`, also score with the other contexts, which costs only the head."""
+        with_context = [network for network in self.networks if network.uses_context]
+        encoded = with_black(rows, with_context[0]) if with_context else rows
+        label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
+        by_view = self._vectors(encoded, label)  # This comes first, since it also takes the checksums.
+        index = self.stored.siblings(self.records.rows, rows, context if with_context else 0)
+        contexts = {"score": index}
+        if controls:
+            patient = self.records.rows["patient"].to_numpy()[rows]
+            contexts |= other_contexts(index, patient, self.stored.checksums(rows), context, 0)
+        probabilities = {name: np.zeros((len(self.networks), len(rows))) for name in contexts}
+        attention = np.zeros(index.shape)
+        for by_network in by_view:
+            for n, vectors in enumerate(by_network):
+                vectors = with_metadata(vectors, values_of(encoded, self.metadata))
+                scores = {name: self.scorers[n](vectors, siblings) for name, siblings in contexts.items()}
+                for name, found in scores.items():
+                    probabilities[name][n] += expit(found.logit)
+                attention += scores["score"].attention / (len(by_view) * max(len(with_context), 1))
+        means = {name: total / len(by_view) for name, total in probabilities.items()}
+        plain = [vectors[: len(rows), 0].copy() for vectors in by_view[0]]
+        return Scored(rows, means, np.where(index == EMPTY, EMPTY, rows[index]), attention, plain)
+
+    def _vectors(self, rows: np.ndarray, label: str) -> list[list[np.ndarray]]:
+        """For each view and each network, an array of shape (rows, roles, features)."""
+        batches = list(self._reader.results(rows, np.zeros_like(rows), label, self._encode))
+        in_order = map(np.concatenate, zip(*batches, strict=True))
+        return [
+            [np.stack([next(in_order) for _ in network.extractors], axis=1) for network in self.networks]
+            for _ in self._views
+        ]
+
+    def _encode(self, batch: Placed) -> list[Placed]:
+        found = []
+        for view in self._views:
+            inputs = self.passes.engine.inputs(batch, *view)
+            if self._shared_backbone:
+                inputs = self._shared_backbone(inputs)
+            found += [extractor(inputs) for extractor in self._extractors]
+        return found
+
+
+def load_ensemble(
+    run: Run,
+    chosen: Mapping[int, int],
+    records: Records,
+    precision: str,
+    tta: int = 1,
+    controls: bool = False,
+) -> Ensemble:
+    """The chosen phase of each fold, and any `controls` as in `load_networks`, on this machine's devices."""
+    engine = backend.start()
+    passes = Passes(engine, run.config.updated({"precision": precision}))
+    engine.announce(passes.config)
+    with engine.building(passes.config.precision):
+        networks = load_networks(run, chosen, controls)
+    return Ensemble(passes, networks, records, tta)

@@ -1,1 +1,0 @@
-"""Errors, atomic files, progress and signals. It knows nothing of lesions."""

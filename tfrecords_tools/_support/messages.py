@@ -1,0 +1,16 @@
+"""The library's log and warnings. It prints neither: the commands attach the terminal's handler."""
+
+import logging
+import warnings
+
+logger = logging.getLogger("ciffnet")
+
+
+class CiffnetWarning(UserWarning):
+    """The work goes on, but its input or its result is probably not what was meant."""
+
+
+def warn(*messages: str) -> None:
+    """Issue each message as a `CiffnetWarning`, which names the caller's line."""
+    for message in messages:
+        warnings.warn(message, CiffnetWarning, stacklevel=2)
