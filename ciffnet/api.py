@@ -1,8 +1,7 @@
 """The commands as functions. Each takes its command's flags as arguments; see docs/reference.md."""
 
-from ciffnet import export as exporting
-from ciffnet import predict as prediction
-from ciffnet import train as training
+from ciffnet.dataset import dataset as _dataset
+from ciffnet import export as exporting, predict as prediction, train as training
 from ciffnet.baselines import on_folds, ph2_tables
 from ciffnet.blending import job as blending
 from ciffnet.reporting import comparing
@@ -16,11 +15,12 @@ from tfrecords_tools.in_memory import takes_data
 
 __all__ = [
     "CiffnetWarning", "InputError", "RunError",
-    "baselines", "blend", "compare", "evaluate", "export", "load", "model_inputs", "ph2_baselines",
+    "baselines", "blend", "compare", "dataset", "evaluate", "export", "load", "model_inputs", "ph2_baselines",
     "predict", "prepare", "train",
 ]  # fmt: skip
 
 train = checks_paths(training.train)
+dataset = checks_paths(_dataset)
 export = checks_paths(exporting.export)
 load = checks_paths(exporting.load)
 baselines = checks_paths(on_folds.baselines)

@@ -34,10 +34,17 @@ Statistic = Literal["class", "mean", "centre", "spread"]
 AUGMENTATIONS = ("flip", "rotation", "shift", "zoom", "colour_jitter", "coarse_dropout")
 RECIPES = Path(__file__).parent / "recipes"
 LARGEST_CONTEXT = 1000
-FEATURES = "features"  # the backbone that hands users' own vectors on unchanged
+DEFAULT_SCORING_CONTEXT = 32
+MOST_TEST_TIME_VIEWS = 8  # the flips and quarter turns
+FEATURES = "features"  # stands in the place of a backbone's name where the records hold no images
+CUSTOM_BACKBONE = "custom:"  # begins the name of a backbone that was given as a Keras model
+# The settings that hold a user's Keras object, in the form that `keras.saving.serialize_keras_object` gives.
+CUSTOM_PARTS = ("fusion", "loss", "optimizer")
+# The settings that take the context out of a model. Its control differs from it in these alone.
+WITHOUT_CONTEXT: dict[str, Any] = {"cff": False, "ccff": False, "fusion": None}
 
-# Which stages a setting affects. Each stage says which of the middle three scopes it reads.
-Scope = Literal["every stage", "extractor", "fusion", "fine-tuning", "cache", "each its own", "hardware"]
+# Which phases a setting affects. Each phase says which of "extractor", "fusion" and "fine-tuning" it reads.
+Scope = Literal["every phase", "extractor", "fusion", "fine-tuning", "cache", "each its own", "hardware"]
 
 
 def _setting(default: Any, scope: Scope, meaning: str, resumable: bool = False, **limits: Any) -> Any:
@@ -60,38 +67,38 @@ class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     architecture: str = _structure(
-        "ciff-net", "every stage", "`ciff-net`, or one of its [rivals](method.md#the-rivals)"
+        "ciff-net", "every phase", "`ciff-net`, or one of its [rivals](method.md#the-rivals)"
     )
-    backbone: str = _structure("efficientnet-b3", "every stage", "One of the [backbones](#backbones)")
+    backbone: str = _structure("efficientnet-b3", "every phase", "One of the [backbones](#backbones)")
     weights: str = _structure(
-        "imagenet", "every stage", "The backbone's: `imagenet`, `noisy-student`, `none` or a file"
+        "imagenet", "every phase", "The backbone's: `imagenet`, `noisy-student`, `none` or a file. Your own backbone keeps its `own`"
     )
-    size: Side | None = _structure(None, "every stage", "The model's image size, if not the records'")
-    freeze_backbone: bool = _structure(False, "every stage", "Never train the backbone, and cache its maps")
+    size: Side | None = _structure(None, "every phase", "The model's image size, if not the records'")
+    freeze_backbone: bool = _structure(False, "every phase", "Never train the backbone, and cache its maps")
     shared_extractor: bool = _structure(False, "fine-tuning", "One extractor for primary and context images")
-    mksa: bool = _structure(True, "every stage", "False is plain average pooling")
+    mksa: bool = _structure(True, "every phase", "False is plain average pooling")
     comparator: Literal["none", "se", "cbam"] = _structure(
-        "none", "every stage", "An `se` or `cbam` block on the last map, for Table II"
+        "none", "every phase", "An `se` or `cbam` block on the last map, for Table II"
     )
     depths: int = _structure(
         0,
-        "every stage",
+        "every phase",
         "Also pool so many of the backbone's coarsest maps, or evenly spaced blocks",
         ge=0,
         le=9,
     )
     pooling: tuple[Statistic, ...] = _structure(
-        get_args(Statistic), "every stage", "What is taken at each depth"
+        get_args(Statistic), "every phase", "What is taken at each depth"
     )
     beside: tuple[str, ...] = _structure(
-        (), "every stage", "More backbones, with their own pretrained weights, pooled at the same `depths`"
+        (), "every phase", "More backbones, with their own pretrained weights, pooled at the same `depths`"
     )
-    metadata: bool = _structure(False, "every stage", "Age, sex and site as inputs")
+    metadata: bool = _structure(False, "every phase", "Age, sex and site as inputs")
     inputs: tuple[str, ...] = _structure(
-        (), "every stage", "Columns from `prepare --keep` as inputs, by name or by a pattern such as `tbp_*`"
+        (), "every phase", "Columns from `prepare --keep` as inputs, by name or by a pattern such as `tbp_*`"
     )
     metadata_dropout: Rate = _setting(
-        0.1, "every stage", "Chance that each of those columns is unknown in training"
+        0.1, "every phase", "Chance that each of those columns is unknown in training"
     )
     diagnosis_weight: float = _setting(0.0, "extractor", "Of the loss of a second head, over diagnoses", ge=0)
     probe: bool = _setting(
@@ -105,11 +112,21 @@ class Config(BaseModel):
     contrast: bool = _structure(
         False, "fusion", "With CCFF, also each feature's distance from the siblings' mean"
     )
+    fusion: dict[str, Any] | None = _structure(
+        None, "fusion", "[Your own layer](extending.md), in the place of CFF, CCFF and `contrast`"
+    )
     bfus: int = _structure(3, "fusion", "BFUs in the cascade", ge=1, le=16)
     width: int = _structure(256, "fusion", "Width of the fusion, or of a rival's own layers", ge=4, le=8192)
     residual: bool = _structure(True, "fusion", "Add the fusion's logit to phase 1's")
-    dropout: Rate = _setting(0.0, "every stage", "On the feature vectors")
-    context: int = _setting(10, "fusion", "Most siblings per lesion", ge=1, le=LARGEST_CONTEXT)
+    dropout: Rate = _setting(0.0, "every phase", "On the feature vectors")
+    context: int = _setting(10, "fusion", "Most siblings per lesion in training", ge=1, le=LARGEST_CONTEXT)
+    scoring_context: int = _setting(
+        DEFAULT_SCORING_CONTEXT,
+        "fusion",
+        "Most siblings per lesion in scoring. It follows `context` if you set that, or with `black` images",
+        ge=1,
+        le=LARGEST_CONTEXT,
+    )
     context_dropout: Rate = _setting(0.1, "fusion", "Chance that a sibling is dropped in training")
     missing_context: Literal["mask", "black"] = _structure(
         "mask", "fusion", "Or the paper's `black` images with label 0"
@@ -121,23 +138,26 @@ class Config(BaseModel):
     learning_rates: tuple[PositiveFloat, ...] = _setting(
         (), "each its own", "Per phase. CIFF-Net's are 1e-3, 1e-4, 1e-5"
     )
-    batch_size: int = _setting(32, "every stage", "Lesions per step, over all devices", True, ge=1, le=8192)
-    warmup_epochs: NonNegativeInt = _setting(0, "extractor", "Epochs in which the backbone is held still")
-    backbone_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on the backbone's rate")
-    mksa_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on MKSA's rate")
+    batch_size: int = _setting(32, "every phase", "Lesions per step, over all devices", True, ge=1, le=8192)
+    optimizer: dict[str, Any] | None = _setting(
+        None, "every phase", "[Your own optimiser](extending.md), in the place of Adam"
+    )
+    warmup_epochs: NonNegativeInt = _setting(0, "extractor", "Epochs in which the backbone is frozen")
+    backbone_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on the backbone's learning rate")
+    mksa_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on MKSA's learning rate")
     weight_decay: NonNegativeFloat | Literal["auto"] = _setting(
-        0.0, "every stage", "Of kernels, times the rate, as in AdamW. `auto` follows each fold's positives"
+        0.0, "every phase", "Of kernels, times the learning rate, as in AdamW. `auto` follows each fold's positives"
     )
-    weight_average: Rate = _setting(0.0, "every stage", "Keep the weights' moving average, of this momentum")
+    weight_average: Rate = _setting(0.0, "every phase", "Keep the weights' moving average, of this momentum")
     schedule: Literal["plateau", "cosine"] = _setting(
-        "plateau", "every stage", "Lower the rate on a `plateau`, or along a `cosine` to 0"
+        "plateau", "every phase", "Lower the learning rate on a `plateau`, or along a `cosine` to 0"
     )
-    ramp: Rate = _setting(0.1, "every stage", "Share of the cosine schedule in which the rate rises from 0")
-    plateau_factor: float = _setting(0.5, "every stage", "Of ReduceLROnPlateau", gt=0, lt=1)
-    plateau_patience: NonNegativeInt = _setting(2, "every stage", "Of ReduceLROnPlateau")
+    ramp: Rate = _setting(0.1, "every phase", "Share of the cosine schedule in which the learning rate rises from 0")
+    plateau_factor: float = _setting(0.5, "every phase", "Of ReduceLROnPlateau", gt=0, lt=1)
+    plateau_patience: NonNegativeInt = _setting(2, "every phase", "Of ReduceLROnPlateau")
     monitor: Literal["inner", "train", "fold"] = _setting(
         "inner",
-        "every stage",
+        "every phase",
         "Whose loss sets the schedule and the epoch: `inner`, `train`, or `fold` (marked optimistic)",
     )
     withhold: Share = _setting(
@@ -155,22 +175,25 @@ class Config(BaseModel):
     seed: int = _setting(0, "each its own", "Of weights, order and augmentation", ge=0, lt=2**32)
 
     primary_weight: Share = _setting(0.8, "fusion", "The primary's share of the compound loss")
+    loss: dict[str, Any] | None = _setting(
+        None, "every phase", "[Your own loss](extending.md), in the place of the cross-entropy"
+    )
     imbalance: Literal["none", "weights", "oversample", "focal"] = _setting(
         "none",
-        "every stage",
+        "every phase",
         "`weights`, `oversample` or `focal`. Patient groups are weighted, never oversampled",
     )
     positive_share: float = _setting(
-        0.5, "every stage", "The positives' share by weights or oversampling", gt=0, lt=1
+        0.5, "every phase", "The positives' share by weights or oversampling", gt=0, lt=1
     )
-    focal_gamma: float = _setting(2.0, "every stage", "The focal loss's exponent", ge=0)
+    focal_gamma: float = _setting(2.0, "every phase", "The focal loss's exponent", ge=0)
 
-    flip: bool = _setting(True, "every stage", "Both flips")
-    rotation: float = _setting(180.0, "every stage", "Most degrees", ge=0, le=180)
-    shift: Rate = _setting(0.1, "every stage", "Most, as a share of the side")
-    zoom: Rate = _setting(0.15, "every stage", "Most, as a share of the side")
-    colour_jitter: Rate = _setting(0.0, "every stage", "Most change of brightness, contrast and saturation")
-    coarse_dropout: Rate = _setting(0.0, "every stage", "Chance that each of an image's 8×8 cells is black")
+    flip: bool = _setting(True, "every phase", "Both flips")
+    rotation: float = _setting(180.0, "every phase", "Most degrees", ge=0, le=180)
+    shift: Rate = _setting(0.1, "every phase", "Most, as a share of the side")
+    zoom: Rate = _setting(0.15, "every phase", "Most, as a share of the side")
+    colour_jitter: Rate = _setting(0.0, "every phase", "Most change of brightness, contrast and saturation")
+    coarse_dropout: Rate = _setting(0.0, "every phase", "Chance that each of an image's 8×8 cells is black")
     mixup: float = _setting(0.0, "extractor", "The α of mixup's Beta distribution, or 0 for none", ge=0)
     views: int = _setting(
         4, "cache", "Augmented copies of each image in a cache, the plain one included", ge=1, le=64
@@ -205,6 +228,24 @@ class Config(BaseModel):
         return not self.mksa and self.comparator == "none"
 
     @property
+    def has_context(self) -> bool:
+        """Whether CIFF-Net's later phases judge a lesion beside its siblings. No rival does."""
+        return self.architecture == "ciff-net" and bool(self.cff or self.ccff or self.fusion)
+
+    @property
+    def needs_diagnoses(self) -> bool:
+        return self.diagnosis_weight > 0 or self.architecture == "taxonomies"
+
+    @property
+    def reads_details(self) -> bool:
+        """Whether training reads the records' metadata, diagnoses or masks, besides their images and labels."""
+        return self.metadata or self.needs_diagnoses or self.architecture == "mb-dcnn"
+
+    @property
+    def has_custom_backbone(self) -> bool:
+        return _is_custom(self.backbone)
+
+    @property
     def augments(self) -> bool:
         return any(getattr(self, name) for name in AUGMENTATIONS)
 
@@ -213,9 +254,9 @@ class Config(BaseModel):
         return self.focal_gamma if self.imbalance == "focal" else 0.0
 
     def weight_decay_for(self, positives: int) -> float:
-        """That of a fold with so many positives to train on.
+        """Give the weight decay of a fold that has this many positives to train on.
 
-        With few there is no inner split to stop a model from learning patients by heart, so the decay has to.
+        With few positives there is no validation split to stop a model from overfitting, so the decay has to.
         """
         if self.weight_decay != "auto":
             return self.weight_decay
@@ -234,6 +275,15 @@ class Config(BaseModel):
             merged["inputs"] = [merged["inputs"]]
         if merged["backbone"] == "tiny" and merged["weights"] == "imagenet":
             merged["weights"] = "none"  # tiny has no pretrained weights
+        if _is_custom(str(merged["backbone"])) and merged["weights"] == "imagenet":
+            merged["weights"] = "own"
+        if "context" in changes and "scoring_context" not in changes:
+            merged["scoring_context"] = merged["context"]
+        if merged["missing_context"] == "black":  # Such a model has only ever seen this many slots.
+            merged["scoring_context"] = merged["context"]
+        for key in CUSTOM_PARTS:
+            if isinstance(merged[key], str):
+                merged[key] = {"class_name": merged[key]}
         try:
             return type(self)(**merged)
         except ValidationError as error:
@@ -244,15 +294,19 @@ class Config(BaseModel):
             raise InputError(f"Bad setting {key} = {merged[key]!r}: {reason}.") from None
 
 
+def _is_custom(backbone: str) -> bool:
+    return backbone.startswith(CUSTOM_BACKBONE) or backbone.endswith(".keras")
+
+
 def check_backbone(config: Config) -> None:
     """Refuse an image backbone or weights that cannot be found, before any slow work."""
     name, weights = config.backbone, config.weights
     known = (*APPLICATIONS, "tiny")
-    for one in name, *config.beside:
+    for one in config.beside if config.has_custom_backbone else (name, *config.beside):
         if one not in known and "://" not in one and not Path(one).is_dir():
             raise InputError(
-                f"Unknown backbone {one!r}. Use {listing(known, len(known))}, hf://OWNER/NAME or a "
-                "folder that KerasHub or timm saved."
+                f"Unknown backbone {one!r}. Use {listing(known, len(known))}, hf://OWNER/NAME, a "
+                ".keras file, or a folder that KerasHub or timm saved."
             )
     if config.beside and not config.depths:
         raise InputError(
@@ -260,12 +314,13 @@ def check_backbone(config: Config) -> None:
         )
     if weights == "noisy-student" and not (name in known and name.startswith("efficientnet-")):
         raise InputError(f"Noisy-student weights exist for efficientnet-b0 to -b7 only, not for {name}.")
-    if weights not in ("imagenet", "noisy-student", "none") and not Path(weights).is_file():
+    keeps_own = weights == "own" and config.has_custom_backbone
+    if weights not in ("imagenet", "noisy-student", "none") and not keeps_own and not Path(weights).is_file():
         raise InputError(f"--weights {weights}: not imagenet, noisy-student, none or a file that exists.")
 
 
 def read_settings(path: Path | None, architecture: str | None = None) -> dict[str, Any]:
-    """Those of a TOML file or a recipe, with any in its table `[architectures.NAME]` on top."""
+    """Read the settings of a TOML file or a recipe. Those in its table `[architectures.NAME]` come on top."""
     settings = _read_toml(path)
     tables = settings.pop("architectures", {})
     if not (isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
@@ -274,7 +329,7 @@ def read_settings(path: Path | None, architecture: str | None = None) -> dict[st
 
 
 def _read_toml(path: Path | None) -> dict[str, Any]:
-    """A file or, where there is no such file, the recipe of that name."""
+    """Read a file or, where there is no such file, the recipe of that name."""
     if path is None:
         return {}
     recipes = {one.stem: one for one in sorted(RECIPES.glob("*.toml"))}

@@ -12,7 +12,12 @@ from typing import Any, Literal
 from ciffnet import backend
 from ciffnet.evaluation.operating_point import calibration_at
 from ciffnet.inference import saved_model
-from ciffnet.inference.writing import write_onnx
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from tfrecords_tools._support.errors import RunError
 from ciffnet.runs.folder import Run, describe_choice
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.files import PathLike, atomic_write
@@ -36,7 +41,23 @@ def export(
     sensitivity: float | None = None,
     prevalence: float | None = None,
 ) -> Path:
-    """Write a model that averages the chosen folds. The arguments are `ciffnet export`'s flags."""
+    """Write a model that scores one patient's lesions with the mean of the chosen folds.
+
+    Args:
+        run: A trained run.
+        out: The SavedModel's folder, or the `.keras` or `.onnx` file.
+        fold: One fold, or "all" for every trained one.
+        phase: The phase to use. By default it is each fold's last.
+        format: What to write.
+        sensitivity: The share of positives that `flagged` aims at. By default it is the run's.
+        prevalence: The prevalence at your site, for `risk`. By default it is the run's.
+
+    Returns:
+        The path of what was written.
+
+    Example:
+        >>> api.export("runs/first", "saved_model")
+    """
     opened, path = Run(run), Path(out)
     _check_ending(path, format)
     if format == "savedmodel":
@@ -52,12 +73,17 @@ def export(
         _require_onnx_extra()
     chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)
-    if format == "onnx":
+    if backend.load() != "tensorflow":
+        flags = {"fold": fold, "phase": phase, "format": format, "sensitivity": sensitivity, "prevalence": prevalence}
+        _export_under_tensorflow(opened, path, flags)
+    elif format == "onnx":
+        from ciffnet.inference import onnx_file
+
         logger.info(
             f"Exporting {describe_choice(chosen)}. Converting and checking a backbone can take minutes."
         )
         with atomic_write(path) as draft:
-            write_onnx(opened, chosen, calibration, draft)
+            onnx_file.save(opened, chosen, calibration, draft)
     else:
         saved_model.write_folder(opened, chosen, calibration, path)
     return path
@@ -71,7 +97,22 @@ def load(
     sensitivity: float | None = None,
     prevalence: float | None = None,
 ) -> Any:
-    """The Keras model of a fold, or the mean of all trained ones. See docs/training.md."""
+    """Load a run as a functional Keras model.
+
+    Args:
+        run: A trained run.
+        fold: One fold, or "all" for the mean of every trained one.
+        phase: The phase to use. By default it is each fold's last.
+        sensitivity: The share of positives that `flagged` aims at. By default it is the run's.
+        prevalence: The prevalence at your site, for `risk`. By default it is the run's.
+
+    Returns:
+        A model from what `model_inputs` gives to `logit`, `probability`, `risk` and `flagged`.
+
+    Example:
+        >>> model = api.load("runs/first", fold=0)
+        >>> model.summary()
+    """
     opened = Run(run)
     chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)
@@ -80,6 +121,35 @@ def load(
     from ciffnet.runs.networks import load_networks
 
     return compose(load_networks(opened, chosen), calibration)
+
+
+def _export_under_tensorflow(run: Run, out: Path, flags: Mapping[str, Any]) -> None:
+    """Keras keeps one backend for a process's life, so under JAX the command runs in another process."""
+    from ciffnet.models import custom
+    from ciffnet.runs.networks import read_spec
+
+    kind = "ONNX model" if flags["format"] == "onnx" else "SavedModel"
+    plugins = custom.modules_needed(run.config.fusion, read_spec(run).custom)
+    if "__main__" in plugins:
+        raise InputError(
+            f"Under JAX, another process writes the {kind}, and it cannot import the classes of this script. "
+            "Move them into a module, or use --format keras."
+        )
+    logger.info(f"Only TensorFlow can write the {kind}, so it does this in a process of its own.")
+    arguments = [f"--{name}={value}" for name, value in {"run": run.path, "out": out, **flags}.items() if value is not None]
+    environment = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"}
+    if plugins:
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    done = subprocess.run(
+        [sys.executable, "-m", "ciffnet.export", *arguments, *(f"--plugin={one}" for one in plugins)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2].removeprefix("Error: ")
+        error = InputError if done.returncode == 2 else RunError
+        raise error(f"The {kind} was not written. {reason} --format keras needs no TensorFlow.")
 
 
 def _check_ending(path: Path, format: str) -> None:

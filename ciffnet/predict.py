@@ -17,15 +17,16 @@ from ciffnet import backend
 from ciffnet.checks import drift
 from ciffnet.checks.image_check import PictureCheck, check_for, unchecked
 from ciffnet.config import LARGEST_CONTEXT, Precision
-from ciffnet.data.augment import DIHEDRAL
+from ciffnet.config import MOST_TEST_TIME_VIEWS
 from ciffnet.evaluation.operating_point import calibration_at, in_words
-from ciffnet.inference.doubtful import about_doubtful, served_by
+from ciffnet.checks.image_check import about_doubtful
+from ciffnet.checks.image_check import served_by
 from ciffnet.inference.submission import (
     Inputs,
     check_overlap,
     is_submission,
     joined_vectors,
-    remark,
+    warn_about_inputs,
     with_details,
 )
 from ciffnet.reporting.pages import page_output
@@ -69,7 +70,39 @@ def predict(
     site: str | None = None,
     heat_maps: bool = False,
 ) -> pd.DataFrame:
-    """Return the names and `target` in the input's order. The arguments are `ciffnet predict`'s flags."""
+    """Score lesions beside their patients' other lesions.
+
+    Args:
+        run: A trained run.
+        records: What to score. Or give `images` or `features`.
+        images: A folder, zip file or TFRecords, or PIL images or arrays. Without a table they are one patient's.
+        features: Vectors, for a run on features.
+        table: Their patients and metadata, as files or frames.
+        out: Where to write the scores, if anywhere.
+        phase: The phase to use. By default it is each fold's last.
+        fold: One fold, or "all" for the mean of every trained one.
+        tta: How many flips and quarter turns to average, up to 8.
+        context: The most siblings for each lesion. By default it is the run's `scoring_context`.
+        columns: The table's own headings, by role.
+        report: Where to write a page about one patient.
+        patient: Whom that page shows. By default it is the patient with the top score.
+        name_column: The heading of the images' names in the result.
+        details: Whether to add each lesion's risk, flag, rank, spread, metadata and warning.
+        sensitivity: The share of positives to flag. By default it is the run's.
+        prevalence: The prevalence at your site, for the risks. By default it is the run's.
+        features_out: Where to write the feature vectors, as `.npz`.
+        precision: By default float32 on a CPU, and on an accelerator its fastest.
+        age: With no table, the patient's age.
+        sex: With no table, the patient's sex.
+        site: With no table, the site of all the lesions.
+        heat_maps: Whether to add heat maps to the page.
+
+    Returns:
+        A frame of the names and `target`, which is the score, in the input's order.
+
+    Example:
+        >>> scores = api.predict("runs/first", images="data/jpeg/test", table="data/test.csv")
+    """
     opened = Run(run)
     inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
     _check_values(name_column, tta, context)
@@ -97,7 +130,7 @@ def predict(
         wanted = opened.config.sensitivity if details and sensitivity is None else sensitivity
         calibration = calibration_at(opened, chosen, wanted, prevalence, context)
     _warn_of_idle_flags(opened, chosen, context, inputs.columns)
-    siblings = opened.config.context if context is None else context
+    siblings = opened.config.scoring_context if context is None else context
 
     backend.start()
     from ciffnet.inference.ensemble import load_ensemble
@@ -107,10 +140,10 @@ def predict(
         if patient is not None and patient not in set(rows["patient_id"]):
             raise InputError(f"--patient: there is no patient {patient!r}.")
         check_overlap(opened, scored_records, chosen, writes_vectors=bool(features_out))
-        remark(opened, scored_records, chosen, inputs.have_a_table)
+        warn_about_inputs(opened, scored_records, chosen, inputs.have_a_table)
         check = check_for(opened, chosen, scored_records)
         for lack in unchecked(opened, chosen, check):
-            warn(lack)
+            logger.info(lack)
         ensemble = load_ensemble(opened, chosen, scored_records, precision, max(tta, 1))
         by_fold, vectors = _score_all(ensemble, siblings, check, keep_vectors=bool(features_out))
         warnings = check.warnings()
@@ -134,7 +167,7 @@ def predict(
 def _check_values(name_column: str, tta: int, context: int | None) -> None:
     if name_column == "target" or not re.fullmatch(r"\w[\w .-]*", name_column):
         raise InputError(f"--name-column needs a plain name, such as isic_id, not {name_column!r}.")
-    if not 0 <= tta <= DIHEDRAL:
+    if not 0 <= tta <= MOST_TEST_TIME_VIEWS:
         raise InputError(f"--tta counts the flips and quarter turns to average, up to 8, not {tta}.")
     if context is not None and not 0 <= context <= LARGEST_CONTEXT:
         raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
@@ -183,15 +216,33 @@ def model_inputs(
     sex: str | None = None,
     site: str | None = None,
 ) -> list[tuple[list[str], dict[str, np.ndarray]]]:
-    """Each patient's image names, and the inputs with which `load`'s model scores them as `predict` does."""
+    """Make the inputs with which the model of `load`, or a Keras or ONNX export, scores as `predict` does.
+
+    Args:
+        run: A trained run.
+        records: What to score. Or give `images` or `features`, with the other arguments as for `predict`.
+        images: Images.
+        features: Vectors, for a run on features.
+        table: Their patients and metadata.
+        columns: The table's own headings, by role.
+        fold: The fold that the model was loaded for.
+        phase: The phase that it was loaded for.
+        age: With no table, the patient's age.
+        sex: With no table, the patient's sex.
+        site: With no table, the site of all the lesions.
+
+    Returns:
+        For each patient, the images' names and a dict of the model's inputs.
+
+    Example:
+        >>> for names, inputs in api.model_inputs("runs/first", records="records/test"):
+        ...     print(names, model(inputs)["probability"])
+    """
     opened = Run(run)
     inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
     with inputs.opened_for(opened) as scored_records:
         chosen = opened.trained(fold, phase)
-        for warning in drift.about_scoring(
-            opened, scored_records, "these inputs", opened.uses_context(chosen), inputs.have_a_table
-        ):
-            warn(warning)
+        warn(*drift.about_scoring(opened, scored_records, "these inputs", opened.uses_context(chosen), inputs.have_a_table))
         backend.load()
         from ciffnet.inference.keras_model import patient_inputs
         from ciffnet.runs.networks import load_networks

@@ -1,4 +1,7 @@
-"""A backbone's pass as a pure function of its variables, so that any part of it can be run a second time."""
+"""A backbone's pass as a pure function of its variables, so that any part of it can be run a second time.
+
+That is how a step saves memory: see `memory.py`. Each engine's subclass adds the forms that suit its devices.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -8,8 +11,13 @@ import keras
 from keras import ops
 
 from ciffnet.backend import graph
-from ciffnet.backend.graph import Block, Node, Slot
-from ciffnet.backend.stateless import GivenValues
+from ciffnet.backend.graph import Block, Node, TensorRef
+from ciffnet.layers.base import Tensor
+
+from collections.abc import Sequence
+
+import keras
+
 from ciffnet.layers.base import Tensor
 
 Values = dict[int, Tensor]  # by the variable's, or for a mask the layer's, place in the backbone
@@ -43,7 +51,7 @@ class BackbonePass(ABC):
     def __init__(self, backbone: keras.Model, whole: Block) -> None:
         self.variables, self.blocks = backbone.variables, graph.cut(whole)
         self.largest, self.has_summaries = whole.largest, bool(whole.summaries)
-        self.learns_statistics = any(
+        self.updates_statistics = any(
             isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
             for layer in backbone._flatten_layers()  # Only models list their layers in public.
         )
@@ -72,7 +80,7 @@ class BackbonePass(ABC):
     def run(self, mode: Mode, x: Tensor, recomputed: int) -> tuple[Tensor, Values]:
         """The maps, and the new values of the variables that the pass changes."""
         changed: Values = {}
-        summaries: dict[Slot, Tensor] = {}
+        summaries: dict[TensorRef, Tensor] = {}
         if self.has_summaries:  # The last block joins them, and recomputing would cut off their gradients.
             recomputed = min(recomputed, len(self.blocks) - 1)
         for n, block in enumerate(self.blocks):
@@ -85,21 +93,21 @@ class BackbonePass(ABC):
         return x, changed
 
     def block_function(
-        self, block: Block, mode: Mode, summaries: Mapping[Slot, Tensor]
+        self, block: Block, mode: Mode, summaries: Mapping[TensorRef, Tensor]
     ) -> tuple[BlockFunction, list[Tensor]]:
         """The function and the weights that it takes. Each call starts from the same seeds and statistics."""
         used = (variable for node in block.nodes for variable in getattr(node.operation, "variables", ()))
         own = list(dict.fromkeys(self._place[id(variable)] for variable in used))
-        learnt = [n for n in own if self.variables[n].trainable]
+        trained = [n for n in own if self.variables[n].trainable]
         masks = {id(self._depth_drops[n]): mask for n, mask in mode.masks.items()}
 
         def function(x: Tensor, *weights: Tensor) -> tuple[list[Tensor], Values]:
-            values = mode.values | dict(zip(learnt, weights, strict=True))
+            values = mode.values | dict(zip(trained, weights, strict=True))
             with GivenValues([self.variables[n] for n in own], [values[n] for n in own]) as scope:
                 results = run_nodes(block, {block.input: x, **summaries}, mode.training, masks)
             return results, {own[n]: value for n, value in scope.changes().items()}
 
-        return function, [mode.values[n] for n in learnt]
+        return function, [mode.values[n] for n in trained]
 
     @abstractmethod
     def recomputing(self, function: BlockFunction) -> BlockFunction:
@@ -118,19 +126,19 @@ class BackbonePass(ABC):
 
 
 def run_nodes(
-    block: Block, tensors: dict[Slot, Tensor], training: bool, masks: Mapping[int, Tensor]
+    block: Block, tensors: dict[TensorRef, Tensor], training: bool, masks: Mapping[int, Tensor]
 ) -> list[Tensor]:
     """The block's result, then its summaries. `masks` has a dropout layer's factors, by its id."""
     for node in block.nodes:
         operation = node.operation
         args, kwargs = keras.tree.map_structure(
-            lambda leaf: tensors[leaf] if isinstance(leaf, Slot) else leaf, node.arguments
+            lambda leaf: tensors[leaf] if isinstance(leaf, TensorRef) else leaf, node.arguments
         )
         if hasattr(operation, "variables"):  # A layer, or what stands for several, and not a bare operation.
             kwargs = {**kwargs, "training": training}
         found = args[0] * masks[id(operation)] if id(operation) in masks else operation(*args, **kwargs)
         tensors.update(zip(node.outputs, keras.tree.flatten(found), strict=True))
-    return [tensors[slot] for slot in (block.result, *block.summaries)]
+    return [tensors[ref] for ref in (block.result, *block.summaries)]
 
 
 def run_alone(node: Node, x: Tensor) -> Tensor:
@@ -142,3 +150,31 @@ def run_alone(node: Node, x: Tensor) -> Tensor:
 
 def _drops_whole_images(layer: Any) -> bool:
     return type(layer) is keras.layers.Dropout and tuple(layer.noise_shape or ()) == (None, 1, 1, 1)
+
+
+
+
+class GivenValues(keras.StatelessScope):
+    """A scope in which `variables` have `values`, assignments are only recorded, and no other may be read.
+
+    Keras would let another variable through, and a compiler would keep its first value for ever.
+    """
+
+    def __init__(self, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+        super().__init__(list(zip(variables, values, strict=True)), initialize_variables=False)
+        self._variables = variables
+        self._given = list(map(self.get_current_value, variables))
+
+    def __enter__(self) -> "GivenValues":
+        super().__enter__()
+        return self
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor:
+        if (value := super().get_current_value(variable)) is None:
+            raise LookupError(f"A compiled function reads {variable.path}, which is not among its variables.")
+        return value
+
+    def changes(self) -> dict[int, Tensor]:
+        """The new value of each variable that was assigned to, by its place in `variables`."""
+        now = map(self.get_current_value, self._variables)
+        return {n: value for n, value in enumerate(now) if value is not self._given[n]}

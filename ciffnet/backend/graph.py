@@ -14,8 +14,8 @@ _BLOCK_RATIO = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
-    """The place of one tensor. Its shape leaves out the batch."""
+class TensorRef:
+    """Stands for one tensor of the graph. Its shape leaves out the batch."""
 
     shape: tuple[int, ...]
 
@@ -25,15 +25,15 @@ class Slot:
 
 
 class Node(NamedTuple):
-    """One call of an operation. Its `arguments` are `(args, kwargs)`, with slots in the place of tensors."""
+    """One call of an operation. Its `arguments` are `(args, kwargs)`, with these references for tensors."""
 
     operation: Any
     arguments: Any
-    outputs: list[Slot]
+    outputs: list[TensorRef]
 
     @property
-    def inputs(self) -> list[Slot]:
-        return [leaf for leaf in keras.tree.flatten(self.arguments) if isinstance(leaf, Slot)]
+    def inputs(self) -> list[TensorRef]:
+        return [leaf for leaf in keras.tree.flatten(self.arguments) if isinstance(leaf, TensorRef)]
 
 
 class Block(NamedTuple):
@@ -42,23 +42,23 @@ class Block(NamedTuple):
     The small `summaries` of a backbone's depths go round the later blocks, to the last one.
     """
 
-    input: Slot
+    input: TensorRef
     nodes: list[Node]
-    result: Slot
+    result: TensorRef
 
     @property
-    def summaries(self) -> list[Slot]:
+    def summaries(self) -> list[TensorRef]:
         return [node.outputs[0] for node in self.nodes if isinstance(node.operation, Summarise)]
 
     @property
     def largest(self) -> int:
         """The values per image in its largest tensor."""
-        return max(slot.size for node in self.nodes for slot in node.outputs)
+        return max(ref.size for node in self.nodes for ref in node.outputs)
 
 
 def flatten(model: keras.Model) -> Block:
     """The operations of a model from one tensor to one tensor, with those of its nested models."""
-    entry = Slot(tuple(model.inputs[0].shape[1:]))
+    entry = TensorRef(tuple(model.inputs[0].shape[1:]))
     nodes: list[Node] = []
     [result] = _expand(model, [entry], nodes)
     return Block(entry, _summaries_first(nodes), result)
@@ -66,7 +66,7 @@ def flatten(model: keras.Model) -> Block:
 
 def _summaries_first(nodes: list[Node]) -> list[Node]:
     """Take each summary, with any norm before it, once its map is there, which then need not be kept."""
-    maker = {slot: node for node in nodes for slot in node.outputs}
+    maker = {ref: node for node in nodes for ref in node.outputs}
     early = {id(node) for node in nodes if isinstance(node.operation, Summarise)}
     norms = [maker[node.inputs[0]] for node in nodes if id(node) in early]
     early |= {id(node) for node in norms if isinstance(node.operation, keras.layers.LayerNormalization)}
@@ -76,34 +76,34 @@ def _summaries_first(nodes: list[Node]) -> list[Node]:
     return sorted(nodes, key=lambda node: place[id(node)])
 
 
-def _expand(model: keras.Model, inputs: Sequence[Slot], nodes: list[Node]) -> list[Slot]:
-    slots = {id(tensor): slot for tensor, slot in zip(model.inputs, inputs, strict=True)}
+def _expand(model: keras.Model, inputs: Sequence[TensorRef], nodes: list[Node]) -> list[TensorRef]:
+    refs = {id(tensor): ref for tensor, ref in zip(model.inputs, inputs, strict=True)}
     # Keras has no public way to read which tensors each call in a model takes.
     for _, level in sorted(model._nodes_by_depth.items(), reverse=True):
         for call in (call for call in level if not call.is_input):
             arguments = keras.tree.map_structure(
-                lambda leaf: slots[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf,
+                lambda leaf: refs[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf,
                 (call.arguments.args, call.arguments.kwargs),
             )
-            node = Node(call.operation, arguments, [Slot(tuple(t.shape[1:])) for t in call.outputs])
+            node = Node(call.operation, arguments, [TensorRef(tuple(t.shape[1:])) for t in call.outputs])
             if isinstance(node.operation, keras.Function):
                 node = node._replace(outputs=_expand(node.operation, node.inputs, nodes))
             else:
                 nodes.append(node)
-            slots.update(zip(map(id, call.outputs), node.outputs, strict=True))
-    return [slots[id(tensor)] for tensor in model.outputs]
+            refs.update(zip(map(id, call.outputs), node.outputs, strict=True))
+    return [refs[id(tensor)] for tensor in model.outputs]
 
 
 def cut(whole: Block) -> list[Block]:
     """Cut where a single tensor is alive, and is small beside what the block has made on the way to it."""
-    last_use = {slot: n for n, node in enumerate(whole.nodes) for slot in node.inputs}
+    last_use = {ref: n for n, node in enumerate(whole.nodes) for ref in node.inputs}
     last_use |= dict.fromkeys(whole.summaries, 0)  # They go round the later blocks, so they prevent no cut.
     blocks: list[Block] = []
     entry, start, made = whole.input, 0, 0  # of the block in hand: its input, its first node, its values
     alive = {whole.input}
     for n, node in enumerate(whole.nodes[:-1]):
-        alive = {slot for slot in (*alive, *node.outputs) if last_use.get(slot, 0) > n}
-        made += sum(slot.size for slot in node.outputs)
+        alive = {ref for ref in (*alive, *node.outputs) if last_use.get(ref, 0) > n}
+        made += sum(ref.size for ref in node.outputs)
         if len(alive) == 1 and made >= _BLOCK_RATIO * (result := next(iter(alive))).size:
             blocks.append(Block(entry, whole.nodes[start : n + 1], result))
             entry, start, made = result, n + 1, 0

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
+from ciffnet.models.network import is_backbone
 from ciffnet.backend.backbone_pass import BackbonePass, Plan
 from tfrecords_tools._support.errors import InputError
 
@@ -18,19 +19,19 @@ _KEPT_STEPS_BYTES = 0.7e9  # the graphs of the other phases' steps, which have t
 _BATCH_COPIES = 6  # batches that are loaded ahead, or are being warped
 
 
-class Load(NamedTuple):
+class StepSize(NamedTuple):
     """What one device holds in a step."""
 
     passes: tuple[int, ...]  # the images of each backbone pass that needs a gradient
     weights: int  # the number of weights in the whole network
-    head_values: int = 0  # that the other learning parts make for each image, which no plan saves
+    head_values: int = 0  # that the other layers make for each image, which no plan saves
     beside_other_steps: bool = False  # whether the other phases' steps are kept, for the next fold
 
 
-class Choice(NamedTuple):
+class MemoryPlan(NamedTuple):
     plan: Plan
     gb: float  # the expected peak
-    words: str
+    description: str
 
 
 class Footprint:
@@ -50,7 +51,7 @@ class Footprint:
         by_earlier_blocks = held.cumsum() - held
         return float((by_earlier_blocks + self.inputs + self.kept + self.passing).max())
 
-    def peak_gb(self, load: Load, plan: Plan) -> float:
+    def peak_gb(self, load: StepSize, plan: Plan) -> float:
         at_once = sum(math.ceil(images / plan.chunks) for images in load.passes)
         fixed = _PROCESS_BYTES + 4 * _WEIGHT_COPIES * load.weights
         if load.beside_other_steps:
@@ -58,28 +59,35 @@ class Footprint:
         batches = (_BATCH_COPIES * self.image + 4 * _SLACK * load.head_values) * sum(load.passes)
         return (fixed + batches + _SLACK * at_once * self.per_image(plan.recomputed)) / 1e9
 
-    def choose_plan(self, load: Load, memory_gb: float) -> Choice:
+    def choose_plan(self, load: StepSize, memory_gb: float) -> MemoryPlan:
         backbone, most = self.backbone, max(load.passes)
-        for plan in _by_speed(len(backbone.blocks), most, backbone.learns_statistics):
+        for plan in _by_speed(len(backbone.blocks), most, backbone.updates_statistics):
             if (gb := self.peak_gb(load, plan)) <= memory_gb:
-                return Choice(plan, gb, _describe(plan, backbone, most))
+                return MemoryPlan(plan, gb, _describe(plan, backbone, most))
         raise InputError(
             f"Training needs about {gb:.1f} GB even with one image at a time, and memory_gb is "
             f"{memory_gb:g}. Raise it if the device has more, or choose a smaller --backbone or --size."
         )
 
 
-def made_values(model: keras.Model) -> int:
-    """How many values per image all the calls in a model give."""
+def values_outside_backbones(model: keras.Model) -> int:
+    """Count the values per image that the calls in a model give, but for those of its backbones."""
+    total = 0
     # Keras has no public way to list the calls in a model, and a layer may be called several times.
-    calls = (call for level in model._nodes_by_depth.values() for call in level)
-    return sum(math.prod(side or 1 for side in made.shape[1:]) for call in calls for made in call.outputs)
+    for call in (call for level in model._nodes_by_depth.values() for call in level):
+        if call.is_input or is_backbone(call.operation.name):
+            continue
+        if isinstance(call.operation, keras.Function):
+            total += values_outside_backbones(call.operation)
+        else:
+            total += sum(math.prod(side or 1 for side in made.shape[1:]) for made in call.outputs)
+    return total
 
 
-def _by_speed(blocks: int, images: int, learns_statistics: bool) -> Iterator[Plan]:
+def _by_speed(blocks: int, images: int, updates_statistics: bool) -> Iterator[Plan]:
     # While BatchNorm learns, chunks change its batch, so blocks are recomputed first and within chunks too.
     # Where it does not, chunks are as exact and cost as much, and their peak is more predictable.
-    if learns_statistics:
+    if updates_statistics:
         yield from (Plan(recomputed) for recomputed in range(blocks + 1))
     else:
         yield Plan()
@@ -93,7 +101,7 @@ def _describe(plan: Plan, backbone: BackbonePass, images: int) -> str:
         forms.append(f"{plan.recomputed} of {len(backbone.blocks)} blocks recomputed")
     if plan.chunks > 1:
         forms.append(f"{plan.chunks} chunks")
-        if backbone.learns_statistics:
+        if backbone.updates_statistics:
             forms.append(
                 f"so BatchNorm sees {math.ceil(images / plan.chunks)} images at a time, not {images}"
             )

@@ -7,12 +7,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from ciffnet.backend.base import Engine
+from ciffnet.backend.engine import Engine
 from ciffnet.config import Config
 from ciffnet.inference.passes import Passes
 from ciffnet.layers.base import Tensor
 from ciffnet.models.backbones import fetch_backbone
-from ciffnet.models.depths import summaries
+from ciffnet.models.backbones.depths import summaries
 
 
 class BackboneCells:

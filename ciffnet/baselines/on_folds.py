@@ -17,7 +17,8 @@ from ciffnet.baselines.selection import METHODS, Fitting, Result, Trial, of_meth
 from ciffnet.config import Config
 from ciffnet.data.splits import all_rows, make_split
 from ciffnet.runs.folder import Run, out_of_fold
-from ciffnet.runs.request import labelled_records, own_records
+from ciffnet.runs.record_sets import labelled_records
+from ciffnet.runs.folder import own_records
 from tfrecords_tools import pixels
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.files import PathLike, as_paths, write_json, write_text

@@ -1,9 +1,9 @@
-"""Holding records against what a run was trained on. All that scores or trains on them goes through here."""
+"""Checks new data for drift from a run's training data. All that scores or trains on records calls it."""
 
 import shlex
 
 from ciffnet.runs.folder import Run, profile_of
-from ciffnet.runs.request import Request
+from collections.abc import Sequence
 from tfrecords_tools import input_columns, input_guard, label_guard, metadata
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.profile import Profile
@@ -13,7 +13,7 @@ from tfrecords_tools.records import Records
 def about_scoring(
     run: Run, records: Records, where: str, uses_context: bool, have_a_table: bool = True
 ) -> list[str]:
-    """Warnings about `records`, which are called `where`. Their features are in the run's order.
+    """Return warnings about `records`, which are called `where`. Their features are in the run's order.
 
     Records that lack a column of the run's inputs are refused, unless they were made without any table.
     """
@@ -25,15 +25,15 @@ def about_scoring(
     return _against(run.profile, records, where, run, uses_context, have_a_table)
 
 
-def about_training(request: Request, run: Run, uses_context: bool) -> list[str]:
-    """Warnings about a run's records, alone and beside those of its parent, and about its `--extra`."""
-    records, columns = request.records, run.description.inputs
-    parents = request.parent.profile if request.parent else None
+def about_training(run: Run, parent: Run | None, sets: Sequence[Records], uses_context: bool) -> list[str]:
+    """Return warnings about a run's records, alone and beside those of its parent, and about its `--extra`."""
+    (records, *extras), columns = sets, run.description.inputs
+    parents = parent.profile if parent else None
     found = _against(parents, records, f"the records {records.path}", run, uses_context)
-    own = profile_of(records, columns) if request.extras else None
-    for extra in request.extras:  # Its patients are never context.
+    own = profile_of(records, columns) if extras else None
+    for extra in extras:  # Its patients are never context.
         found += _against(own, extra, f"--extra {extra.path}", run, uses_context=False)
-    for one in records, *request.extras:
+    for one in records, *extras:
         if run.config.metadata:
             found += _labels_in_metadata(one)
         found += input_guard.examine(one, columns)

@@ -1,17 +1,18 @@
-"""Which of some new images are linked to those that a run trained on.
+"""Checks new images for leakage: links to those that a run trained on.
 
 A run stores the ids and signatures of all its training images, so that this needs none of their records.
 """
 
 import io
+from functools import cache
 from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
 
-from ciffnet.runs import weights
+from ciffnet.runs import migrations, weights
 from ciffnet.runs.folder import Run
-from ciffnet.runs.records_note import RecordsNote
+from ciffnet.runs.record_sets import RecordsNote
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.links import overlap
@@ -31,12 +32,12 @@ def store_identities(run: Run, sets: Sequence[Records], earlier: Run | None) -> 
     at_hand = dict(
         zip((one.fingerprint for one in (described.records, *described.extras)), sets, strict=True)
     )
-    for noted in described.records, *described.extras, *described.ancestors:
-        if run.identities(noted).exists():
+    for info in described.records, *described.extras, *described.ancestors:
+        if run.identities(info).exists():
             continue
-        records = at_hand.get(noted.fingerprint)
+        records = at_hand.get(info.fingerprint)
         found = (
-            records.identities(run.config.inputs).compact() if records else _identities(earlier or run, noted)
+            records.identities(run.config.inputs).compact() if records else _identities(earlier or run, info)
         )
         if found:
             arrays = {"rows": np.frombuffer(to_csv(found.rows).encode(), np.uint8)}
@@ -47,20 +48,16 @@ def store_identities(run: Run, sets: Sequence[Records], earlier: Run | None) -> 
                     "numbers": found.numbers.to_numpy(),
                     "columns": np.array(found.numbers.columns, str),
                 }
-            weights.save(run.identities(noted), arrays)
+            weights.save(run.identities(info), arrays)
 
 
-def _identities(run: Run, noted: RecordsNote) -> Identities | None:
-    """As the run stored them. A run from before version 4 stored none, and needs its records."""
-    if (path := run.identities(noted)).exists():
+def _identities(run: Run, info: RecordsNote) -> Identities | None:
+    if (path := run.identities(info)).exists():
         arrays = weights.load(path)
         numbers = pd.DataFrame(arrays["numbers"], columns=arrays["columns"]) if "numbers" in arrays else None
         rows = from_csv(io.BytesIO(arrays["rows"].tobytes()), ID_COLUMNS)
         return Identities(rows, arrays.get("signatures"), numbers)
-    try:
-        return run.find(noted).identities(run.config.inputs).compact()
-    except (InputError, OSError):
-        return None
+    return migrations.identities_from_records(run, info)
 
 
 class TrainingOverlap:
@@ -75,26 +72,26 @@ class TrainingOverlap:
         self.run, described = run, run.description
         self.gaps: list[str] = []
         self._overlaps: list[tuple[str, Overlap, int]] = []
-        identities, group = new.identities(run.config.inputs), new.rows["group"].to_numpy()
+        identities, group = cache(lambda: new.identities(run.config.inputs)), new.rows["group"].to_numpy()
         sets = [("its records", described.records)]
-        sets += [("its --extra", noted) for noted in described.extras]
-        sets += [("the run that it fine-tunes", noted) for noted in described.ancestors]
-        for where, noted in sets:
-            if noted.fingerprint == new.fingerprint:
+        sets += [("its --extra", info) for info in described.extras]
+        sets += [("the run that it fine-tunes", info) for info in described.ancestors]
+        for where, info in sets:
+            if info.fingerprint == new.fingerprint:
                 itself = np.arange(len(new)).repeat(2).reshape(-1, 2)
                 self._overlaps.append((where, Overlap(group, {overlap.CONTENT: itself}), len(new)))
                 continue
-            known = _identities(run, noted)
+            known = _identities(run, info)
             if known is None:
                 self.gaps.append(
                     f"an earlier ciffnet trained this run, and {where} cannot be found, so renamed "
                     "copies of those images would not be noticed. `ciffnet train --run RUN --records FOLDER` "
                     "stores what the run needs to know them."
                 )
-                if noted is not described.records:
+                if info is not described.records:
                     continue
-                known = Identities(run.images.reindex(columns=ID_COLUMNS, fill_value=""))
-            self._overlaps.append((where, overlap.between(known, identities, group), len(known.rows)))
+                known = migrations.identities_from_names(run)
+            self._overlaps.append((where, overlap.between(known, identities(), group), len(known.rows)))
         self.details = [line for _, found, _ in self._overlaps for line in found.details]
 
     def by(self, folds: Collection[int]) -> list[tuple[np.ndarray, str]]:

@@ -1,6 +1,7 @@
 """The `ciffnet` program. Commands import their work only when they run, so that `--help` is quick."""
 
 from ciffnet import __version__
+from ciffnet.backend import process
 from ciffnet.cli import baselines, blend, compare, demo, evaluate, export, predict, train
 from tfrecords_tools._support.program import run_command
 from tfrecords_tools.command import prepare
@@ -12,10 +13,12 @@ COMMANDS = (
 
 
 def main() -> None:
+    process.take_over()
     about = "Melanoma detection with patient context. Research software, not a medical device."
     run_command(*COMMANDS, about=about, version=f"ciffnet {__version__}")
 
 
 def run_alone(command: str) -> None:
     """Run one command as the program `python -m ciffnet.COMMAND`, and exit."""
+    process.take_over()
     run_command(*(one for one in COMMANDS if one.__name__ == command))

@@ -17,14 +17,14 @@ def export(
     format: Annotated[Literal["savedmodel", "keras", "onnx"], Option(help="What to write.")] = "savedmodel",
     sensitivity: flags.Sensitivity = None,
     prevalence: flags.Prevalence = None,
+    plugin: flags.Plugins = None,
 ) -> None:
     """Write a model that scores one patient's lesions: a SavedModel, a Keras file or an ONNX file."""
-    from ciffnet import export
+    from ciffnet import api
     from ciffnet.inference import saved_model
 
-    export.export(
-        run, out, fold=fold, phase=phase, format=format, sensitivity=sensitivity, prevalence=prevalence
-    )
+    flags.import_plugins(plugin)
+    api.export(run, out, fold=fold, phase=phase, format=format, sensitivity=sensitivity, prevalence=prevalence)
     if format == "keras":
         say(f"The model is in {out}. After `import ciffnet`, keras.saving.load_model opens it.")
     elif format == "onnx":

@@ -1,5 +1,9 @@
 """The flags that several commands share."""
 
+import sys
+from importlib import import_module
+from ciffnet import backend
+from tfrecords_tools._support.errors import InputError
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,6 +41,22 @@ HeatMaps = Annotated[
     bool, Option("--heat-maps", help="Add heat maps to --report. They explain little: see the manual.")
 ]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Leave out the images that lack a score.")]
+Plugins = Annotated[
+    list[str] | None,
+    Option(metavar="MODULE", help="Import a module or .py file that has your own Keras classes. Repeatable."),
+]
+
+
+def import_plugins(plugins: list[str] | None) -> None:
+    """Import the modules of `--plugin`, which may lie in the current folder."""
+    for plugin in plugins or ():
+        backend.load()
+        folder, name = (Path(plugin).parent, Path(plugin).stem) if plugin.endswith(".py") else (Path(), plugin)
+        sys.path.insert(0, str(folder.resolve()))
+        try:
+            import_module(name)
+        except ImportError as error:
+            raise InputError(f"--plugin {plugin} cannot be imported: {error}.") from None
 
 
 def all_runs(flagged: list[Path] | None, listed: list[Path] | None) -> list[Path]:

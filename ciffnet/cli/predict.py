@@ -29,7 +29,7 @@ def predict(
     phase: Annotated[int | None, Option(help="The phase to use.  [default: each fold's last]")] = None,
     fold: Annotated[str, Option(metavar="K|all", help="One fold, or the mean of all trained ones.")] = "all",
     tta: Annotated[int, Option(help="Average this many flips and quarter turns, up to 8.")] = 1,
-    context: Annotated[int | None, Option(help="Most siblings per lesion.  [default: as trained]")] = None,
+    context: Annotated[int | None, Option(help="Most siblings per lesion.  [default: the run's]")] = None,
     column: ColumnFlags = None,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a page about one patient.")] = None,
     patient: Annotated[str | None, Option(help="Whom --report shows.  [default: the top score's]")] = None,
@@ -50,11 +50,13 @@ def predict(
     ] = None,
     site: Annotated[str | None, Option(help="With no table, the site of all lesions, such as torso.")] = None,
     heat_maps: flags.HeatMaps = False,
+    plugin: flags.Plugins = None,
 ) -> None:
     """Score images beside their patients' other lesions, and write a Kaggle submission."""
     from ciffnet import api
     from tfrecords_tools.table import parse_columns
 
+    flags.import_plugins(plugin)
     scores = api.predict(
         run,
         records=records,

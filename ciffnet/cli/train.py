@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from typer import Option
+from ciffnet.cli import flags
 
 from tfrecords_tools._support.stopping import writes_nothing
 from tfrecords_tools._support.terminal import say
@@ -27,7 +28,7 @@ def train(
         Option(
             help="efficientnet-b0 to -b7, efficientnetv2-b0 to -b3|s|m|l, "
             "convnext-tiny|small|base|large|xlarge, densenet121, resnet50, vgg16, tiny, "
-            "hf://OWNER/NAME or a folder."
+            "hf://OWNER/NAME, a folder, or your own FILE.keras."
         ),
     ] = None,
     weights: Annotated[str | None, Option(metavar="imagenet|noisy-student|none|PATH")] = None,
@@ -56,12 +57,14 @@ def train(
     shared_extractor: Annotated[
         bool, Option("--shared-extractor", help="One backbone for a lesion and its context.")
     ] = False,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Log each epoch in RUN/tensorboard.")] = False,
+    plugin: flags.Plugins = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:
     """Train CIFF-Net's three phases, or a rival's. The same command again resumes."""
     if dry_run:
         writes_nothing()
-    from ciffnet import train
+    from ciffnet import api
     from ciffnet.config import Config, parse_settings
     from ciffnet.reporting.tables import show_run
 
@@ -69,7 +72,7 @@ def train(
     if epochs is not None:
         pairs.append(f"epochs={epochs}")
     chosen = parse_settings(pairs)
-    flags = {
+    named = {
         "backbone": backbone,
         "weights": weights,
         "size": size,
@@ -77,12 +80,13 @@ def train(
         "seed": seed,
         "architecture": architecture,
     }
-    chosen |= {name: value for name, value in flags.items() if value is not None}
+    chosen |= {name: value for name, value in named.items() if value is not None}
     if shared_extractor:
         chosen["shared_extractor"] = True
     # Check the settings first, or an unknown one such as `run` would be passed below as an argument.
     Config().updated(chosen)
-    trained = train.train(
+    flags.import_plugins(plugin)
+    trained = api.train(
         records,
         run,
         phase=phase,
@@ -93,6 +97,7 @@ def train(
         fine_tune=fine_tune,
         controls=controls,
         dry_run=dry_run,
+        tensorboard=tensorboard,
         **chosen,
     )
     if dry_run:

@@ -11,8 +11,8 @@ import numpy as np
 from filelock import FileLock
 
 from ciffnet.config import AUGMENTATIONS, Config
-from ciffnet.data.augment import PLAIN
-from ciffnet.data.batches import random_views
+from ciffnet.data.augmentation import PLAIN
+from ciffnet.data.sampling import random_views
 from ciffnet.data.siblings import BLACK
 from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.files import atomic_write, remove_drafts

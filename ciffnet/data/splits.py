@@ -20,9 +20,9 @@ _WITHHELD_PARTS = 20  # The setting `withhold` counts in these.
 
 @dataclass(frozen=True)
 class Split:
-    """Row numbers. Those of `--extra` follow the records', and appear in `single_images` alone.
+    """A fold's row numbers. Those of `--extra` follow the records', and appear in `single_images` alone.
 
-    Stages on single images train on `single_images`, and those that need whole patients on `train`.
+    Phases on single images train on `single_images`, and those that need whole patients on `train`.
     """
 
     single_images: np.ndarray
@@ -30,11 +30,11 @@ class Split:
     validation: np.ndarray  # empty where the training loss is monitored
     held_out: np.ndarray
     monitor: str
-    remarks: tuple[str, ...]  # Those about `--extra` come last.
+    messages: tuple[str, ...]  # Those about `--extra` come last.
 
 
 def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
-    """Numbered one after another. `record_set` is 0 for the records, and counts the extra sets from 1."""
+    """Join the sets' rows, numbered one after another. `record_set` is 0 for the records, and counts the extra sets from 1."""
     parts, start = [], 0
     for number, one in enumerate([records, *extras]):
         # Each set numbers these from 0, and so below its own length.
@@ -45,24 +45,25 @@ def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
 
 
 def make_split(records: Records, extras: Sequence[Records], fold: int, config: Config) -> Split:
+    """Hold a fold out, set a validation split aside, and add the `--extra` rows that neither is linked to."""
     split = _own_split(records, fold, config)
-    single_images, remarks = split.single_images, list(split.remarks)
+    single_images, messages = split.single_images, list(split.messages)
     start = len(records)
     for extra in extras:
         unseen = np.concatenate([split.held_out, split.validation])
-        usable, remark = _usable_extra(records, extra, unseen, config)
+        usable, message = _usable_extra(records, extra, unseen, config)
         single_images = np.concatenate([single_images, start + usable])
-        remarks.append(f"{extra.path}: {remark}" if len(extras) > 1 else remark)
+        messages.append(f"{extra.path}: {message}" if len(extras) > 1 else message)
         start += len(extra)
     if len(np.unique(all_rows(records, extras)["target"].to_numpy()[single_images])) < 2:
         hint = " With withhold = 1, it trains on --extra alone." if config.withhold == 1 else ""
-        hint += f" {remarks[-1]}" if extras else ""
+        hint += f" {messages[-1]}" if extras else ""
         raise InputError(f"Fold {fold} leaves phase 1 without both positive and negative images.{hint}")
-    return replace(split, single_images=single_images, remarks=tuple(remarks))
+    return replace(split, single_images=single_images, messages=tuple(messages))
 
 
 def _own_split(records: Records, fold: int, config: Config) -> Split:
-    """Of the records alone."""
+    """Split the records alone, without `--extra`."""
     folds, labels, groups = (records.rows[name].to_numpy() for name in ("fold", "target", "group"))
     held_out, train = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
     if not len(train):
@@ -71,7 +72,7 @@ def _own_split(records: Records, fold: int, config: Config) -> Split:
     def dealt(rows: np.ndarray, parts: int) -> np.ndarray:
         return balanced_split(groups[rows], labels[rows], parts, records.manifest.seed + fold)
 
-    monitor, validation, remarks = config.monitor, train[:0], []
+    monitor, validation, messages = config.monitor, train[:0], []
     if monitor == "inner":
         # The last part, since the first is dealt the patient with the most melanomas.
         inner = dealt(train, INNER_PARTS) == INNER_PARTS - 1
@@ -80,35 +81,35 @@ def _own_split(records: Records, fold: int, config: Config) -> Split:
             validation, train = train[inner], train[~inner]
         else:
             monitor = "train"
-            remarks.append(
+            messages.append(
                 f"A validation split would have {positives} positives, fewer than {FEWEST_INNER_POSITIVES}: "
                 "training on all training patients for the set epochs, scheduled by the training loss."
             )
     elif monitor == "fold":
         validation = held_out
-        remarks.append(
+        messages.append(
             "The schedule and the choice of epoch follow the reported fold: its AUC is optimistic."
         )
     single_images = train
     if config.withhold:
         single_images = train[dealt(train, _WITHHELD_PARTS) >= round(_WITHHELD_PARTS * config.withhold)]
-    return Split(single_images, train, validation, held_out, monitor, tuple(remarks))
+    return Split(single_images, train, validation, held_out, monitor, tuple(messages))
 
 
 def _usable_extra(
     records: Records, extra: Records, unseen: np.ndarray, config: Config
 ) -> tuple[np.ndarray, str]:
-    """The rows of `extra` that have nothing in common with the `unseen` rows of `records`, and a remark."""
+    """The rows of `extra` that have nothing in common with the `unseen` rows of `records`, and a message."""
     links = _links(records, extra, config.inputs)
     reasons = links.reasons(unseen)
     usable = np.flatnonzero(reasons == "")
-    remark = f"--extra adds {counted(len(usable), 'image')} to train on"
+    message = f"--extra adds {counted(len(usable), 'image')} to train on"
     if len(usable) < len(extra):
-        remark += (
+        message += (
             f", and leaves out {len(extra) - len(usable):,} that the fold or the validation split has too: "
             f"{overlap.tally(reasons)}"
         )
-    return usable, " ".join([f"{remark}.", *links.details])
+    return usable, " ".join([f"{message}.", *links.details])
 
 
 @lru_cache(maxsize=8)  # Every fold asks.
@@ -117,21 +118,8 @@ def _links(records: Records, extra: Records, inputs: tuple[str, ...]) -> overlap
     return overlap.between(known, extra.identities(inputs), extra.rows["group"].to_numpy())
 
 
-def with_masks(split: Split, table: pd.DataFrame) -> Split:
-    """The rows that have masks. If the held-out fold has none, a tenth of the training rows' stand in."""
-    masked = table["mask_hash"].to_numpy() != ""
-    train, validation, held_out = (
-        rows[masked[rows]] for rows in (split.single_images, split.validation, split.held_out)
-    )
-    if not len(held_out) and len(train):
-        group = table.iloc[train].groupby(["record_set", "group"]).ngroup().to_numpy()
-        kept = (balanced_split(group, table["target"].to_numpy()[train], 10, 0) > 0) | (group.max() == 0)
-        train, held_out = train[kept], train[~kept]
-    return replace(split, single_images=train, validation=validation, held_out=held_out)
-
-
 def describe(split: Split, records: Records) -> pd.DataFrame:
-    """Each patient's part in this fold, for a person to read."""
+    """List how this fold uses each patient, for a person to read."""
     use = np.full(len(records), "train, after phase 1", dtype=object)
     use[split.single_images[split.single_images < len(records)]] = "train"
     use[split.validation] = "inner"

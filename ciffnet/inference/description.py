@@ -1,4 +1,4 @@
-"""What an export says about itself: the facts that a program reads, and the model card."""
+"""What an export says about itself: the facts that a program reads, its arguments' names, and its model card."""
 
 import json
 import re
@@ -12,10 +12,16 @@ from ciffnet import __version__
 from ciffnet.evaluation.comparison import Comparison
 from ciffnet.evaluation.digits import bounded
 from ciffnet.evaluation.risk import Calibration
-from ciffnet.inference.served_columns import argument_names
 from ciffnet.runs.folder import Run, describe_choice
 from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import counted
+
+import keyword
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from tfrecords_tools.input_columns import InputColumn
 
 FORMAT_VERSION = 3
 NOTICE = "Research software, not a medical device. Do not base anyone's care on it."
@@ -28,7 +34,7 @@ def describe(run: Run, chosen: Mapping[int, int], calibration: Calibration | Non
         **known.model_dump(include={"size", "geometry", "positive"}),
         **({"features": known.features} if known.features else {}),
         **({"inputs": _served_inputs(run)} if run.description.inputs else {}),
-        "context": run.config.context if run.uses_context(chosen) else 0,
+        "context": run.config.scoring_context if run.uses_context(chosen) else 0,
         "folds": run.describe(chosen),
         "calibration": calibration._asdict() if calibration else None,
     }
@@ -113,3 +119,19 @@ def _held_out_aucs(predictions: pd.DataFrame) -> str:
         by_fold = [f"{bounded(measured(own))} in fold {fold}" for fold, own in predictions.groupby("fold")]
         words += f". It is {', '.join(by_fold)}"
     return words
+
+
+
+_TAKEN = ("images", "jpegs", "features", "age", "sex", "site")
+
+
+def argument_names(columns: Sequence[InputColumn]) -> list[str]:
+    """Each heading as a plain identifier in lower case, which no other argument has."""
+    names: list[str] = []
+    for column in columns:
+        letters = unicodedata.normalize("NFKD", column.name).encode("ascii", "ignore").decode()
+        name = re.sub(r"[^a-z0-9]+", "_", letters.lower()).strip("_")
+        while not name.isidentifier() or keyword.iskeyword(name) or name in (*_TAKEN, *names):
+            name = f"column_{name or len(names) + 1}"
+        names.append(name)
+    return names

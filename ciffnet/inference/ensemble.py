@@ -9,12 +9,10 @@ from scipy.special import expit
 
 from ciffnet import backend
 from ciffnet.checks.image_check import PictureCheck
-from ciffnet.data.loader import Placed
-from ciffnet.data.siblings import EMPTY, other_contexts, values_of
-from ciffnet.data.sources import stored_inputs
-from ciffnet.inference.encoding import Reader
-from ciffnet.inference.passes import Passes
-from ciffnet.inference.scoring import Scorer, power_of_two, with_black, with_metadata
+from ciffnet.data import augmentation
+from ciffnet.data.loading import Images, Placed, source_of
+from ciffnet.data.siblings import EMPTY
+from ciffnet.inference.predictor import Predictor, power_of_two, with_black, with_metadata
 from ciffnet.models.network import Network
 from ciffnet.runs.folder import Run
 from ciffnet.runs.networks import load_networks
@@ -38,29 +36,29 @@ class Ensemble:
     """Scores with each network, averaging over the first `tta` flips and quarter turns.
 
     Each image is decoded once, for all networks and views. The networks must have been built by the engine
-    of `passes`, in its precision.
+    of `predictor`, in its precision.
     """
 
-    def __init__(self, passes: Passes, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
-        self.passes, self.networks, self.records = passes, networks, records
-        config, engine = networks[0].config, passes.engine
-        self.stored = stored_inputs([records], config, networks[0].metadata.columns)
-        self.metadata = networks[0].metadata.of(records)
-        self.scorers = [Scorer(passes, network) for network in networks]
-        self._extractors = [passes.extractor(one, role) for one in networks for role in one.extractors]
-        frozen = networks[0].parts.get("backbone") if config.freeze_backbone else None
-        self._shared_backbone = passes.maps(frozen) if frozen else None
-        needed = power_of_two(len(records)) if passes.config.xla else len(records)
-        self._reader = Reader(engine, self.stored, min(config.batch_size, needed))
-        own_rows = -(-self._reader.batch_size // engine.replicas) * len(engine.local)
-        further_views = [[engine.put(view, {})] for view in self.stored.test_time_views(tta, own_rows)]
-        self._views: list[list[Placed]] = [[], *further_views]  # what each adds to a loaded batch
+    def __init__(self, predictor: Predictor, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
+        self.predictor, self.networks, self.records = predictor, networks, records
+        config, engine, frozen = networks[0].config, predictor.engine, networks[0].frozen_backbone
+        self.stored, self.metadata = source_of([records], config), networks[0].metadata.of(records)
+        self.scorers = [predictor.scorer(network) for network in networks]
+        self._extractors = [predictor.extractor(one, role) for one in networks for role in one.extractors]
+        self._shared_backbone = predictor.maps(frozen) if frozen else None
+        self._batch_size = min(config.batch_size, power_of_two(len(records)) if predictor.config.xla else len(records))
+        own_rows = -(-self._batch_size // engine.replicas) * len(engine.local)
+        self._views: list[list[Placed]] = [[]]  # what each view adds to a loaded batch
+        if isinstance(self.stored, Images):
+            warps = (augmentation.transforms(np.full(own_rows, view), self.stored.size, config) for view in range(1, tta))
+            self._views += [[engine.put({"warp": warp}, {})] for warp in warps]
 
     def in_parts(
         self, context: int, controls: bool = False, check: PictureCheck | None = None
     ) -> Iterator[Scored]:
         """Score all the records' rows, in their order. One with a `check` must be the first scoring."""
-        self.stored.on_decode = check.measure if check else None
+        if isinstance(self.stored, Images):
+            self.stored.on_decode = check.measure if check else None
         patient = self.records.rows["patient"].to_numpy()
         starts = np.unique(np.searchsorted(patient, patient[:: _VIEWS_AT_ONCE // len(self._views)]))
         for start, stop in pairwise([*starts, len(patient)]):
@@ -77,18 +75,16 @@ class Ensemble:
         with_context = [network for network in self.networks if network.uses_context]
         encoded = with_black(rows, with_context[0]) if with_context else rows
         label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
-        by_view = self._vectors(encoded, label)  # This comes first, since it also takes the checksums.
-        index = self.stored.siblings(self.records.rows, rows, context if with_context else 0)
-        contexts = {"score": index}
-        if controls:
-            patient = self.records.rows["patient"].to_numpy()[rows]
-            contexts |= other_contexts(index, patient, self.stored.checksums(rows), context, 0)
+        by_view = self._vectors(encoded, label)  # This comes first, since decoding also gives the images' keys.
+        siblings = self.stored.siblings(self.records.rows, self.metadata, rows)
+        index = siblings.index(context if with_context else 0)
+        contexts = {"score": index} | (siblings.controls(context, seed=0) if controls else {})
         probabilities = {name: np.zeros((len(self.networks), len(rows))) for name in contexts}
         attention = np.zeros(index.shape)
         for by_network in by_view:
             for n, vectors in enumerate(by_network):
-                vectors = with_metadata(vectors, values_of(encoded, self.metadata))
-                scores = {name: self.scorers[n](vectors, siblings) for name, siblings in contexts.items()}
+                vectors = with_metadata(vectors, encoded, self.metadata)
+                scores = {name: self.scorers[n](vectors, other) for name, other in contexts.items()}
                 for name, found in scores.items():
                     probabilities[name][n] += expit(found.logit)
                 attention += scores["score"].attention / (len(by_view) * max(len(with_context), 1))
@@ -98,7 +94,7 @@ class Ensemble:
 
     def _vectors(self, rows: np.ndarray, label: str) -> list[list[np.ndarray]]:
         """For each view and each network, an array of shape (rows, roles, features)."""
-        batches = list(self._reader.results(rows, np.zeros_like(rows), label, self._encode))
+        batches = list(self.predictor.batches(self._encode, self.stored, rows, 0 * rows, label, self._batch_size))
         in_order = map(np.concatenate, zip(*batches, strict=True))
         return [
             [np.stack([next(in_order) for _ in network.extractors], axis=1) for network in self.networks]
@@ -108,7 +104,7 @@ class Ensemble:
     def _encode(self, batch: Placed) -> list[Placed]:
         found = []
         for view in self._views:
-            inputs = self.passes.engine.inputs(batch, *view)
+            inputs = self.predictor.engine.inputs(batch, *view)
             if self._shared_backbone:
                 inputs = self._shared_backbone(inputs)
             found += [extractor(inputs) for extractor in self._extractors]
@@ -123,10 +119,10 @@ def load_ensemble(
     tta: int = 1,
     controls: bool = False,
 ) -> Ensemble:
-    """The chosen phase of each fold, and any `controls` as in `load_networks`, on this machine's devices."""
+    """Load the chosen phase of each fold, and any `controls` as in `load_networks`, on this machine's devices."""
     engine = backend.start()
-    passes = Passes(engine, run.config.updated({"precision": precision}))
-    engine.announce(passes.config)
-    with engine.building(passes.config.precision):
+    predictor = Predictor(engine, run.config.updated({"precision": precision}))
+    engine.announce(predictor.config)
+    with engine.building(predictor.config.precision):
         networks = load_networks(run, chosen, controls)
-    return Ensemble(passes, networks, records, tta)
+    return Ensemble(predictor, networks, records, tta)

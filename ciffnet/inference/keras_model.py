@@ -6,31 +6,20 @@ import keras
 import numpy as np
 from keras import ops
 
+from ciffnet.data.loading import source_of
 from ciffnet.data.siblings import patient_rows, values_of
-from ciffnet.data.sources import stored_inputs
 from ciffnet.evaluation.risk import LARGEST_LOGIT, Calibration
-from ciffnet.inference.scoring import black_in_gaps, with_black
+from ciffnet.inference.predictor import black_in_gaps, with_black
 from ciffnet.layers.base import Tensor
-from ciffnet.layers.patient_model import PatientModel
-from ciffnet.models.network import Network, mean_probability
+from ciffnet.models.network import Network, compose_mean
+from ciffnet.models.patient_model import PatientModel
 from tfrecords_tools.records import Records
 
 
 def compose(networks: Sequence[Network], calibration: Calibration | None) -> keras.Model:
-    """One network's own model, or one that averages several networks' probabilities."""
-    if len(networks) == 1:
-        model = networks[0].compose()
-        inputs, outputs = model.input, dict(model.output)
-    else:
-        models = [network.compose(f"member_{n}") for n, network in enumerate(networks)]
-        inputs = {
-            name: keras.Input(one.shape[1:], dtype=one.dtype, name=name)
-            for model in models
-            for name, one in model.input.items()
-        }
-        logits = [model({name: inputs[name] for name in model.input})["logit"] for model in models]
-        outputs = {"logit": mean_probability(logits)}
-    return PatientModel(inputs, outputs | from_logit(outputs["logit"], calibration), name="ciffnet")
+    """Return one network's own model, or one that averages several, with probabilities, risks and flags."""
+    model = compose_mean(networks)
+    return PatientModel(model.input, model.output | from_logit(model.output["logit"], calibration), name="ciffnet")
 
 
 def from_logit(logit: Tensor, calibration: Calibration | None) -> dict[str, Tensor]:
@@ -43,15 +32,15 @@ def from_logit(logit: Tensor, calibration: Calibration | None) -> dict[str, Tens
 
 
 def patient_inputs(network: Network, records: Records) -> Iterator[tuple[list[str], dict[str, np.ndarray]]]:
-    stored = stored_inputs([records], network.config, network.metadata.columns)
-    metadata = network.metadata.of(records)
+    """Yield each patient's image names, and the inputs with which the composed model scores them."""
+    stored, metadata = source_of([records], network.config), network.metadata.of(records)
     for rows in patient_rows(records.rows["patient"].to_numpy()):
         roles = {"primary": rows} | ({"context": with_black(rows, network)} if network.uses_context else {})
         inputs = {}
         if not network.spec.is_table_only:
             inputs = {role: stored.take(own, 0 * own) for role, own in roles.items()}
         if network.uses_context:
-            index = stored.siblings(records.rows, rows, network.config.context)
+            index = stored.siblings(records.rows, metadata, rows).index(network.config.scoring_context)
             inputs["index"] = black_in_gaps(index, network).astype(np.int32)
         if network.metadata.width:
             inputs |= {f"{role}_metadata": values_of(own, metadata) for role, own in roles.items()}

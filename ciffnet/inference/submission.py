@@ -107,7 +107,7 @@ def _as_flags(facts: Facts) -> str:
     return listing(f"--{name}" for name in facts)
 
 
-def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: bool) -> None:
+def warn_about_inputs(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: bool) -> None:
     known, manifest = run.description.records, inputs.manifest
     scored = f"{counted(manifest.images, 'image')} of {counted(manifest.patients, 'patient')}"
     where, uses_context = "the images to score", run.uses_context(chosen)
@@ -115,8 +115,7 @@ def remark(run: Run, inputs: Records, chosen: Mapping[int, int], have_a_table: b
     logger.info(f"Scoring {scored} with {describe_choice(chosen)}.")
     if manifest.size != known.size:
         warn(f"these records are {manifest.size} px, and the run trained on {known.size} px ones.")
-    for warning in warnings:
-        warn(warning)
+    warn(*warnings)
     if manifest.skipped:
         warn(f"`prepare` skipped {counted(len(manifest.skipped), 'image')}, which will have no row.")
     if uses_context and manifest.patients == manifest.images > 1:
@@ -133,8 +132,7 @@ def check_overlap(run: Run, inputs: Records, chosen: Mapping[int, int], writes_v
         writes_vectors: Whether `--features-out` was given.
     """
     overlap = TrainingOverlap(run, inputs)
-    for gap in overlap.gaps:
-        warn(gap)
+    warn(*overlap.gaps)
     for rows, how in overlap.by(chosen):
         which = "these images" if rows.all() else f"{rows.sum():,} of these {len(inputs):,} images"
         fact = " ".join(
@@ -157,7 +155,7 @@ def _fits_its_vectors(config: Config) -> bool:
 def with_details(
     rows: pd.DataFrame, each: np.ndarray, calibration: Calibration, warnings: Mapping[int, str]
 ) -> pd.DataFrame:
-    """The columns of `--details`, from each fold's probabilities of `rows` and the doubtful rows' reasons."""
+    """The columns of `--details`, from each fold's probabilities of `rows` and the image check's warnings."""
     score = pd.Series(each.mean(axis=0))
     found = {
         "risk": calibration.risk(score),

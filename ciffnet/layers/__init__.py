@@ -1,6 +1,10 @@
 """CIFF-Net's modules under the paper's names, and two comparators. They use `keras.ops` alone."""
 
-from ciffnet.layers import patient_model, reorder, standardise_known  # noqa: F401 (Saved models hold these.)
+from ciffnet._keras import import_keras
+
+import_keras()
+
+from ciffnet.layers import reorder  # noqa: F401 (Saved models hold this layer too.)
 from ciffnet.layers.bff import BFF
 from ciffnet.layers.bfu import BFU
 from ciffnet.layers.cbam import CBAM

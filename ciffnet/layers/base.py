@@ -1,9 +1,14 @@
-"""What every layer here shares."""
+"""What the layers share: their base class, their registration with Keras, and a safe maximum."""
 
 import inspect
 from typing import Any
 
 import keras
+
+from collections.abc import Sequence
+
+from keras import ops
+
 
 Tensor = Any  # a tensor of whichever Keras backend is in use
 Shape = tuple[Any, ...]
@@ -31,3 +36,16 @@ class Module(keras.layers.Layer):
         for name, value in values.items():
             if value < 1:
                 raise ValueError(f"{type(self).__name__} needs {name} of 1 or more, not {value}.")
+
+
+
+
+def peak(values: Tensor, axes: Sequence[int]) -> Tensor:
+    """As `ops.max` with `keepdims`, but its gradient goes to one place.
+
+    That of `ops.max` is divided among the values that equal the maximum. XLA may compute them a second
+    time with other rounding, and then finds none and gives NaN.
+    """
+    for axis in axes:
+        values = ops.take_along_axis(values, ops.argmax(values, axis, keepdims=True), axis)
+    return values

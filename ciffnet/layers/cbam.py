@@ -2,7 +2,7 @@ import keras
 from keras import ops
 
 from ciffnet.layers.base import Shape, Tensor, serialisable
-from ciffnet.layers.peak import peak
+from ciffnet.layers.base import peak
 from ciffnet.layers.se import SE
 
 

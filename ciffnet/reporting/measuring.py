@@ -23,7 +23,8 @@ from ciffnet.runs.controls import lack_of_control
 from ciffnet.runs.folder import Run
 from ciffnet.runs.group_order import in_fixed_order
 from ciffnet.runs.named_files import folder_names
-from ciffnet.runs.results import dice_of, models_of
+from ciffnet.runs.results import dice_of
+from ciffnet.runs.results import models_of
 from ciffnet.runs.score_files import ScoreFile
 from tfrecords_tools.records import Records
 

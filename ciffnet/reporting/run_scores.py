@@ -11,7 +11,8 @@ from ciffnet.reporting.external import External, score_external
 from ciffnet.runs import score_files
 from ciffnet.runs.folder import Run
 from ciffnet.runs.group_order import in_fixed_order
-from ciffnet.runs.results import baseline_predictions, control_predictions
+from ciffnet.runs.results import baseline_predictions
+from ciffnet.runs.results import control_predictions
 from tfrecords_tools.records import Records
 
 Scores = dict[str, np.ndarray]  # by the name of a model, control or baseline, with a row for each seed

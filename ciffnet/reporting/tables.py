@@ -17,7 +17,8 @@ from ciffnet.evaluation.subgroups import BAND_WORDS
 from ciffnet.reporting.notes import OPTIMISTIC, about_control
 from ciffnet.runs.controls import lack_of_control
 from ciffnet.runs.folder import Run
-from ciffnet.runs.results import dice_of, models_of
+from ciffnet.runs.results import dice_of
+from ciffnet.runs.results import models_of
 from tfrecords_tools._support.errors import counted
 from tfrecords_tools._support.terminal import is_brief, say, show_table
 

@@ -8,18 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ciffnet.config import Config
-from ciffnet.runs import course, folder
-from ciffnet.runs.folder import Run, describe_choice
-from ciffnet.runs.records_note import RecordsNote
-from ciffnet.runs.request import existing
+from ciffnet.config import WITHOUT_CONTEXT, Config
+from ciffnet.runs import folder
+from ciffnet.runs.folder import Run, Start, describe_choice
+from ciffnet.runs.record_sets import RecordsNote
+from ciffnet.runs.folder import existing
 from tfrecords_tools._support.errors import counted, listing
 
-# Those that any architecture's `without_context` sets. They are listed here because asking it imports Keras.
-CONTEXT_SETTINGS = ("cff", "ccff")
-# Of the settings that a resumed run may change, `epochs` and `course.BATCHING` are compared phase by phase.
-# The others choose a threshold or suit the hardware, and leave the recipe as it is.
-_FIXED_SETTINGS = [name for name in Config.names(resumable=False) if name not in CONTEXT_SETTINGS]
+# These shape each update, and yet a resumed run may change them. Like `epochs`, they are compared by phase.
+BATCHING = ("batch_size", "accumulate")
+# The other settings that a resumed run may change only choose a threshold, or suit the hardware.
+_FIXED_SETTINGS = [name for name in Config.names(resumable=False) if name not in WITHOUT_CONTEXT]
 
 
 def is_equal(run: Run, fold: int, phase: int) -> bool:
@@ -41,7 +40,7 @@ def differences(run: Run, control: Run, fold: int, last_phase: int) -> list[str]
     found += _in_start(run, control, fold)
     # Phase 1 is a copy of the model's, unless both fine-tune other runs.
     for phase in finished if control.description.fine_tunes else finished[1:]:
-        found += _in_course(run, control, fold, phase)
+        found += _in_training(run, control, fold, phase)
     return found
 
 
@@ -54,8 +53,7 @@ def _in_settings(run: Run, control: Run) -> Iterator[str]:
 
 def records_identity(config: Config, note: RecordsNote) -> tuple[str, ...]:
     """Digests of all in the records that a model with these settings reads."""
-    reads_details = config.metadata or config.diagnosis_weight > 0
-    return note.fingerprint, note.details_fingerprint if reads_details else "", note.inputs_fingerprint
+    return note.fingerprint, note.details_fingerprint if config.reads_details else "", note.inputs_fingerprint
 
 
 def _in_records(run: Run, control: Run) -> Iterator[str]:
@@ -75,7 +73,7 @@ def _in_start(run: Run, control: Run, fold: int) -> Iterator[str]:
     ours, theirs = ((one.summary(fold, 1) or {}).get("weights_digest") for one in (run, control))
     if ours != theirs:
         yield "it did not start from the model's phase 1"
-    elif run.description.fine_tunes and course.inherits_later_parts(run, fold):
+    elif run.description.fine_tunes and run.started_from(fold).phase > 1:
         yield f"it was not fine-tuned from the control of {run.description.fine_tunes}"
 
 
@@ -88,39 +86,80 @@ def _in_parents(run: Run, control: Run, fold: int) -> Iterator[str]:
     parent, parents_control = existing(Path(ours)), existing(Path(theirs))
     if parent is None or parents_control is None:
         return  # A run stands without its parent, which `train --controls` checked at the time.
-    start = course.started_from(run, fold, parent)
-    if start != course.started_from(control, fold, parents_control):
+    start = _model_in(parent, run.started_from(fold))
+    if start != _model_in(parents_control, control.started_from(fold)):
         yield f"it started from the control of another state of {ours} than the model did"
     elif start and not is_equal(parent, *start):
         yield f"it was fine-tuned from a control that is not the equal of {ours}"
 
 
-def _in_course(run: Run, control: Run, fold: int, phase: int) -> Iterator[str]:
-    epochs = [course.epochs_trained(one, fold, phase) for one in (run, control)]
-    planned = [course.epochs_set(one, fold, phase) for one in (run, control)]
+def _model_in(parent: Run, start: Start) -> tuple[int, int] | None:
+    """The fold and phase of `parent` that a fine-tuned fold took, or None if `parent` no longer has it."""
+    summary = parent.summary(start.fold, start.phase) or {}
+    return (start.fold, start.phase) if summary.get("weights_digest") == start.weights_digest else None
+
+
+def _in_training(run: Run, control: Run, fold: int, phase: int) -> Iterator[str]:
+    epochs = [_epochs_trained(one, fold, phase) for one in (run, control)]
+    planned = [_epochs_set(one, fold, phase) for one in (run, control)]
     for verb, (ours, theirs) in ("was set to", planned), ("ran for", epochs):
         if ours != theirs:
             yield f"its phase {phase} {verb} {counted(theirs, 'epoch')}, and the model's {ours}"
             return
     if not epochs[0]:
         return
-    for setting in course.BATCHING:
+    for setting in BATCHING:
         yield from _in_batching(run, control, fold, phase, setting)
-    if course.cosine_was_stretched(run, phase) or course.cosine_was_stretched(control, phase):
+    if _cosine_was_stretched(run, phase) or _cosine_was_stretched(control, phase):
         rates = [one.history(fold, phase)["learning_rate"].to_numpy() for one in (run, control)]
         if not np.allclose(rates[0], rates[1], rtol=1e-3, atol=0):
             yield f"its phase {phase} had other learning rates, since epochs was raised within a cosine"
 
 
 def _in_batching(run: Run, control: Run, fold: int, phase: int, setting: str) -> Iterator[str]:
-    ours, theirs = (course.values_by_epoch(one, fold, phase, setting) for one in (run, control))
+    ours, theirs = (_values_by_epoch(one, fold, phase, setting) for one in (run, control))
     if ours is None or theirs is None:
         changed = run if ours is None else control
-        values = listing(course.values_ever(changed, setting), separator=" to ")
+        values = listing(_values_ever(changed, setting), separator=" to ")
         path = changed.path / folder.DESCRIPTION
         yield f"{setting} was changed from {values} midway, and {path} does not tell in which epoch"
     elif ours != theirs:
         yield f"its phase {phase} had {setting} = {_in_words(theirs)}, and the model's {_in_words(ours)}"
+
+
+def _epochs_set(run: Run, fold: int, phase: int) -> int:
+    return int((run.summary(fold, phase) or {})["epochs"])
+
+
+def _epochs_trained(run: Run, fold: int, phase: int) -> int:
+    """Fewer than were set, if a callback stopped the phase."""
+    return int((run.summary(fold, phase) or {})["epochs_trained"])
+
+
+def _values_by_epoch(run: Run, fold: int, phase: int, setting: str) -> list[int] | None:
+    """What one of BATCHING was in each epoch, or None if it was changed and nothing tells when."""
+    if not any(change["setting"] == setting for change in run.description.changes):
+        return [getattr(run.config, setting)] * _epochs_trained(run, fold, phase)
+    history = run.history(fold, phase)
+    if not len(history):
+        return []
+    if setting in history and history[setting].notna().all():
+        return history[setting].astype(int).tolist()
+    return None
+
+
+def _values_ever(run: Run, setting: str) -> list[object]:
+    """The values that a setting has had, in turn."""
+    earlier = [change["from"] for change in run.description.changes if change["setting"] == setting]
+    return [*earlier, getattr(run.config, setting)]
+
+
+def _cosine_was_stretched(run: Run, phase: int) -> bool:
+    """Whether the phase's epochs were raised midway. A cosine's rates then differ from an unbroken one's."""
+    if run.config.schedule != "cosine":
+        return False
+    changes = [change for change in run.description.changes if change["setting"] == "epochs"]
+    return any(0 < change["from"][phase - 1] != change["to"][phase - 1] for change in changes)
 
 
 def _in_words(by_epoch: list[int]) -> str:
@@ -132,14 +171,16 @@ def _in_words(by_epoch: list[int]) -> str:
     return words
 
 
-class Lack(NamedTuple):
+class MissingControl(NamedTuple):
+    """Why a run has no control to be judged against, and the commands that give it one."""
+
     reason: str  # a clause
-    cure: str  # a sentence
+    hint: str  # a sentence
     is_unequal: bool  # There is a control, but not a fair one.
 
 
-def lack_of_control(run: Run, chosen: Mapping[int, int]) -> Lack | None:
-    """None if the control is the equal of each of the chosen models."""
+def lack_of_control(run: Run, chosen: Mapping[int, int]) -> MissingControl | None:
+    """Explain what is lacking, or return None if the control is the equal of each of the chosen models."""
     lacking = {fold: phase for fold, phase in chosen.items() if not is_equal(run, fold, phase)}
     if not lacking:
         return None
@@ -151,10 +192,10 @@ def lack_of_control(run: Run, chosen: Mapping[int, int]) -> Lack | None:
         reason = f"the control in {run.control} is not the model's equal: {listing(faults, 5, '; ')}"
     else:
         reason = f"there is no no-context control for {describe_choice(lacking)}"
-    return Lack(reason, _cure(run, chosen, must_go=bool(faults)), bool(faults))
+    return MissingControl(reason, _hint(run, chosen, must_go=bool(faults)), bool(faults))
 
 
-def _cure(run: Run, chosen: Mapping[int, int], must_go: bool) -> str:
+def _hint(run: Run, chosen: Mapping[int, int], must_go: bool) -> str:
     path = shlex.quote(str(run.path))
     flags = _flags_that_repeat(run, chosen)
     if flags is not None:
@@ -184,17 +225,17 @@ def _flags_that_repeat(run: Run, chosen: Mapping[int, int]) -> str | None:
     trained = []
     for fold, last in chosen.items():
         # A control copies phase 1, unless it has a parent of its own to fine-tune.
-        trains_first = run.description.fine_tunes and course.inherits_later_parts(run, fold)
+        trains_first = run.description.fine_tunes and run.started_from(fold).phase > 1
         trained += [(fold, phase) for phase in range(1 if trains_first else 2, last + 1)]
     for fold, phase in trained:
-        was_stopped = course.epochs_trained(run, fold, phase) != course.epochs_set(run, fold, phase)
-        if was_stopped or course.cosine_was_stretched(run, phase):
+        was_stopped = _epochs_trained(run, fold, phase) != _epochs_set(run, fold, phase)
+        if was_stopped or _cosine_was_stretched(run, phase):
             return None
     flags = ""
-    for setting in course.BATCHING:
+    for setting in BATCHING:
         values: set[int] = set()
         for fold, phase in trained:
-            by_epoch = course.values_by_epoch(run, fold, phase, setting)
+            by_epoch = _values_by_epoch(run, fold, phase, setting)
             if by_epoch is None:
                 return None
             values.update(by_epoch)
@@ -210,5 +251,5 @@ def _has_lost_its_start(run: Run, fold: int) -> bool:
     parent = existing(Path(run.description.fine_tunes)) if run.description.fine_tunes else None
     if parent is None:
         return False
-    start = course.started_from(run, fold, parent)
+    start = _model_in(parent, run.started_from(fold))
     return start is None or start[1] != parent.last_phase(start[0])

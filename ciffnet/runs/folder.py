@@ -5,17 +5,19 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError
 
 from ciffnet import __version__
 from ciffnet.config import Config
-from ciffnet.runs import weights
-from ciffnet.runs.records_note import RecordsNote
+from ciffnet.runs import migrations, weights
+from tfrecords_tools._support.files import PathLike
+from ciffnet.runs.record_sets import RecordsNote
 from tfrecords_tools import kept_file
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.files import atomic_write, read_versioned, write_json, write_text
@@ -36,7 +38,7 @@ HISTORY = "history.csv"
 CURVES = "curves.png"
 PREDICTIONS = "predictions.csv"
 ATTENTION = "attention.npz"
-PICTURES = "pictures.npz"
+IMAGE_PROFILE = "pictures.npz"
 SUMMARY = "summary.json"
 
 
@@ -52,10 +54,13 @@ class Description(BaseModel):
     ancestors: list[RecordsNote] = []  # what the runs that it fine-tunes were trained on
     changes: list[dict[str, Any]] = []
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_version_1(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        return stored | {"extras": [stored["extra"]]} if stored.get("extra") else stored
+
+class Start(BaseModel):
+    """The model of another run that a fold was fine-tuned from."""
+
+    fold: int
+    phase: int
+    weights_digest: str
 
 
 class Run:
@@ -65,7 +70,7 @@ class Run:
         self.path = Path(path)
         try:
             self.description = description or Description(
-                **read_versioned(self.path / DESCRIPTION, "run", FORMAT_VERSION)
+                **migrations.description(read_versioned(self.path / DESCRIPTION, "run", FORMAT_VERSION))
             )
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"]))
@@ -77,6 +82,7 @@ class Run:
         self.backbone_weights = self.path / "backbone.npz"
         self.calibration = self.path / "calibration.json"
         self.control = self.path / _CONTROL
+        self.tensorboard = self.path / "tensorboard"
         self.baselines = self.path / "baselines"
         owner = self.path.parent if self.path.name == _CONTROL else self.path  # a control shares its run's
         self.cache = Path(self.config.cache_dir) if self.config.cache_dir else owner / "cache"
@@ -93,9 +99,9 @@ class Run:
 
     @cached_property
     def profile(self) -> Profile | None:
-        """What its records were like. A run from before format version 3 has none."""
+        """What its records were like, if its version stored that."""
         path = self.path / _PROFILE
-        if self.description.format_version < 3:
+        if not migrations.has_profile(self.description.format_version):
             return None
         try:
             return Profile.model_validate_json(path.read_bytes())
@@ -105,25 +111,11 @@ class Run:
     @cached_property
     def images(self) -> pd.DataFrame:
         """The records' labels, folds and metadata, in the order of `Records.rows`."""
-        path, expected = self.path / "images.csv", self.description.records.images
+        path = self.path / "images.csv"
         rows = _read_whole(path, ["image_name", "patient_id", "sex", "site"])
-        # Version 1 did not note the number of images, but each fold's split lists all the patients.
-        splits = [self.split(fold) for fold in self.folds if self.split(fold).exists()]
-        if expected:
-            is_whole = len(rows) == expected
-        else:
-            is_whole = not splits or set(_read_whole(splits[0])["patient_id"]) == set(rows["patient_id"])
-        if not is_whole:
+        if not (len(rows) == self.description.records.images or migrations.has_all_patients(self, rows)):
             raise _damaged(path, "it lacks some of the run's images")
-        return rows if "group" in rows else rows.assign(group=self._groups_before_version_4(rows))
-
-    def _groups_before_version_4(self, rows: pd.DataFrame) -> np.ndarray:
-        """Those runs stored no lesion ids, so their records must tell, if they are still there."""
-        try:
-            rows = self.find(self.description.records).rows
-        except InputError:
-            rows = rows.assign(lesion_id="")
-        return np.asarray(with_groups(rows)["group"])
+        return rows if "group" in rows else migrations.with_group_column(self, rows)
 
     @cached_property
     def kept(self) -> pd.DataFrame:
@@ -174,14 +166,14 @@ class Run:
         return self.fold(fold) / "split.csv"
 
     def uses_of_patients(self, fold: int) -> pd.Series:
-        """By each patient's id, whether the fold trained on them, watched them or held them out."""
+        """By each patient's id, whether the fold trained on them, validated on them or held them out."""
         return _read_whole(self.split(fold)).set_index("patient_id")["use"]
 
     def summary(self, fold: int, phase: int) -> dict[str, Any] | None:
         """What a finished phase recorded, or None if it has not finished."""
         path = self.phase(fold, phase) / SUMMARY
         try:
-            return json.loads(path.read_bytes()) if path.exists() else None
+            return migrations.summary(json.loads(path.read_bytes()), path.parent) if path.exists() else None
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}") from None
 
@@ -191,7 +183,30 @@ class Run:
         arrays = weights.load(path)
         if weights.digest(arrays) != (self.summary(fold, phase) or {}).get("weights_digest"):
             raise _damaged(path, f"it has other weights than the {SUMMARY} beside it describes")
+        return migrations.with_current_names(arrays, self.config.architecture)
+
+    def weights_after(self, fold: int, last_phase: int) -> weights.Arrays:
+        """Each layer's weights, as the last of the phases up to this one that trained it left them."""
+        arrays: weights.Arrays = {}
+        for phase in range(1, last_phase + 1):
+            later = self.phase_weights(fold, phase)
+            replaced = set(map(weights.layer_of, later))
+            arrays = {key: one for key, one in arrays.items() if weights.layer_of(key) not in replaced} | later
         return arrays
+
+    def starting_weights(self, fold: int) -> weights.Arrays:
+        """In a run that fine-tunes another, the weights that a fold took from it."""
+        return migrations.with_current_names(weights.load(self.start(fold)), self.config.architecture)
+
+    def started_from(self, fold: int) -> Start:
+        """In a run that fine-tunes another, which of that run's models a fold took."""
+        path = self.start(fold).with_suffix(".json")
+        if not path.exists():
+            return Start(**migrations.start_of(self, existing(Path(self.description.fine_tunes or "")), fold))
+        try:
+            return Start.model_validate_json(path.read_bytes())
+        except ValidationError:
+            raise _damaged(path, "it was cut short") from None
 
     def scores(self, fold: int, phase: int) -> bool:
         """Whether a phase has finished with a model that scores lesions, which a segmenter alone does not."""
@@ -205,7 +220,7 @@ class Run:
         last = max((phase for phase in self.phases if self.summary(fold, phase)), default=0)
         if gaps := [phase for phase in self.phases[:last] if not self.summary(fold, phase)]:
             raise InputError(
-                f"{self.phase(fold, gaps[0])} is missing, and the later phases rest on it. Restore it, or "
+                f"{self.phase(fold, gaps[0])} is missing, and the later phases depend on it. Restore it, or "
                 "run `train` again."
             )
         return last
@@ -237,16 +252,26 @@ class Run:
         return any(self._phase_uses_context(fold, phase) for fold, phase in chosen.items())
 
     def _phase_uses_context(self, fold: int, phase: int) -> bool:
-        summary = self.summary(fold, phase) or {}
-        if "uses_context" in summary:
-            return bool(summary["uses_context"])
-        # Earlier releases did not record it, but only a model with context has scores without it.
-        return "masked" in _read_whole(self.phase(fold, phase) / PREDICTIONS)
+        return bool((self.summary(fold, phase) or {})["uses_context"])
 
-    def history(self, fold: int, phase: int) -> pd.DataFrame:
+    def history(self, fold: int, phase: int | None = None) -> pd.DataFrame:
+        """Return each epoch's losses, validation AUC and learning rate.
+
+        Args:
+            fold: The fold.
+            phase: A finished phase. Without one, all the fold's finished phases follow each other, with a
+                column `phase`, and their epochs are numbered through.
+
+        Returns:
+            A frame with a row for each epoch, from 1.
+        """
+        if phase is None:
+            each = [self.history(fold, n).assign(phase=n) for n in self.phases[: self.last_phase(fold)]]
+            whole = pd.concat([one for one in each if len(one)] or [pd.DataFrame()], ignore_index=True)
+            return whole.assign(epoch=np.arange(len(whole)) + 1)
         path, summary = self.phase(fold, phase) / HISTORY, self.summary(fold, phase) or {}
         history = _read_whole(path, texts=())
-        if len(history) != summary.get("epochs_trained", summary.get("epochs")):
+        if len(history) != summary.get("epochs_trained"):
             raise _damaged(path, "it lacks some epochs")
         return history.replace("", float("nan")).apply(pd.to_numeric)
 
@@ -272,7 +297,7 @@ class Run:
         return pd.concat(done, ignore_index=True) if done else pd.DataFrame()
 
     def set_aside(self, fold: int, first_phase: int) -> None:
-        """Move a phase that is being replaced, and the later ones that rest on it, out of the way."""
+        """Move a phase that is being replaced, and the later ones that depend on it, out of the way."""
         stale = [self.phase(fold, first_phase)]
         for later in self.phases[first_phase:]:
             stale += [self.phase(fold, later), self.checkpoint(fold, later)]
@@ -339,3 +364,18 @@ def describe_choice(chosen: Mapping[int, int]) -> str:
         folds = [fold for fold in chosen if chosen[fold] == phase]
         phrases.append(f"phase {phase} of {'folds' if len(folds) > 1 else 'fold'} {listing(folds)}")
     return " and ".join(phrases)
+
+
+def existing(path: Path) -> Run | None:
+    """Open the run in a folder, if it holds one."""
+    return Run(path) if (path / DESCRIPTION).exists() else None
+
+
+def own_records(run: Run, records: PathLike | None, extras: Sequence[Path]) -> tuple[Records, list[Records]]:
+    """Open a run's records and its `--extra`, at the given places or where they were last seen."""
+    known = run.description
+    if extras and len(extras) != len(known.extras):
+        had = f"with {len(known.extras)}" if known.extras else "without"
+        raise InputError(f"{run.path} was trained {had} --extra. Leave it out, or start a new --run.")
+    given = zip_longest(known.extras, extras)
+    return run.find(known.records, records), [run.find(*pair, "--extra") for pair in given]

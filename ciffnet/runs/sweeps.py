@@ -9,8 +9,8 @@ from ciffnet.config import Config
 from ciffnet.runs import course
 from ciffnet.runs.controls import records_identity
 from ciffnet.runs.folder import Run, describe_choice
-from ciffnet.runs.records_note import RecordsNote
-from ciffnet.runs.request import existing
+from ciffnet.runs.record_sets import RecordsNote
+from ciffnet.runs.folder import existing
 from tfrecords_tools._support.errors import InputError, listing
 
 _HARDWARE = set(Config.names(resumable=True, scopes=["hardware"])) - set(course.BATCHING)

@@ -4,25 +4,26 @@ import hashlib
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ciffnet.runs import migrations
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.files import atomic_write
 
 Arrays = dict[str, np.ndarray]
-Variables = dict[str, Any]  # Keras variables. A name starts with its group, which is a part or the optimiser.
+Variables = dict[str, Any]  # Keras variables. A name starts with that of a top-level layer, or with `optimizer`.
 
 
-def named(parts: Mapping[str, Any], seeds: bool = False) -> Variables:
-    """The parts' weights, and with `seeds` their dropout's state too, each part's in Keras's own order."""
+def named(layers: Mapping[str, Any], seeds: bool = False) -> Variables:
+    """Name the layers' weights and, with `seeds`, their dropout's state too, in Keras's own order."""
     found: Variables = {}
-    for group, part in parts.items():
-        names = dict(reversed(list(_walk(part, group))))
-        found |= {names[id(variable)]: variable for variable in (part.variables if seeds else part.weights)}
+    for name, layer in layers.items():
+        paths = dict(reversed(list(_walk(layer, name))))
+        found |= {paths[id(variable)]: variable for variable in (layer.variables if seeds else layer.weights)}
     return found
 
 
@@ -40,7 +41,7 @@ def _walk(layer: Any, path: str) -> Iterator[tuple[int, str]]:
 
 
 def _roles(siblings: Sequence[Any], parent: str) -> Iterator[str]:
-    """Their names. Where Keras made one up from a counter of the process, the count starts anew here."""
+    """Give their names. Where Keras made one up from a counter of the process, the count starts anew here."""
     seen: Counter[str] = Counter()
     for one in siblings:
         name = one.name.removeprefix(f"{parent}_")  # Some layers repeat their parent's name, made up or not.
@@ -54,23 +55,27 @@ def snapshot(variables: Variables) -> Arrays:
     return {name: variable.numpy() for name, variable in variables.items()}
 
 
-def group_of(name: str) -> str:
+def layer_of(name: str) -> str:
     return name.partition("/")[0]
 
 
+def of_layers(variables: Variables, layers: Collection[str]) -> Variables:
+    return {name: variable for name, variable in variables.items() if layer_of(name) in layers}
+
+
+def stored_layers(variables: Variables, arrays: Arrays) -> set[str]:
+    """Return the names of the layers among `variables` for which there are arrays."""
+    return set(map(layer_of, migrations.named_by_position(arrays, list(variables)))) & set(map(layer_of, variables))
+
+
 def matched(variables: Variables, arrays: Arrays, origin: Path) -> Arrays:
-    """The array of each variable. Version 1 numbered a group's arrays, in the order that `named` keeps."""
-    found: Arrays = {}
-    for group in dict.fromkeys(map(group_of, variables)):
-        names = [name for name in variables if group_of(name) == group]
-        keys = [f"{group}/{n}" for n in range(len(names))] if f"{group}/0" in arrays else names
-        stored = {key: array.shape for key, array in arrays.items() if group_of(key) == group}
-        if stored != {key: tuple(variables[name].shape) for key, name in zip(keys, names, strict=True)}:
-            raise InputError(
-                f"The weights in {origin} do not fit the {group} that the run's config describes."
-            )
-        found |= {name: arrays[key] for key, name in zip(keys, names, strict=True)}
-    return found
+    """Return each variable's array, or refuse arrays that differ from any layer's in names or shapes."""
+    arrays = migrations.named_by_position(arrays, list(variables))
+    for layer in dict.fromkeys(map(layer_of, variables)):
+        stored = {name: array.shape for name, array in arrays.items() if layer_of(name) == layer}
+        if stored != {name: tuple(one.shape) for name, one in variables.items() if layer_of(name) == layer}:
+            raise InputError(f"The weights in {origin} do not fit the {layer} that the run's config describes.")
+    return {name: arrays[name] for name in variables}
 
 
 def restore(variables: Variables, arrays: Arrays, origin: Path) -> None:

@@ -1,1 +1,1 @@
-"""The loop and the distributed step, which train any stage of any architecture."""
+"""Training. `phases.py` lists the phases, `trainer.py` runs one, and `step.py` makes each update."""

@@ -1,133 +1,278 @@
-"""One stage of one fold, from the files that earlier stages left to the files that it leaves."""
+"""The trainer of one phase of one fold. Its methods are the steps of training, in their order.
 
-import copy
-import gc
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
+Variables are made in the engine's scope, which under TensorFlow is that of a MirroredStrategy. The loop is our
+own, since Keras 3's `fit` neither exchanges siblings between replicas nor runs on several workers.
+"""
+
+import math
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import keras
 import numpy as np
 
-from ciffnet.backend import allocator
-from ciffnet.backend.base import Engine
+from ciffnet.data.alignment import Aligned, record_set_weights
+from ciffnet.data.loading import Source
+from ciffnet.data.metadata import allowed_classes
 from ciffnet.data.splits import Split
-from ciffnet.inference.passes import Passes
-from ciffnet.models import architectures
-from ciffnet.models.network import Network
-from ciffnet.runs import networks
-from ciffnet.runs.folder import PICTURES, Run
-from ciffnet.training import outcome
-from ciffnet.training.caches import Caches
-from ciffnet.training.loop import Loop
-from ciffnet.training.profiling import Profiler
-from ciffnet.training.setup import Ready, Setup
-from ciffnet.training.starting import training_set
-from tfrecords_tools._support.errors import RunError
-from tfrecords_tools._support.files import remove_drafts
+from ciffnet.evaluation.metrics import auc
+from ciffnet.models.backbones import rebuild_backbone
+from ciffnet.models.builders import build_network, seeded
+from ciffnet.models.network import Network, is_backbone
+from ciffnet.runs import networks, weights
+from ciffnet.runs.controls import BATCHING
+from ciffnet.runs.folder import WEIGHTS
+from ciffnet.training import checkpoints, fine_tuning
+from ciffnet.training.callbacks import follows_batches, restored_epoch
+from ciffnet.training.checkpoints import PLATEAU_STATE, Progress
+from ciffnet.training.data import TrainingData
+from ciffnet.training.optimizer import cosine_schedule
+from ciffnet.training.phases import phases_of
+from ciffnet.training.results import Results
+from ciffnet.training.step import TrainStep
+from ciffnet.training.validation import Validator
+from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.messages import logger
-from tfrecords_tools.records import Records
-
-# The same for every fold and phase, or a function of those two.
-Callbacks = Sequence[keras.callbacks.Callback] | Callable[[int, int], Sequence[keras.callbacks.Callback]]
+from tfrecords_tools._support.terminal import clock
 
 
 class Trainer:
-    """Trains the stages of a run's folds. Each starts from files, so a restart changes nothing."""
+    """Trains one phase. It starts from the files that earlier phases left, so a restart changes nothing.
+
+    Args:
+        data: What the run trains on.
+        split: The fold's rows.
+        fold: The fold.
+        number: The phase's number, from 1.
+        kept_steps: The compiled steps that folds share, since a large model's take minutes to compile. It is
+            None if there is only one fold.
+    """
 
     def __init__(
-        self, run: Run, sets: Sequence[Records], engine: Engine, folds: int, callbacks: Callbacks
+        self, data: TrainingData, split: Split, fold: int, number: int, kept_steps: dict[Hashable, TrainStep] | None
     ) -> None:
-        self.run, self.engine, self.callbacks = run, engine, callbacks
-        if engine.chief:
-            # In the scope of several workers, building would wait for the others to take part.
-            with engine.building() if engine.workers == 1 else nullcontext():
-                networks.store_backbone(run)
-        engine.exchange()
-        passes = Passes(engine, run.config)
-        self.config, self.caches = passes.config, Caches(run, sets, passes)
-        self.setup = Setup(sets, passes, self.caches, folds, run.description.inputs)
-        self._profiler = Profiler(run, self.setup, self.caches)
+        self.data, self.split, self.fold, self.number, self.kept_steps = data, split, fold, number, kept_steps
+        self.run, self.engine, self.config = data.run, data.engine, data.config
+        self.phase, self.epochs = phases_of(self.config)[number - 1], self.config.epochs[number - 1]
+        self.label, self.checkpoint = f"Fold {fold} phase {number}", self.run.checkpoint(fold, number)
+        rows = data.sets[0].rows
+        self.weight_decay = self.config.weight_decay_for(rows["target"][rows["fold"] != fold].sum())
+        self.is_inherited = False  # whether its weights come from the run of `--fine-tune`
 
-    def train(self, fold: int, phase: int, split: Split) -> None:
-        if architectures.stages_of(self.config)[phase - 1].trains:
-            self._train(fold, phase, split)
-            _release_memory()
-            return
-        if self.engine.chief:
-            outcome.repeat_previous(self.run, fold, phase)
-        self.engine.exchange()
-        logger.info(
-            f"Fold {fold} phase {phase} has nothing more to train, and keeps the result of phase {phase - 1}."
+    def train(self, callbacks: Sequence[keras.callbacks.Callback] = ()) -> Results:
+        """Train the phase, or the rest of it, and return what its folder is to hold."""
+        self.prepare(self.build_network())
+        if self.phase.initialize:
+            self.phase.initialize(self)
+        chosen_epoch = self.fit(callbacks)
+        return self.evaluate(chosen_epoch)
+
+    def build_network(self) -> Network:
+        """Build this phase's network, with the earlier phases' weights in the layers that they trained."""
+        run, earlier = self.run, self.run.weights_after(self.fold, self.number - 1)
+        stored = set(map(weights.layer_of, earlier))
+
+        def new_backbone(name: str) -> keras.Model:
+            is_replaced = name in stored or (self.phase.copy_prefix and name.startswith(self.phase.copy_prefix))
+            return rebuild_backbone(self.data.spec, name) if is_replaced else networks.starting_backbone(run, name)
+
+        seed = np.random.default_rng([self.config.seed, self.fold, self.number]).integers(2**31)
+        with self.engine.building(self.config.precision), seeded(int(seed)):
+            network = build_network(self.config, self.data.spec, run.description.inputs, new_backbone, self.number)
+        variables = weights.named(network.layers)
+        old = weights.stored_layers(variables, earlier)
+        weights.restore(weights.of_layers(variables, old), earlier, run.phase(self.fold, self.number - 1) / WEIGHTS)
+        if self.phase.copy_prefix:
+            network.copy_weights(self.phase.copy_prefix)
+        if run.description.fine_tunes:
+            self.is_inherited = fine_tuning.inherit(network, run, self.fold, old)
+        return network
+
+    def prepare(self, network: Network) -> None:
+        """Freeze what this phase does not train, and set up its batches, its step and its validation."""
+        data, config, table = self.data, self.config, self.data.table
+        for name in set(self.phase.frozen) & set(network.layers):
+            network.layers[name].trainable = False
+
+        kind, per_row = self.phase.sampler, {}
+        rows = self.split.train if kind.whole_patients else self.split.single_images
+        if not kind.whole_patients and (config.extra_weights or config.align_sources):
+            per_row["loss_weight"] = record_set_weights(rows, table, config)
+        if config.needs_diagnoses and self.number == 1:
+            per_row["diagnosis"] = allowed_classes(table, data.sets[0].manifest.positive)
+        metadata = (network.metadata, data.metadata) if network.metadata.width else None
+        self.sampler = kind(rows, table, config, network.uses_context, len(network.extractors) < 2, metadata, per_row)
+
+        self.step = self._step_for(network)
+        self.network = self.step.network
+        layers = {name: one for name, one in self.network.layers.items() if name not in self.phase.frozen}
+        self.trained_layers, self.trained_weights = layers, weights.named(layers)
+
+        self.source: Source = data.source
+        if config.align_sources and rows.max() >= len(data.sets[0]):
+            self.source = Aligned(self.source, np.union1d(rows, self.split.train), table)
+        self.validator = Validator(data, self.network, self.source, kind.cached_features)
+        if kind.cached_features:
+            self.source = data.cached_features(self.network, self.fold, rows)
+
+    def _step_for(self, network: Network) -> TrainStep:
+        """An earlier fold's step is reused, with this fold's weights copied into the network that it trains."""
+        roles, kept = self.sampler.roles, {} if self.kept_steps is None else self.kept_steps
+        # Fine-tuning may freeze other statistics in one fold than in another, and that changes the step.
+        trainable = tuple(inner.trainable for layer in network.layers.values() for inner in layer._flatten_layers())
+        key = self.number, tuple(roles.items()), trainable
+        if key in kept:
+            ours, theirs = (weights.named(one.layers, seeds=True) for one in (network, kept[key].network))
+            weights.restore(theirs, weights.snapshot(ours), self.checkpoint)
+        else:
+            kept[key] = TrainStep(self.engine, network, self.phase, roles, self.config, self.kept_steps is not None)
+        return kept[key]
+
+    def fit(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> int:
+        """Run the epochs that are left, leave the best epoch's weights in the network, and return its number."""
+        config, has_validation = self.config, bool(len(self.split.validation))
+        if (plan := self.step.memory_plan) and self.epochs:
+            logger.info(f"{self.label}: {plan.description}; about {plan.gb:.1f} GB at the peak.")
+        plateau = keras.callbacks.ReduceLROnPlateau(
+            "val_loss" if has_validation else "loss", config.plateau_factor, config.plateau_patience, mode="min"
         )
+        # Without callbacks of the user's, the model only has to hold the optimiser.
+        self.model = self.whole_model() if user_callbacks else keras.Model()
+        self.model.stop_training = False
+        progress = self.progress = self._resume() if self.checkpoint.exists() else self._start()
+        earlier_epochs = sum((self.run.summary(self.fold, n) or {})["epochs_trained"] for n in range(1, self.number))
+        schedule = [plateau] if config.schedule == "plateau" else []
+        callbacks = keras.callbacks.CallbackList(
+            [*schedule, *user_callbacks], model=self.model, epochs=earlier_epochs + self.epochs, verbose=0
+        )
+        where = logs = {"fold": self.fold, "phase": self.number}
+        callbacks.on_train_begin(where)
+        vars(plateau).update(progress.plateau)
 
-    def add_profile(self, fold: int, phase: int) -> None:
-        """Give a finished phase the profile of its pictures, which earlier releases did not store."""
-        pictures = self._profiler.of_stored(fold, phase)
-        self.engine.exchange()  # Each worker must have seen that the file is lacking, before it appears.
-        if self.engine.chief:
-            remove_drafts(self.run.phase(fold, phase))
-            pictures.save(self.run.phase(fold, phase) / PICTURES)
-        self.engine.exchange()
-        _release_memory()
-        logger.info(f"Fold {fold} phase {phase} now has a profile of its pictures.")
+        while (epoch := len(progress.history)) < self.epochs and progress.stopped_at != self.epochs:
+            if epoch and self._step_in(epoch) is not self._step_in(epoch - 1):
+                self._begin_step(epoch)
+                plateau.on_train_begin()
+            logs = self.train_epoch(epoch, callbacks, earlier_epochs + epoch) | where
+            if (has_validation or config.weight_average) and progress.best_epoch == epoch + 1:
+                progress.best = weights.snapshot(self.trained_weights | self.model.optimizer.averages)
+            callbacks.on_epoch_end(earlier_epochs + epoch, logs)
+            progress.plateau = {name: getattr(plateau, name) for name in PLATEAU_STATE}
+            progress.stopped_at = self.epochs if self.model.stop_training else None
+            if self.engine.chief:
+                checkpoints.save(self.checkpoint, progress, self._checkpointed_variables())
 
-    def forget_steps(self, phase: int) -> None:
-        """Free what a phase keeps for the next fold, where there is none."""
-        still_kept = self.setup.shared_steps.forget(phase)
-        if not still_kept:  # Clearing would make TensorFlow optimise the kept steps' graphs again.
-            keras.backend.clear_session(free_memory=False)
-        _release_memory()
-
-    def _train(self, fold: int, phase: int, split: Split) -> None:
-        ready = self._started(fold, phase, split)
-        validate = None
-        if len(ready.split.validation):
-            validate = partial((ready.mask_validator or ready.validator).losses, ready.split.validation)
-        loop = Loop(ready.task, validate, fold, self.run.checkpoint(fold, phase))
-        if (memory := ready.task.steps.memory) and loop.epochs:
-            logger.info(f"{loop.label}: {memory.words}; about {memory.gb:.1f} GB at the peak.")
-        callbacks = self.callbacks(fold, phase) if callable(self.callbacks) else self.callbacks
-        loop.run(self._model_for_callbacks(ready.task.network), callbacks)
-        found = outcome.measure(ready, loop, split)
-        digests = self.engine.exchange(int(found.summary["weights_digest"][:15], 16))
-        if len(set(digests)) > 1:
-            raise RunError(
-                f"{loop.label}: the workers' weights differ. Do they have the same flags and records?"
+        last_weights = weights.digest(weights.snapshot(self.trained_weights)) if user_callbacks else None
+        callbacks.on_train_end(logs)
+        if (restored := restored_epoch(user_callbacks)) is not None:
+            return restored - earlier_epochs + 1
+        if last_weights and last_weights != weights.digest(weights.snapshot(self.trained_weights)):
+            return len(progress.history)  # A callback has set the final weights.
+        if progress.best:
+            weights.restore(self.trained_weights, progress.best, self.checkpoint)
+        if progress.history and not progress.best_epoch:
+            logger.info(
+                f"{self.label} keeps its starting weights, since no epoch had a lower val_loss than their "
+                f"{progress.start_loss:.4f}. A lower learning rate or more epochs may do better."
             )
-        pictures = self._profiler.of_trained(ready.task.network, fold)
-        if self.engine.chief:
-            outcome.store(self.run, loop, found, pictures)
-        self.engine.exchange()
-        logger.info(f"{loop.label} is done: {found.in_words()}.")
+        return progress.best_epoch
 
-    def _started(self, fold: int, phase: int, split: Split) -> Ready:
-        """The stage with the weights from which its first epoch starts."""
-        with self.engine.building(self.config.precision):
-            seed = np.random.default_rng([self.config.seed, fold, phase]).integers(2**31)
-            keras.utils.set_random_seed(int(seed))
-            network = networks.load_network(self.run, fold, phase - 1)
-            network.config = self.config
-            if self.config.weights != "none":
-                network.pretrained = lambda: networks.starting_backbone(self.run).get_weights()
-            network.grow()
-            inherited = networks.inherit(network, self.run, fold)
-        ready = self.setup.ready(network, fold, split)
-        start = network.stage.restart if inherited else network.stage.start
-        if start:
-            start(ready.task.network, training_set(self.setup, ready))
-        return ready
+    def train_epoch(self, epoch: int, callbacks: keras.callbacks.CallbackList, epoch_in_fold: int) -> dict[str, Any]:
+        """Train and validate for one epoch, add it to the history, and return its logs."""
+        config, step, started = self.config, self._step_in(epoch), time.monotonic()
+        label = f"{self.label} epoch {epoch + 1}/{self.epochs}"
+        batches = self.sampler.epoch(np.random.default_rng([config.seed, self.fold, self.number, epoch]))
+        rates = None
+        if config.schedule == "cosine":
+            rates = config.learning_rates[self.number - 1] * cosine_schedule(epoch, self.epochs, len(batches), config.ramp)
+        callbacks.set_params(callbacks.params | {"steps": len(batches)})
+        callbacks.on_epoch_begin(epoch_in_fold, {"fold": self.fold, "phase": self.number})
+        batch_callbacks = callbacks if any(map(follows_batches, callbacks.callbacks)) else None
+        logs = {"loss": step.run_epoch(self.sampler, self.source, batches, label, rates, batch_callbacks)}
 
-    def _model_for_callbacks(self, network: Network) -> keras.Model:
-        """From images to scores, with the backbone that a run on cached maps leaves out."""
-        if not (self.callbacks and network.stage.scores):
-            return keras.Model()  # It only holds the optimiser, for the schedule.
-        if self.setup.caches_maps:
-            network = copy.copy(network)
-            network.parts = {"backbone": self.caches.frozen_backbone, **network.parts}
-        return network.compose()
+        finite = math.isfinite(logs["loss"]) and all(np.isfinite(one.numpy()).all() for one in self.trained_weights.values())
+        if finite and len(self.split.validation):
+            callbacks.on_test_begin()
+            with self._averaged_weights():
+                logs |= self.validate()
+            callbacks.on_test_end({name.removeprefix("val_"): logs[name] for name in logs if name != "loss"})
+        if not (finite and math.isfinite(logs.get("val_loss", 0))):
+            raise RunError(f"{label}: the loss or a weight is NaN or infinite. {self._hints_for_nan(epoch)}")
 
+        rate, seconds = float(step.optimizer.learning_rate.numpy()), time.monotonic() - started
+        figures = "  ".join(f"{name} {value:.4f}" for name, value in logs.items())
+        logger.info(f"{label}  {figures}  learning rate {rate:.2g}  {clock(seconds * (self.epochs - epoch - 1))} left")
+        logs["learning_rate"] = rate
+        how = {"seconds": round(seconds, 2), "traces": step.traces, **config.model_dump(include=set(BATCHING))}
+        self.progress.history.append({"epoch": epoch + 1, **logs, **how})
+        return logs
 
-def _release_memory() -> None:
-    gc.collect()
-    allocator.release_memory()
+    def validate(self) -> dict[str, float]:
+        return self.validator.logs(self.split.validation)
+
+    def evaluate(self, chosen_epoch: int) -> Results:
+        """Score the held-out fold. All workers take part."""
+        results = Results.of(self, chosen_epoch)
+        results.predictions, results.attention = self.validator.out_of_fold(self.split.held_out, seed=self.fold)
+        results.summary["auc"] = auc(results.predictions["label"], results.predictions["target"])
+        if not self.sampler.whole_patients:
+            results.summary["training_auc"] = self.validator.training_auc(self.sampler.rows)
+        return results
+
+    def whole_model(self) -> keras.Model:
+        """Return the model that callbacks see, with the backbone that a run on cached maps leaves out."""
+        return replace(self.network, frozen_backbone=self.data.frozen_backbone if self.data.caches_maps else None).compose()
+
+    def _step_in(self, epoch: int) -> TrainStep:
+        has_warm_up = self.step.memory_plan and "extractor" in self.phase.reads
+        return self.step.warm_up if has_warm_up and epoch < self.config.warmup_epochs else self.step
+
+    def _begin_step(self, epoch: int) -> None:
+        """The end of a warm-up needs a new optimiser, since Adam assumes one age for all weights."""
+        step = self._step_in(epoch)
+        step.optimizer.reset(self.config.learning_rates[self.number - 1], self.weight_decay)
+        self.model.optimizer = step.optimizer
+        self.model.jax_state_sync = step.synchronize  # Under JAX, Keras calls this when a callback uses its model.
+
+    def _start(self) -> Progress:
+        self._begin_step(0)
+        if len(self.split.validation) and self.epochs and math.isfinite(loss := self.validate()["val_loss"]):
+            return Progress(start_loss=loss, best=weights.snapshot(self.trained_weights))
+        return Progress()
+
+    def _resume(self) -> Progress:
+        progress, arrays = checkpoints.load(self.checkpoint, self.config.architecture)
+        if (done := len(progress.history)) > self.epochs:
+            raise InputError(f"{self.label} has already trained {done} epochs, not {self.epochs}.")
+        self._begin_step(done - 1)
+        checkpoints.restore(self.checkpoint, arrays, self._checkpointed_variables(), self.trained_layers)
+        if progress.best:
+            progress.best = weights.matched(self.trained_weights, progress.best, self.checkpoint)
+        logger.info(f"{self.label}: resuming after epoch {done}.")
+        return progress
+
+    def _checkpointed_variables(self) -> weights.Variables:
+        """With the optimiser's, and with dropout's seeds, which also move in frozen layers."""
+        small = {name: layer for name, layer in self.network.layers.items() if not is_backbone(name)}
+        return weights.named(small | self.trained_layers, seeds=True) | self.model.optimizer.state()
+
+    @contextmanager
+    def _averaged_weights(self) -> Iterator[None]:
+        """Put the moving averages in the place of the weights."""
+        averages = self.model.optimizer.averages
+        own = weights.snapshot({name: self.trained_weights[name] for name in averages})
+        for name, average in weights.snapshot(averages).items():
+            self.trained_weights[name].assign(average)
+        yield
+        for name, value in own.items():
+            self.trained_weights[name].assign(value)
+
+    def _hints_for_nan(self, epoch: int) -> str:
+        hints = f"The state after epoch {epoch} is kept." if epoch else "Earlier phases are kept."
+        hints += " Try precision=float32, or a new run with lower learning_rates."
+        if sum(one.kind == "gpu" for one in self.engine.accelerators) > 1:
+            hints += " Or train each fold on one GPU: CUDA_VISIBLE_DEVICES=0 ciffnet train --fold 0, and so on."
+        return hints

@@ -1,105 +1,75 @@
-"""Scoring a network in training: the validation loss, and the out-of-fold predictions with their controls."""
+"""Scoring a network during training: the validation loss, and the out-of-fold predictions."""
 
 import numpy as np
 import pandas as pd
-from keras import ops
 from scipy.special import expit
 
-from ciffnet.data.batches import class_weights
-from ciffnet.data.siblings import EMPTY, other_contexts, values_of
-from ciffnet.data.sources import Source, StoredSource
+from ciffnet.data.loading import Source
+from ciffnet.data.sampling import class_weights
+from ciffnet.data.siblings import EMPTY, Siblings
 from ciffnet.evaluation.metrics import auc
-from ciffnet.inference.encoding import Encoder, Reader
-from ciffnet.inference.passes import Passes
-from ciffnet.inference.scoring import Scorer, with_black, with_metadata
-from ciffnet.layers.base import Tensor
-from ciffnet.models.loss import lesion_loss
+from ciffnet.inference.predictor import with_black, with_metadata
+from ciffnet.models.losses import lesion_loss_of, weight_of_class
 from ciffnet.models.network import Network
 from ciffnet.runs import folder
+from ciffnet.training.data import TrainingData
 
-_TRAINING_SAMPLE = 500  # of each class, for the training AUC
+TRAINING_SAMPLE = 500  # of each class, for the training AUC
 
 
 class Validator:
-    """Scores rows as `predict` would. A stage on cached features cannot change the vectors, so keeps them."""
+    """Scores whole patients as `predict` would.
 
-    def __init__(
-        self,
-        network: Network,
-        passes: Passes,
-        source: Source,
-        stored: StoredSource,
-        table: pd.DataFrame,
-        metadata: np.ndarray,
-    ) -> None:
-        self.network, self.config, self.stored, self.table = network, network.config, stored, table
-        self.fixed = network.stage.sampler.cached_features
-        self.passes, self.encoder = passes, Encoder(passes, network, source)
-        self.labels, self.metadata = table["target"].to_numpy(), metadata
+    Args:
+        data: The run's data.
+        network: The network, whose weights may change between calls.
+        source: What its extractors take.
+        has_frozen_extractor: Whether the vectors cannot change, and so may be kept from one call to the next.
+    """
+
+    def __init__(self, data: TrainingData, network: Network, source: Source, has_frozen_extractor: bool) -> None:
+        self.data, self.network, self.source, self.config = data, network, source, data.config
+        self.labels, self._lesion_loss = data.table["target"].to_numpy(), lesion_loss_of(data.config)
+        self._keeps_vectors = has_frozen_extractor
         self._kept: dict[bytes, np.ndarray] = {}
 
-    def _vectors(self, rows: np.ndarray) -> np.ndarray:
-        if not (self.fixed and rows.tobytes() in self._kept):
-            encoded = with_black(rows, self.network)
-            self._kept = {
-                rows.tobytes(): with_metadata(self.encoder(encoded), values_of(encoded, self.metadata))
-            }
-        return self._kept[rows.tobytes()]
-
-    def _index(self, rows: np.ndarray) -> np.ndarray:
-        count = self.config.context if self.network.uses_context else 0
-        return self.stored.siblings(self.table, rows, count)
-
-    def _logits(self, rows: np.ndarray) -> np.ndarray:
-        return Scorer(self.passes, self.network)(self._vectors(rows), self._index(rows)).logit
-
-    def losses(self, rows: np.ndarray) -> dict[str, float]:
+    def logs(self, rows: np.ndarray) -> dict[str, float]:
+        """Return `val_loss` and `val_auc`. To save time, each lesion has only as many siblings as in training."""
         logits, labels = self._logits(rows), self.labels[rows]
-        each = lesion_loss(labels, logits, class_weights(labels, self.config), self.config.focal_exponent)
+        each = self._lesion_loss(labels, logits) * weight_of_class(labels, class_weights(labels, self.config))
         score = auc(labels, logits) if np.isfinite(logits).all() else None
         return {"val_loss": float(np.mean(each)), "val_auc": float("nan") if score is None else score}
 
     def training_auc(self, rows: np.ndarray) -> float | None:
         rng = np.random.default_rng(0)
-        sample = np.concatenate(
-            [rng.permutation(rows[self.labels[rows] == y])[:_TRAINING_SAMPLE] for y in (0, 1)]
-        )
+        sample = np.concatenate([rng.permutation(rows[self.labels[rows] == y])[:TRAINING_SAMPLE] for y in (0, 1)])
         return auc(self.labels[sample], self._logits(sample))
 
     def out_of_fold(self, rows: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-        """The predictions, also with other contexts, which cost only the head; and who attended to whom."""
-        vectors, index = self._vectors(rows), self._index(rows)
-        scorer = Scorer(self.passes, self.network)
-        scores = scorer(vectors, index)
+        """Return the predictions, also with other contexts, and each lesion's siblings with their attention."""
+        vectors, limit, score = self._vectors(rows), self.config.scoring_context, self.data.predictor.scorer(self.network)
+        index = self._index(rows, limit)
+        scores = score(vectors, index)
         columns, attention = {"target": expit(scores.logit)}, {}  # In a submission, `target` is the score.
         if self.network.uses_context:
-            patient = self.table["patient"].to_numpy()[rows]
-            others = other_contexts(index, patient, self.stored.checksums(rows), self.config.context, seed)
-            columns |= {name: expit(scorer(vectors, other).logit) for name, other in others.items()}
+            others = self._siblings(rows).controls(limit, seed)
+            columns |= {name: expit(score(vectors, other).logit) for name, other in others.items()}
             siblings = np.where(index == EMPTY, EMPTY, rows[index])
             attention = {"rows": rows, "siblings": siblings, "weights": scores.attention}
-        return folder.out_of_fold(self.table.iloc[rows], **columns), attention
+        return folder.out_of_fold(self.data.table.iloc[rows], **columns), attention
 
+    def _logits(self, rows: np.ndarray) -> np.ndarray:
+        return self.data.predictor.scorer(self.network)(self._vectors(rows), self._index(rows, self.config.context)).logit
 
-class MaskValidator:
-    """Judges a stage that segments by its mean Dice. `source` gives images with their masks."""
+    def _vectors(self, rows: np.ndarray) -> np.ndarray:
+        if not (self._keeps_vectors and rows.tobytes() in self._kept):
+            encoded = with_black(rows, self.network)
+            features = self.data.predictor.features(self.network, self.source, encoded)
+            self._kept = {rows.tobytes(): with_metadata(features, encoded, self.data.metadata)}
+        return self._kept[rows.tobytes()]
 
-    def __init__(self, network: Network, passes: Passes, source: Source) -> None:
-        self.network, self.passes = network, passes
-        self.reader = Reader(passes.engine, source, network.config.batch_size)
+    def _siblings(self, rows: np.ndarray) -> Siblings:
+        return self.data.stored.siblings(self.data.table, self.data.metadata, rows)
 
-    def _each_dice(self, images: Tensor) -> Tensor:
-        assert self.network.stage.segment
-        logits = self.network.stage.segment(self.network, images[..., :3], self.passes.calls.predict)
-        found, true = ops.cast(logits > 0, "float32"), ops.round(images[..., 3])
-        shared, both = (ops.sum(x, (1, 2)) for x in (found * true, found + true))
-        return ops.where(both > 0, 2 * shared / both, 1)
-
-    def dice(self, rows: np.ndarray) -> float | None:
-        if not len(rows):
-            return None
-        dice = self.passes.of(("dice", self.network.phase), self.network.parts, self._each_dice)
-        return float(np.concatenate(list(self.reader.stream(dice, rows, 0 * rows, "Segmenting"))).mean())
-
-    def losses(self, rows: np.ndarray) -> dict[str, float]:
-        return {"val_loss": 1 - (self.dice(rows) or 0)}
+    def _index(self, rows: np.ndarray, limit: int) -> np.ndarray:
+        return self._siblings(rows).index(limit) if self.network.uses_context else np.full((len(rows), 1), EMPTY)

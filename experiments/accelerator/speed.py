@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ciffnet.data.loader import load_ahead
+from ciffnet.data.loading import load_ahead
 from experiments.accelerator import peer
 from experiments.benchmark.ours import Ours, Training
 from experiments.benchmark.timing import Row, Setup, Work, peak_gb, race, ratio

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from ciffnet.models.builders import new_network
-from ciffnet.models.loss import compound_loss
+from ciffnet.models.losses import compound_loss
 from ciffnet.models.network import Network
 from experiments.benchmark import keras_baselines
 from experiments.benchmark.ours import PHASE_2_EPOCHS, Ours

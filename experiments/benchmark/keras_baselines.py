@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ciffnet.config import Config
-from ciffnet.models.loss import compound_loss
+from ciffnet.models.losses import compound_loss
 from ciffnet.models.network import Network
 from experiments.benchmark.timing import Work
 from tfrecords_tools.records import Records

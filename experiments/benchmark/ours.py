@@ -10,11 +10,12 @@ import pandas as pd
 
 from ciffnet import backend
 from ciffnet.config import Config
-from ciffnet.data.batches import Batch
+from ciffnet.data.sampling import Batch
 from ciffnet.data.cache import FeatureCache
-from ciffnet.data.loader import load_ahead
-from ciffnet.data.samplers import ShuffledImages
-from ciffnet.data.sources import Images, Loaded
+from ciffnet.data.loading import load_ahead
+from ciffnet.data.sampling import ShuffledImages
+from ciffnet.data.loading import Images
+from ciffnet.data.loading import Loaded
 from ciffnet.data.synthetic import draw_lesion
 from ciffnet.inference.encoding import Encoder
 from ciffnet.inference.ensemble import Ensemble

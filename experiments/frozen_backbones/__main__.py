@@ -10,7 +10,7 @@ from typer import Option
 from ciffnet.evaluation.comparison import Comparison
 from ciffnet.evaluation.digits import signed
 from ciffnet.evaluation.metrics import shown
-from ciffnet.models.probe import fit_probe
+from ciffnet.training.probe import fit_probe
 from ciffnet.runs.folder import out_of_fold
 from experiments.frozen_backbones.candidates import CANDIDATES, vectors_of
 from experiments.frozen_backbones.selection import Task

@@ -8,7 +8,7 @@ import numpy as np
 
 from ciffnet import backend
 from ciffnet.config import Config
-from ciffnet.data.sources import Images
+from ciffnet.data.loading import Images
 from experiments.study import slug
 from tfrecords_tools._support.files import atomic_write
 from tfrecords_tools.records import Records

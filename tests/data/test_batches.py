@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 
 from ciffnet.config import Config
-from ciffnet.data.samplers import CachedFeatures, PatientGroups
-from ciffnet.data.samplers.shuffled import primaries
+from ciffnet.data.sampling import CachedFeatures
+from ciffnet.data.sampling import PatientGroups
+from ciffnet.data.sampling.shuffled import primaries
 from ciffnet.data.siblings import BLACK, EMPTY, from_other_patients, ring
 
 

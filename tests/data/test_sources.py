@@ -9,10 +9,11 @@ from scipy.ndimage import affine_transform
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data import augment, decoding
-from ciffnet.data.model_input import warp
+from ciffnet.data import augmentation
+from ciffnet.data import decoding
+from ciffnet.data.augmentation import warp
 from ciffnet.data.siblings import BLACK
-from ciffnet.data.sources import Images
+from ciffnet.data.loading import Images
 from tests.making import make_records
 from tfrecords_tools.records import Records
 
@@ -36,7 +37,7 @@ def test_the_first_eight_views_are_the_flips_and_quarter_turns(images):
 
 def test_a_random_view_is_one_bilinear_warp_within_the_settings(images):
     views = np.arange(100, 400)
-    matrices = augment.transforms(views, 32, Config()).reshape(-1, 2, 3)
+    matrices = augmentation.transforms(views, 32, Config()).reshape(-1, 2, 3)
     scale = np.linalg.det(matrices[:, :, :2])
     assert 0.4 < (scale < 0).mean() < 0.6 and 0.13 < np.abs(np.sqrt(np.abs(scale)) - 1).max() <= 0.15
     assert 3 < np.abs(matrices @ [15.5, 15.5, 1] - 15.5).max() <= 3.2
@@ -47,7 +48,7 @@ def test_a_random_view_is_one_bilinear_warp_within_the_settings(images):
 
 def test_the_warp_is_tensorflows_at_the_edges_too():
     noise = np.random.default_rng(0).uniform(0, 255, (40, 21, 21, 3)).astype("float32")
-    matrices = augment.transforms(np.arange(40), 21, Config(shift=0.9, zoom=0.9))
+    matrices = augmentation.transforms(np.arange(40), 21, Config(shift=0.9, zoom=0.9))
     expected = tf.raw_ops.ImageProjectiveTransformV3(
         images=noise,
         transforms=np.pad(matrices, [(0, 0), (0, 2)]),

@@ -8,7 +8,9 @@ from ciffnet import backend
 from ciffnet.backend.backbone_pass import Plan
 from ciffnet.config import Config
 from ciffnet.data.siblings import BLACK
-from ciffnet.data.sources import Arrays, Images, Resident
+from ciffnet.data.loading import Arrays
+from ciffnet.data.loading import Images
+from ciffnet.data.loading import Resident
 from ciffnet.data.splits import all_rows
 from ciffnet.inference.encoding import Reader
 from ciffnet.inference.passes import Passes

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageCms
 
-from ciffnet.inference.resizing import as_stored
+from ciffnet.inference.saved_model.jpeg import as_stored
 from tests.making import P3, SRGB, icc_profile
 from tfrecords_tools import pixels
 

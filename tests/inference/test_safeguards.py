@@ -30,7 +30,7 @@ def test_images_of_the_runs_records_scored_to_standard_output_under_isic_id(tmp_
 
 
 def test_export_mends_a_folder_that_lost_files_and_keeps_the_users(tmp_path, monkeypatch):
-    from ciffnet.inference import serving
+    from ciffnet.inference.saved_model import serving
     from ciffnet.runs import networks
 
     def files():

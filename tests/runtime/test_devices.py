@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 
 from ciffnet import api, backend
-from ciffnet.backend import allocator, devices
+from ciffnet.backend import process
+from ciffnet.backend import devices
 from ciffnet.backend.devices import Accelerator
 from ciffnet.backend.jax import devices as on_jax
 from ciffnet.backend.tensorflow import devices as on_tensorflow
@@ -86,7 +87,7 @@ def test_only_an_old_card_is_refused_a_new_cudnn(card, monkeypatch):
 
 def test_the_allocator_is_tuned_only_where_the_cpu_does_the_work(card, monkeypatch, capsys):
     tuned = []
-    monkeypatch.setattr(allocator, "keep_large_buffers", lambda: tuned.append(True))
+    monkeypatch.setattr(process, "keep_large_buffers", lambda: tuned.append(True))
     TensorFlowEngine(1, False)
     card(A100)
     TensorFlowEngine(1, False).announce(Config())

@@ -3,7 +3,7 @@ import pytest
 from scipy.ndimage import zoom
 
 from ciffnet import backend
-from ciffnet.data.sources import stored_inputs
+from ciffnet.data.loading import stored_inputs
 from ciffnet.inference.heat_maps import SIDE, heat_maps
 from ciffnet.inference.passes import Passes
 from ciffnet.models.builders import new_network

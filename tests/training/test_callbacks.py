@@ -5,7 +5,7 @@ import pytest
 from keras import callbacks
 
 from ciffnet import api
-from ciffnet.data.sources import Images
+from ciffnet.data.loading import Images
 from tests.making import ENGINE, SMALL, odd_vectors
 from tfrecords_tools.records import Records
 

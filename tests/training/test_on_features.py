@@ -5,7 +5,7 @@ from sklearn.linear_model import LogisticRegression
 
 from ciffnet import api
 from ciffnet.evaluation.metrics import auc
-from ciffnet.models import probe
+from ciffnet.training import probe
 from tests.making import odd_vectors
 
 TABLE, VECTORS = odd_vectors(40, 4)

@@ -1,4 +1,4 @@
-"""The devices that JAX can use, its settings for long work, and what to say of devices that it cannot use."""
+"""The devices that JAX can use, and what to say of devices that it cannot use."""
 
 import os
 import re
@@ -16,10 +16,6 @@ _UNKNOWN_BYTES = 8e9  # for a plug-in that does not tell its devices' memory
 
 
 def find_devices(cpu_replicas: int) -> list[Any]:
-    # As under TensorFlow, GPU memory is taken as it is needed, so that folds can share a card.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to start if both names are set.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     if cpu_replicas > 1:
         return _logical_cpus(cpu_replicas)
     try:
@@ -61,7 +57,7 @@ def describe(device: Any) -> Accelerator:
 
 
 def warnings_on_cpu() -> Iterator[str]:
-    """For a process in which JAX found no accelerator: what would be faster, and how to get it."""
+    """Say what would be faster, and how to get it, in a process in which JAX found no accelerator."""
     if card := devices.nvidia_card():
         yield (
             f"this machine has {card}, but JAX cannot use it, so the CPU does the work. Install its "
@@ -73,13 +69,3 @@ def warnings_on_cpu() -> Iterator[str]:
             "this machine has a TPU, but JAX cannot use it, so the CPU does the work. Install its "
             "library with pip install 'jax[tpu]', and check that no other process holds the TPU."
         )
-
-
-def keep_compiled_steps() -> None:
-    """A large model's step takes minutes to compile, so keep it on disk, unless the user has chosen where."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "ciffnet" / "jax"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        # Building a model compiles a hundred small initialisers, which add up.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)

@@ -1,1 +1,1 @@
-"""The TensorFlow engine: MirroredStrategy on GPUs or CPUs, on one machine or several."""
+"""All that imports TensorFlow, but for `api.dataset` and the SavedModel's graph."""

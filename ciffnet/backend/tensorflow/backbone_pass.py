@@ -11,7 +11,6 @@ from ciffnet.backend import graph
 from ciffnet.backend.backbone_pass import MARKER, BackbonePass, BlockFunction, Mode, Plan, Values, run_alone
 from ciffnet.backend.graph import Block, Node
 from ciffnet.backend.tensorflow.convolutions import Unit, merge_units
-from ciffnet.backend.tensorflow.passes import is_being_compiled
 
 # On a CPU, prediction takes so few images at a time that the largest map stays in the processor's cache.
 _CACHED_VALUES = 5_000_000
@@ -19,6 +18,11 @@ _EARLY_RATIO = 8  # Blocks count as early while their maps are within this ratio
 # For a single image, oneDNN may fall back on a reference convolution that takes a hundred times as long.
 _FEWEST_IMAGES = 2
 _VIEWS = ("Placeholder", "Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "StopGradient")
+
+
+def is_being_compiled() -> bool:
+    """Whether the function that is being traced will go to XLA as a whole."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 class TensorFlowPass(BackbonePass):
@@ -88,7 +92,7 @@ class TensorFlowPass(BackbonePass):
 
     def in_chunks(self, mode: Mode, images: tf.Tensor, plan: Plan) -> tuple[tf.Tensor, Values]:
         values = mode.values
-        learnt = [n for n, variable in enumerate(self.variables) if variable.trainable]
+        trained = [n for n, variable in enumerate(self.variables) if variable.trainable]
         state = {n: value for n, value in values.items() if not self.variables[n].trainable}
         seeds = {n: value for n, value in state.items() if not value.dtype.is_floating}
         count, chunks, changed = tf.shape(images)[0], plan.chunks, {}
@@ -97,7 +101,7 @@ class TensorFlowPass(BackbonePass):
             return batch[chunk * count // chunks : (chunk + 1) * count // chunks]
 
         def encode(chunk: tf.Tensor, weights: Any, seeds: Values) -> tuple[tf.Tensor, Values]:
-            given = state | seeds | dict(zip(learnt, weights, strict=False))
+            given = state | seeds | dict(zip(trained, weights, strict=False))
             pixels = part(weights[-1] if plan.to_input else images, chunk)
             masks = {n: part(mask, chunk) for n, mask in mode.masks.items()}
             return self.run(Mode(given, masks, True), pixels, plan.recomputed)
@@ -134,7 +138,7 @@ class TensorFlowPass(BackbonePass):
             changed.update({n: last_seeds[n] if n in seeds else state[n] + moves[n] for n in moved})
             return tf.ensure_shape(done.concat(), (images.shape[0], *shape[1:])), gradient
 
-        differentiated = [values[n] for n in learnt]
+        differentiated = [values[n] for n in trained]
         if plan.to_input:
             differentiated.append(images)
         return whole(*differentiated), changed

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from ciffnet.backend.graph import Block, Node, Slot
+from ciffnet.backend.graph import Block, Node, TensorRef
 from ciffnet.backend.tensorflow import kernels
 from ciffnet.backend.tensorflow.kernels import read
 
@@ -105,16 +105,16 @@ class Unit:
 
 def merge_units(whole: Block, on_cpu: bool) -> Block:
     """The same computation, with a `Unit` in the place of each BatchNorm and of what it takes in."""
-    maker = {slot: node for node in whole.nodes for slot in node.outputs}
+    maker = {ref: node for node in whole.nodes for ref in node.outputs}
     users = defaultdict(list)
     for node in whole.nodes:
-        for slot in node.inputs:
-            users[slot].append(node)
+        for ref in node.inputs:
+            users[ref].append(node)
 
-    def private_maker(slot: Slot, *kinds: type) -> Node | None:
-        """The node that makes `slot`, if it is of one of these kinds and nothing else needs its result."""
-        found = maker.get(slot)
-        return found if found and type(found.operation) in kinds and len(users[slot]) == 1 else None
+    def private_maker(ref: TensorRef, *kinds: type) -> Node | None:
+        """The node that makes `ref`, if it is of one of these kinds and nothing else needs its result."""
+        found = maker.get(ref)
+        return found if found and type(found.operation) in kinds and len(users[ref]) == 1 else None
 
     replaced: dict[int, Node | None] = {}
     for node in filter(_is_batch_norm, whole.nodes):
@@ -180,7 +180,7 @@ def _makes_same(padding: Node, layer: Any) -> bool:
 
 def _gate_fits_in_kernel(gating: Node, layer: Any) -> bool:
     """Squeeze and excitation, before a 1×1 convolution whose kernel is smaller than one image's map."""
-    shapes = [slot.shape for slot in gating.inputs]
+    shapes = [ref.shape for ref in gating.inputs]
     height, width, channels = gating.outputs[0].shape
     gated = shapes == [(height, width, channels), (1, 1, channels)]
     return gated and _is_pointwise(layer) and layer.filters < height * width

@@ -1,9 +1,8 @@
-"""The devices that TensorFlow can use, the strategy over them, and what to say of those that it cannot."""
+"""The devices that TensorFlow can use, and what to say of those that it cannot."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from importlib import metadata
 
 import tensorflow as tf
@@ -19,11 +18,9 @@ _TURING, _CUDNN_FROM_TURING = (7, 5), (9, 11)
 
 
 def find_gpus() -> list[Accelerator]:
-    """The GPUs that TensorFlow can use. Each takes memory as it needs it, so that folds can share a card."""
+    """Describe the GPUs that TensorFlow can use."""
     cards, gpus = tf.config.get_visible_devices("GPU"), []
     for card in cards:
-        with suppress(RuntimeError, ValueError):  # the caller's program has already set the card up
-            tf.config.experimental.set_memory_growth(card, True)
         details = tf.config.experimental.get_device_details(card)
         gpus.append(
             Accelerator(details.get("device_name", "GPU"), details.get("compute_capability", (0, 0)), 0)
@@ -66,7 +63,7 @@ def _has_kernels(capability: tuple[int, int], built: Sequence[str]) -> bool:
 
 
 def warnings_on_cpu() -> Iterator[str]:
-    """For a process in which TensorFlow found no GPU: what would be faster, and how to get it."""
+    """Say what would be faster, and how to get it, in a process in which TensorFlow found no GPU."""
     if card := devices.nvidia_card():
         yield (
             f"this machine has {card}, but TensorFlow cannot use it, so the CPU does the work. "
@@ -80,8 +77,8 @@ def warnings_on_cpu() -> Iterator[str]:
         )
     if "TF_ENABLE_ONEDNN_OPTS" not in os.environ and not _has_onednn():
         yield (
-            "TensorFlow was imported before ciffnet, and runs without oneDNN, which can halve a "
-            "CPU's speed. Import ciffnet first, or set TF_ENABLE_ONEDNN_OPTS=1."
+            "TensorFlow runs without oneDNN, which can halve a CPU's speed. Set the environment variable "
+            "TF_ENABLE_ONEDNN_OPTS=1 before TensorFlow is imported, as ciffnet's commands do."
         )
 
 
@@ -91,12 +88,8 @@ def _has_onednn() -> bool:
     return bool(IsMklEnabled())
 
 
-def make_strategy(cpu_replicas: int, many_workers: bool) -> tf.distribute.Strategy:
-    if many_workers:
-        return tf.distribute.MultiWorkerMirroredStrategy()
-    if cpu_replicas == 1:
-        gpus = [gpu.name for gpu in tf.config.list_logical_devices("GPU")]
-        return tf.distribute.MirroredStrategy(gpus or ["CPU:0"])
+def logical_cpus(cpu_replicas: int) -> list[str]:
+    """Divide the CPU into this many devices, which lets tests use several replicas, and return their names."""
     try:
         cpu = tf.config.list_physical_devices("CPU")[0]
         if len(tf.config.get_logical_device_configuration(cpu) or []) < cpu_replicas:
@@ -104,4 +97,4 @@ def make_strategy(cpu_replicas: int, many_workers: bool) -> tf.distribute.Strate
             tf.config.set_logical_device_configuration(cpu, logical)
     except RuntimeError:
         raise InputError("cpu_replicas must be set before this process first uses TensorFlow.") from None
-    return tf.distribute.MirroredStrategy([f"CPU:{n}" for n in range(cpu_replicas)])
+    return [f"CPU:{n}" for n in range(cpu_replicas)]

@@ -1,44 +1,65 @@
-"""The engine's interface, on TensorFlow."""
+"""The TensorFlow engine: a MirroredStrategy, or a MultiWorkerMirroredStrategy if TF_CONFIG names workers.
 
-from collections.abc import Callable, Mapping, Sequence
+A placed value is a list with a nest of tensors for each of this worker's replicas.
+"""
+
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from ciffnet.backend.base import Compiled, Engine
+from ciffnet.backend.backbone_pass import GivenValues
 from ciffnet.backend.devices import worker_role
-from ciffnet.backend.step import Job
-from ciffnet.backend.tensorflow import devices, passes
-from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
-from ciffnet.backend.tensorflow.batches import Replicas
-from ciffnet.backend.tensorflow.step import TensorFlowStep
+from ciffnet.backend.engine import Engine, Forward, Variables
+from ciffnet.backend.tensorflow import devices, kernels
+from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass, is_being_compiled
 from ciffnet.config import Config
-from ciffnet.data.loader import Placed
+from ciffnet.data.augmentation import model_input, only_casts
+from ciffnet.data.loading import Placed
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.messages import warn
 
 
+def make_strategy(cpu_replicas: int, many_workers: bool) -> tf.distribute.Strategy:
+    """Mirror the variables over all workers' devices, all GPUs, or this many logical CPUs."""
+    if many_workers:
+        try:
+            return tf.distribute.MultiWorkerMirroredStrategy()
+        except RuntimeError:
+            raise InputError(
+                "Several workers must join before this process first uses TensorFlow. Give your own parts as "
+                "a .keras file or by their classes' names, and not as objects."
+            ) from None
+    if cpu_replicas > 1:
+        return tf.distribute.MirroredStrategy(devices.logical_cpus(cpu_replicas))
+    return tf.distribute.MirroredStrategy([gpu.name for gpu in tf.config.list_logical_devices("GPU")] or ["CPU:0"])
+
+
 class TensorFlowEngine(Engine):
-    """A MirroredStrategy over the local GPUs or CPUs, or a MultiWorkerMirroredStrategy from TF_CONFIG."""
+    """Each replica finds the gradients of its own rows, all add them up, and each makes the same update."""
 
     name = "tensorflow"
 
     def __init__(self, cpu_replicas: int, many_workers: bool) -> None:
         gpus = devices.find_gpus() if cpu_replicas == 1 else []
         if not gpus and cpu_replicas == 1:
-            for warning in devices.warnings_on_cpu():
-                warn(warning)
-        self.strategy = devices.make_strategy(cpu_replicas, many_workers)
-        self._replicas = Replicas(self.strategy)
-        chief = worker_role()[0] if many_workers else True
-        super().__init__(gpus, self.strategy.num_replicas_in_sync, self._replicas.local, chief)
+            warn(*devices.warnings_on_cpu())
+        self.strategy = make_strategy(cpu_replicas, many_workers)
+        numbers: list[int] = []
+        self.strategy.experimental_distribute_values_from_function(
+            lambda context: numbers.append(context.replica_id_in_sync_group)
+        )
+        local, chief = range(min(numbers), max(numbers) + 1), worker_role()[0] if many_workers else True
+        super().__init__(gpus, self.strategy.num_replicas_in_sync, local, chief)
+        self._from_all_workers = tf.function(self._gather, autograph=False, reduce_retracing=True)
 
     @property
     def arrangement(self) -> str:
-        strategy = "MultiWorkerMirroredStrategy" if self.workers > 1 else "MirroredStrategy"
-        return f"{strategy} with {self.replicas} replicas" if self.replicas > 1 else ""
+        return f"{type(self.strategy).__name__} with {self.replicas} replicas" if self.replicas > 1 else ""
 
     def exchange(self, value: int = 0) -> np.ndarray:
         own = super().exchange(value)
@@ -58,29 +79,161 @@ class TensorFlowEngine(Engine):
             return None
         return f"{type(error).__name__}: {error.message.strip().splitlines()[0][:200]}"
 
+    # Batches
+
     def put(self, split: Mapping[str, Any], whole: Mapping[str, np.ndarray]) -> Placed:
-        return self._replicas.put(split, whole)
+        def on_replica(number: int, device: str) -> Any:
+            def own_rows(array: np.ndarray) -> np.ndarray:
+                each = len(array) // len(self.local)
+                return array[number * each : (number + 1) * each]
+
+            with tf.device(device):  # A constant is made on the host, and its identity on the device.
+                arrays = {**tf.nest.map_structure(own_rows, split), **whole}
+                return tf.nest.map_structure(lambda array: tf.identity(tf.constant(array)), arrays)
+
+        return [on_replica(*pair) for pair in enumerate(self.strategy.extended.worker_devices)]
 
     def fetch(self, result: Placed) -> Any:
-        return self._replicas.fetch(result)
+        if self.workers > 1:
+            result = [self._from_all_workers(result)]
+        return tf.nest.map_structure(lambda *parts: np.concatenate([one.numpy() for one in parts]), *result)
 
-    def model_inputs(self, loaded: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        return passes.model_inputs(loaded, on_cpu=not self.accelerators)
+    def _gather(self, result: Placed) -> Any:
+        spread = self.run(lambda own: tf.nest.map_structure(tf.identity, own), result)
+        return tf.nest.map_structure(lambda one: self.strategy.gather(one, 0), spread)
 
-    def compile(
-        self, function: Callable[..., Any], variables: Sequence[keras.Variable], config: Config
-    ) -> Compiled:
-        return passes.Forward(self._replicas, passes.Pure(function, variables, config.xla is True))
+    # Compiling
 
-    def gradient(self, function: Callable[[Any], tf.Tensor], tensors: Any) -> Any:
-        return passes.gradient(function, tensors)
+    def run(self, function: Callable[..., Any], *placed: Placed) -> Any:
+        """Within a `tf.function`, call `function` on each replica with its part of each argument."""
+        arguments = self.strategy.experimental_distribute_values_from_function(
+            lambda context: tuple(one[context.replica_id_in_sync_group - self.local.start] for one in placed)
+        )
+        return self.strategy.run(tf.autograph.experimental.do_not_convert(function), arguments)
+
+    def compile_step(self, function: Callable[..., tf.Tensor], variables: Variables, config: Config) -> "_Step":
+        def on_all_replicas(batch: Placed, learning_rate: tf.Tensor, apply_update: tf.Tensor) -> tf.Tensor:
+            losses = self.run(lambda own: function(own, learning_rate, apply_update), batch)
+            return self.strategy.reduce("SUM", losses, axis=None)
+
+        return _Step(tf.function(on_all_replicas, autograph=False))
+
+    def compile_forward(
+        self, function: Callable[..., Any], variables: Variables, config: Config
+    ) -> Callable[[Variables], Forward]:
+        pure = _as_pure_function(function, variables, xla=config.xla is True)
+        graphs: dict[tuple[int, ...], Forward] = {}  # For each model, a small graph that reads its variables.
+
+        def with_variables(own: Variables) -> Forward:
+            def on_all_replicas(*placed: Placed) -> Placed:
+                return list(self.strategy.experimental_local_results(self.run(lambda *x: pure(own, *x), *placed)))
+
+            return graphs.setdefault(tuple(map(id, own)), tf.function(on_all_replicas, autograph=False))
+
+        return with_variables
+
+    def with_xla(self, function: Callable[..., Any], variables: Variables) -> Callable[..., Any]:
+        return partial(_as_pure_function(function, variables, xla=True), variables)
 
     def backbone_pass(self, backbone: keras.Model, config: Config) -> TensorFlowPass:
         return TensorFlowPass(backbone, on_cpu=not self.accelerators, xla=config.xla is True)
 
-    def step(self, job: Job) -> TensorFlowStep:
-        with self.scope():
-            return TensorFlowStep(job, self._replicas)
+    # Within a compiled function
+
+    def model_inputs(self, loaded: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        if only_casts(loaded):
+            return tf.cast(loaded["stored"], tf.float32)
+        if not self.accelerators and not is_being_compiled():
+            # One image stays in the processor's cache, and no other batch size compiles anything again.
+            return tf.map_fn(_one_input, loaded, fn_output_signature=tf.float32)
+        return _all_inputs(loaded)
+
+    def weight_gradients(
+        self, function: Callable[[], tuple[tf.Tensor, Any]], weights: Variables, variables: Variables
+    ) -> tuple[Any, list[tf.Tensor]]:
+        values = [weight.value for weight in weights]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(values)
+            target, result = function()
+        return result, [
+            tf.zeros(value.shape) if gradient is None else tf.convert_to_tensor(gradient)
+            for gradient, value in zip(tape.gradient(target, values), values, strict=True)
+        ]
+
+    def gradient(self, function: Callable[[Any], tf.Tensor], tensors: Any) -> Any:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(tensors)
+            result = function(tensors)
+        return tape.gradient(result, tensors, unconnected_gradients="zero")
+
+    @property
+    def runs_replicas_apart(self) -> bool:
+        return self.replicas > 1
+
+    def all_gather(self, rows: tf.Tensor) -> tf.Tensor:
+        if self.replicas == 1:
+            return rows
+        # A gather needs a device, which an input lacks until it has passed through an operation.
+        return tf.distribute.get_replica_context().all_gather(tf.identity(rows), axis=0)
+
+    def all_reduce(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+        return tf.distribute.get_replica_context().all_reduce("SUM", gradients) if self.replicas > 1 else gradients
+
+    def adam_kernel(self, config: Config) -> Callable[..., None] | None:
+        return None if config.xla else kernels.adam
+
+    def average_over_replicas(self, variables: Variables) -> Callable[[], None]:
+        def average() -> None:
+            own = [tf.identity(tf.convert_to_tensor(variable.value)) for variable in variables]
+            means = tf.distribute.get_replica_context().all_reduce("MEAN", own)
+            for variable, mean in zip(variables, means, strict=True):
+                variable.value.assign(mean)
+
+        if self.replicas == 1 or not variables:
+            return super().average_over_replicas(variables)
+        return tf.function(lambda: self.run(lambda: average()), autograph=False)
+
+
+class _Step:
+    """TensorFlow's step assigns to the variables themselves, so there is nothing to synchronize."""
+
+    def __init__(self, graph: Callable[..., tf.Tensor]) -> None:
+        self._graph = graph
+
+    def __call__(self, batch: Placed, learning_rate: np.ndarray, apply_update: np.ndarray) -> tf.Tensor:
+        return self._graph(batch, learning_rate, apply_update)
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _as_pure_function(function: Callable[..., Any], variables: Variables, xla: bool) -> Callable[..., Any]:
+    """Trace a function with its variables' values as arguments. The result takes the variables to use first.
+
+    The trace holds no variable, so it also serves another model of the same shape, and any replica's copy.
+    """
+
+    @tf.function(jit_compile=xla, autograph=False)
+    def traced(values: list[tf.Tensor], *arguments: Any) -> tuple[Any, dict[int, tf.Tensor]]:
+        with GivenValues(variables, values) as scope:
+            result = function(*arguments)
+        return result, scope.changes()
+
+    def call(own: Variables, *arguments: Any) -> Any:
+        result, changes = traced([tf.convert_to_tensor(one.value) for one in own], *arguments)
+        for number, value in changes.items():
+            own[number].assign(value)
+        return result
+
+    return call
+
+
+_one_input = tf.function(model_input, jit_compile=True, autograph=False)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _all_inputs(loaded: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    return tf.vectorized_map(model_input, loaded, fallback_to_while_loop=False)
 
 
 start = TensorFlowEngine

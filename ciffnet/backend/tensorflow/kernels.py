@@ -1,4 +1,4 @@
-"""The arithmetic of a convolution with its BatchNorm and swish, in as few passes over memory as possible.
+"""The arithmetic of a convolution with its BatchNorm and swish, and of Adam, in few passes over memory.
 
 On a CPU an EfficientNet's step waits for memory and not for arithmetic, so each pass counts.
 """
@@ -128,3 +128,27 @@ def _swish_gradient(
     z = x * scale + offset
     sigmoid = tf.sigmoid(z)
     return (dy + dmean / (x.shape[1] * x.shape[2])) * sigmoid * (1 + z * (1 - sigmoid))
+
+
+def adam(
+    weight: keras.Variable,
+    momentum: keras.Variable,
+    velocity: keras.Variable,
+    gradient: tf.Tensor,
+    step_size: tf.Tensor,
+    betas: Pair,
+    epsilon: float,
+) -> None:
+    """Adam as one kernel, which without XLA takes half the time and is much quicker to trace."""
+    tf.raw_ops.ResourceApplyAdam(
+        var=weight.value.handle,
+        m=momentum.value.handle,
+        v=velocity.value.handle,
+        beta1_power=0.0,  # `step_size` has the correction for bias already.
+        beta2_power=0.0,
+        lr=step_size,
+        beta1=betas[0],
+        beta2=betas[1],
+        epsilon=epsilon,
+        grad=gradient,
+    )

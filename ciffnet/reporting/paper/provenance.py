@@ -10,7 +10,7 @@ from typing import Any
 from ciffnet import __version__
 from ciffnet.reporting.measuring import Evaluation, Options
 from ciffnet.runs.folder import Run
-from ciffnet.runs.records_note import RecordsNote
+from ciffnet.runs.record_sets import RecordsNote
 from ciffnet.runs.results import has_control
 from tfrecords_tools._support.files import file_sha256
 

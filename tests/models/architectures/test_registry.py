@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 from ciffnet import api
-from ciffnet.data import samplers
-from ciffnet.data.samplers.shuffled import single_images
+from ciffnet.data import sampling
+from ciffnet.data.sampling.shuffled import single_images
 from ciffnet.models import architectures
 from ciffnet.models.network import Network
 from ciffnet.models.stage import Stage
@@ -54,7 +54,7 @@ def test_a_registered_toy_trains_resumes_predicts_evaluates_and_exports(cohort, 
         api.train(run=run.path, phase=3)
 
 
-class OnePerPatient(samplers.Sampler):
+class OnePerPatient(sampling.Sampler):
     """Each epoch takes one random image of each patient."""
 
     drawn = []
@@ -78,7 +78,7 @@ class ProbeOnPatients(Network):
 
 
 def test_a_registered_kind_of_batch_is_what_its_stage_trains_on(cohort, tmp_path, monkeypatch):
-    monkeypatch.setitem(samplers.REGISTRY, "one per patient", OnePerPatient)
+    monkeypatch.setitem(sampling.REGISTRY, "one per patient", OnePerPatient)
     monkeypatch.setitem(architectures.REGISTRY, "toy", ProbeOnPatients)
     recipe = {"architecture": "toy", "backbone": "tiny", "fold": 0, "batch_size": 5}
     run = api.train(cohort / "records", tmp_path / "run", **recipe)

@@ -15,10 +15,12 @@ from ciffnet import api
 from ciffnet.backend.backbone_pass import Plan
 from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.config import Config
-from ciffnet.data.diagnoses import allowed_classes
-from ciffnet.data.samplers.pairs import Pairs
+from ciffnet.data.metadata import allowed_classes
+from ciffnet.data.sampling.pairs import Pairs
 from ciffnet.layers import Zoom
-from ciffnet.models.architectures import mb_dcnn, rival, taxonomies
+from ciffnet.models.rivals import mb_dcnn
+from ciffnet.models.rivals import shared
+from ciffnet.models.rivals import taxonomies
 from ciffnet.models.builders import new_network
 from tests.making import scramble
 
@@ -143,7 +145,7 @@ def test_mb_dcnns_classifier_learns_from_masks_alone(shuffled):
     masks = (np.hypot(*np.mgrid[-8:8, -8:8]) < radius[:, None, None]).astype("float32")
     network.coarse = lambda images, through: inputs - 0.5
     same_image = keras.ops.repeat(keras.ops.expand_dims(0 * inputs + 128, -1), 3, -1)
-    model = keras.Model(inputs, network.classify(rival.pooled(network.guided(same_image, plain)))["logit"])
+    model = keras.Model(inputs, network.classify(shared.pooled(network.guided(same_image, plain)))["logit"])
     model.compile(keras.optimizers.Adam(3e-3), keras.losses.BinaryCrossentropy(from_logits=True))
     model.fit(masks[:128], labels[:128], 16, 8, 0)
     assert roc_auc_score(labels[128:], model(masks[128:])) == pytest.approx(0.5 if shuffled else 1, abs=0.1)
