@@ -1,32 +1,15 @@
-"""Multiple-instance baselines as scikit-learn estimators. They import no TensorFlow.
+"""The multiple-instance learning (MIL) baselines of Vocaturo et al. (SEBD 2021), as scikit-learn estimators.
 
-A bag is a 2-D array with one row per instance. Each estimator's docstring has its mathematics.
+An image is a bag, and its regions are the bag's instances. A bag is a 2-D array with one row per instance.
+
+- `bags`, `dcsmil` and `svm` have the estimators, and `solver` the quadratic program that they share.
+- `features` turns images into bags. Only `backbone_cells` needs Keras.
+- `on_folds` and `ph2_tables` are the two experiments, and `cross_validation` fits the models of both.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ciffnet.baselines.bag_svm import BagSVM
-    from ciffnet.baselines.bags import BagScaler
-    from ciffnet.baselines.dcsmil import DCSMIL
-    from ciffnet.baselines.features import colour_features
-    from ciffnet.baselines.milrl import MILRL, MISVM, CollapseWarning
+from ciffnet.baselines.bags import BagScaler
+from ciffnet.baselines.dcsmil import DCSMIL
+from ciffnet.baselines.features import colour_features
+from ciffnet.baselines.svm import MILRL, MISVM, BagSVM, CollapseWarning
 
 __all__ = ["DCSMIL", "MILRL", "MISVM", "BagSVM", "BagScaler", "CollapseWarning", "colour_features"]
-_HOMES = {
-    "DCSMIL": "dcsmil",
-    "MILRL": "milrl",
-    "MISVM": "milrl",
-    "BagSVM": "bag_svm",
-    "BagScaler": "bags",
-    "CollapseWarning": "milrl",
-    "colour_features": "features",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use: scikit-learn would slow `ciffnet --help` down."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

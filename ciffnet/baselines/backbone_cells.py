@@ -33,11 +33,11 @@ class BackboneCells:
         self._pass = passes.of("cells", {"backbone": backbone}, self._cells)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        # A last, smaller batch is filled up to the size of the others, so that nothing is compiled again.
+        # A last, smaller batch is padded to the size of the others, so that nothing is compiled again.
         replicas = self.engine.replicas
         self._batch_size = max(self._batch_size, ceil(len(images) / replicas) * replicas)
-        filled = np.resize(images.astype(np.float32), (self._batch_size, *images.shape[1:]))
-        bags = self.engine.fetch(self._pass(self.engine.put({"images": filled}, {})))
+        padded = np.resize(images.astype(np.float32), (self._batch_size, *images.shape[1:]))
+        bags = self.engine.fetch(self._pass(self.engine.put({"images": padded}, {})))
         return np.asarray(bags[: len(images)])
 
     def _cells(self, batch: Mapping[str, Tensor]) -> Tensor:
@@ -45,16 +45,16 @@ class BackboneCells:
         cells = []
         for pool, output in zip(self._pools, outputs, strict=True):
             maps = pool.as_map(output)
-            shares = overlaps(maps.shape[1], self.grid)
-            strips = ops.einsum("yh,bhwc->bywc", shares, maps)
-            cells.append(ops.einsum("xw,bywc->byxc", shares, strips))
+            weights = overlaps(maps.shape[1], self.grid)
+            strips = ops.einsum("yh,bhwc->bywc", weights, maps)
+            cells.append(ops.einsum("xw,bywc->byxc", weights, strips))
         joined = ops.concatenate(cells, axis=-1)
         return ops.reshape(joined, (-1, self.grid**2, joined.shape[-1]))
 
 
 def overlaps(side: int, grid: int) -> np.ndarray:
-    """Along one axis, the share of each cell that each of a map's `side` places covers."""
+    """Along one axis, the fraction of each cell that each of a map's `side` positions covers."""
     edges = np.linspace(0, side, grid + 1)[:, None]
-    places = np.arange(side)
-    covered = np.minimum(edges[1:], places + 1) - np.maximum(edges[:-1], places)
+    positions = np.arange(side)
+    covered = np.minimum(edges[1:], positions + 1) - np.maximum(edges[:-1], positions)
     return np.asarray(np.maximum(covered, 0) * grid / side, np.float32)

@@ -46,17 +46,18 @@ class Bags:
         self.x = np.concatenate(arrays)
         self.sizes = np.array([len(array) for array in arrays])
         self.starts = np.cumsum(self.sizes) - self.sizes
-        self.owner = np.repeat(np.arange(len(arrays)), self.sizes)  # each instance's bag
+        self.bag_of = np.repeat(np.arange(len(arrays)), self.sizes)  # each instance's bag
         finite = np.isfinite(self.x).all(axis=1)
         if not finite.all():
-            raise ValueError(f"Bag {self.owner[~finite][0]} contains NaN or infinity.")
+            raise ValueError(f"Bag {self.bag_of[~finite][0]} contains NaN or infinity.")
 
-    def highest(self, values: np.ndarray) -> np.ndarray:
+    def maxima(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each instance, the highest of each bag."""
         return np.maximum.reduceat(values, self.starts)
 
-    def top(self, values: np.ndarray) -> np.ndarray:
+    def argmax(self, values: np.ndarray) -> np.ndarray:
         """The row of each bag's highest value."""
-        rows = np.where(values == self.highest(values)[self.owner], np.arange(len(values)), len(values))
+        rows = np.where(values == self.maxima(values)[self.bag_of], np.arange(len(values)), len(values))
         return np.minimum.reduceat(rows, self.starts)
 
     def means(self) -> np.ndarray:
@@ -71,12 +72,18 @@ class BagScaler(TransformerMixin, BaseEstimator):
 
     Args:
         n_components: Then keep at most this many principal components, scaled to a mean variance of 1.
+
+    Example:
+        >>> bags = [[[1, 10], [3, 30]], [[2, 50]]]
+        >>> [bag.shape for bag in BagScaler(n_components=1).fit_transform(bags)]
+        [(2, 1), (1, 1)]
     """
 
     def __init__(self, n_components: int | None = None) -> None:
         self.n_components = n_components
 
     def fit(self, bags: BagList, y: ArrayLike | None = None) -> Self:
+        """Learn the scaling from a list of 2-D arrays, and return the scaler. `y` is ignored."""
         x = Bags(bags).x
         self.n_features_in_ = x.shape[1]
         self.scaler_ = StandardScaler().fit(x)
@@ -87,6 +94,7 @@ class BagScaler(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, bags: BagList) -> list[np.ndarray]:
+        """Return the scaled bags, as a list of 2-D arrays."""
         check_is_fitted(self)
         stacked = Bags(bags, self.n_features_in_)
         scaled = self.scaler_.transform(stacked.x)
@@ -102,7 +110,15 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     n_features_in_: int
 
     def fit(self, bags: BagList, y: ArrayLike) -> Self:
-        """Learn from a list of 2-D arrays and one label for each, of any two values."""
+        """Fit the model.
+
+        Args:
+            bags: A list of arrays of shape (instances, features). Their numbers of instances may differ.
+            y: One label for each bag, of any two values.
+
+        Returns:
+            The fitted estimator.
+        """
         stacked = Bags(bags)
         labels = np.asarray(y)
         if labels.shape != stacked.sizes.shape:
@@ -124,16 +140,17 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def instance_scores(self, bags: BagList) -> list[np.ndarray]:
-        """For each bag, the score of each of its instances."""
+        """Return an array for each bag, with the score of each of its instances."""
         stacked = self._checked(bags)
         return stacked.split(self._score(stacked.x))
 
     def decision_function(self, bags: BagList) -> np.ndarray:
-        """Each bag's score. From 0 up it is positive."""
+        """Return each bag's score. A bag that scores 0 or more is predicted to be positive."""
         stacked = self._checked(bags)
-        return stacked.highest(self._score(stacked.x))
+        return stacked.maxima(self._score(stacked.x))
 
     def predict(self, bags: BagList) -> np.ndarray:
+        """Return each bag's label, which is one of `classes_`."""
         positive = self.decision_function(bags) >= 0
         return self.classes_[positive.astype(int)]
 
@@ -142,7 +159,9 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         return Bags(bags, self.n_features_in_)
 
     def _fit(self, bags: Bags, positive: np.ndarray, cost: np.ndarray) -> None:
+        """Fit to checked bags. `positive` and `cost`, which is C times the class weight, are per bag."""
         raise NotImplementedError
 
     def _score(self, x: np.ndarray) -> np.ndarray:
+        """The score of each row of instances."""
         raise NotImplementedError

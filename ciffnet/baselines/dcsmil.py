@@ -7,10 +7,9 @@ import numpy as np
 from sklearn.metrics import euclidean_distances, roc_curve
 
 from ciffnet.baselines.bags import BagClassifier, Bags, ClassWeight
-from ciffnet.baselines.hinge import minimise
-from ciffnet.baselines.programme import Programme
+from ciffnet.baselines.solver import QuadraticProgram, minimise
 
-_MOST_CANDIDATES = 2000
+_MAX_CANDIDATES = 2000
 _CANDIDATES_AT_ONCE = 64
 
 
@@ -27,17 +26,26 @@ class DCSMIL(BagClassifier):
     stays outside), in squared distances. An instance scores r² − ‖x − w‖².
 
     Args:
-        C: The price of errors. It must exceed 1 / the positive bags' total weight.
+        C: The penalty on errors. It must exceed 1 / the positive bags' total weight.
         class_weight: None, "balanced" or a dict: a factor on each bag's error.
         n_starts: Descents to make: from the positive instances' mean, then from promising instances.
-        max_iter: Most steps of one descent.
-        tol: A descent stops when a step gains less than this share.
+        max_iter: The maximum number of steps in one descent.
+        tol: A descent stops when a step lowers the objective by less than this fraction.
         tune_threshold: The sphere has no margin. Shift scores to the best balanced accuracy in training.
 
     Attributes:
         center_, radius_: The sphere.
         objective_, objective_history_: Equation 2 at the end, and after each step of the best descent.
         threshold_: What is subtracted from scores; 0 unless it is tuned.
+
+    Example:
+        >>> import numpy as np
+        >>> bags = np.random.default_rng(0).normal(size=(40, 5, 3))
+        >>> labels = np.arange(40) % 2
+        >>> bags[labels == 1, 0] += 6  # One instance of each positive bag stands out.
+        >>> model = DCSMIL(tune_threshold=True).fit(bags, labels)
+        >>> model.predict(bags[:4]).tolist()
+        [0, 1, 0, 1]
     """
 
     def __init__(
@@ -69,22 +77,23 @@ class DCSMIL(BagClassifier):
         bags.x = bags.x - origin
         visited: set[bytes] = set()
         descents = [self._descend(bags, positive, cost, w, visited) for w in self._starts(bags, positive)]
-        best = min((one for one in descents if one.objectives), key=lambda one: one.objectives[-1])
+        distinct = [descent for descent in descents if descent.objectives]
+        best = min(distinct, key=lambda descent: descent.objectives[-1])
         self.center_ = best.centre + origin
         self.radius_ = float(np.sqrt(best.radius_squared))
         self.objective_ = best.objectives[-1]
         self.objective_history_ = np.array(best.objectives)
         self.threshold_ = 0.0
         if self.tune_threshold:
-            self.threshold_ = _best_threshold(positive, bags.highest(self._score(bags.x + origin)))
+            self.threshold_ = _best_threshold(positive, bags.maxima(self._score(bags.x + origin)))
 
     def _score(self, x: np.ndarray) -> np.ndarray:
         return self.radius_**2 - ((x - self.center_) ** 2).sum(axis=1) - self.threshold_
 
     def _starts(self, bags: Bags, positive: np.ndarray) -> list[np.ndarray]:
         """The mean, and the instances that are nearest to the positive bags relative to the negative ones."""
-        inside = bags.x[positive[bags.owner]]
-        candidates = inside[:: ceil(len(inside) / _MOST_CANDIDATES)]
+        inside = bags.x[positive[bags.bag_of]]
+        candidates = inside[:: ceil(len(inside) / _MAX_CANDIDATES)]
         ratios = []
         for part in np.array_split(candidates, ceil(len(candidates) / _CANDIDATES_AT_ONCE)):
             nearest = np.minimum.reduceat(euclidean_distances(part, bags.x), bags.starts, axis=1)
@@ -106,13 +115,13 @@ class DCSMIL(BagClassifier):
         radius_squared = 0.0
         z = None  # w, followed by t
         for _ in range(self.max_iter):
-            witnesses = bags.top(2 * x @ w - norms)[positive]
+            witnesses = bags.argmax(2 * x @ w - norms)[positive]
             if witnesses.tobytes() in visited:
                 break  # This descent or an earlier one has already gone on from these witnesses.
             visited.add(witnesses.tobytes())
-            rows = np.union1d(witnesses, np.flatnonzero(~positive[bags.owner]))
-            sign = signs[bags.owner[rows]]
-            programme = Programme(  # Its smooth part is r² = ‖w‖² + t.
+            rows = np.union1d(witnesses, np.flatnonzero(~positive[bags.bag_of]))
+            sign = signs[bags.bag_of[rows]]
+            program = QuadraticProgram(  # Its smooth part is r² = ‖w‖² + t.
                 curvature=np.append(np.full(len(w), 2.0), 0),
                 linear=np.append(np.zeros(len(w)), 1),
                 a=np.column_stack([2 * x[rows], np.ones(len(rows))]) * sign[:, None],
@@ -120,10 +129,10 @@ class DCSMIL(BagClassifier):
                 cost=cost,
                 sizes=np.where(positive, 1, bags.sizes),
             )
-            z = minimise(programme, guess=z)
+            z = minimise(program, guess=z)
             w, t = z[:-1], z[-1]
             radius_squared = max(t + w @ w, 0)
-            margins = bags.highest(radius_squared - ((x - w) ** 2).sum(axis=1))
+            margins = bags.maxima(radius_squared - ((x - w) ** 2).sum(axis=1))
             objectives.append(float(radius_squared + cost @ np.maximum(signs * margins, 0)))
             if len(objectives) > 1 and objectives[-2] - objectives[-1] < self.tol * objectives[-1]:
                 break
@@ -131,7 +140,7 @@ class DCSMIL(BagClassifier):
 
 
 def _best_threshold(positive: np.ndarray, scores: np.ndarray) -> float:
-    """The one with the best balanced accuracy, halfway between two neighbouring scores."""
-    false, true, cuts = roc_curve(positive, scores, drop_intermediate=False)
-    place = 1 + int(np.argmax((true - false)[1:]))  # The first cut is at infinity.
-    return float(cuts[place : place + 2].mean())
+    """The threshold with the best balanced accuracy, halfway between two neighbouring scores."""
+    fpr, tpr, thresholds = roc_curve(positive, scores, drop_intermediate=False)
+    best = 1 + int(np.argmax((tpr - fpr)[1:]))  # The first threshold is at infinity.
+    return float(thresholds[best : best + 2].mean())

@@ -22,14 +22,26 @@ GRID = 4
 _COLOUR_SIZE = 128
 _BACKBONE_SIZE = 224
 _COMPONENTS = 32
-_IMAGES_AT_ONCE = 32
+_BATCH_SIZE = 32
 
 
 def colour_features(image: Image.Image | ArrayLike, grid: int = GRID) -> np.ndarray:
-    """A bag of shape ((grid − 2)², 30) from a Pillow image, or an RGB array in uint8, uint16 or from 0 to 1.
+    """Turn an image into a bag of colour statistics.
 
     The image, at 128×128, is cut into grid×grid cells. An instance is an interior cell's means and
     variances of R, G and B, then by how much those of the cells above, below, left and right exceed them.
+
+    Args:
+        image: A Pillow image, or an RGB array: integers from 0 to 255, uint16, or floats from 0 to 1.
+        grid: The number of cells along each side, from 3 to 128.
+
+    Returns:
+        An array of shape ((grid − 2)², 30).
+
+    Example:
+        >>> from PIL import Image
+        >>> colour_features(Image.new("RGB", (600, 450), "tan")).shape
+        (4, 30)
     """
     pixels = np.asarray(eight_bit_rgb(image) if isinstance(image, Image.Image) else image)
     if pixels.ndim != 3 or pixels.shape[2] != 3 or not 3 <= grid <= _COLOUR_SIZE:
@@ -57,54 +69,55 @@ def _resized(pixels: np.ndarray, size: int) -> np.ndarray:
     return np.dstack([np.asarray(one.resize((size, size), Image.Resampling.BICUBIC)) for one in channels])
 
 
-class Describer(NamedTuple):
-    """One kind of features."""
+class FeatureExtractor(NamedTuple):
+    """Turns images into bags, by their colours or by a backbone."""
 
     name: str
-    size: int
+    size: int  # the side of the images that it takes
     cells: list[tuple[int, int]]  # each instance's row and column in the GRID
     components: int | None  # for the BagScaler
-    describe: Callable[[np.ndarray], np.ndarray]  # images from 0 to 1, to bags
+    extract: Callable[[np.ndarray], np.ndarray]  # maps a batch of images from 0 to 1 to their bags
 
     def bags(self, image: Callable[[int], np.ndarray], count: int) -> np.ndarray:
         """The bags of `image(0)` to `image(count - 1)`."""
-        found = []
+        batches = []
         with progress(f"Computing {self.name} features", count) as advance:
-            for start in range(0, count, _IMAGES_AT_ONCE):
-                rows = range(start, min(start + _IMAGES_AT_ONCE, count))
-                found.append(self.describe(np.stack([image(row) for row in rows])))
+            for start in range(0, count, _BATCH_SIZE):
+                rows = range(start, min(start + _BATCH_SIZE, count))
+                batches.append(self.extract(np.stack([image(row) for row in rows])))
                 advance(len(rows))
-        return np.concatenate(found)
+        return np.concatenate(batches)
 
 
-class Images(NamedTuple):
+class LabelledImages(NamedTuple):
     """The images that an experiment learns from, by row."""
 
     names: Sequence[str]
     labels: np.ndarray
-    read: Callable[[int], np.ndarray]  # from 0 to 1, at the describer's size
+    read: Callable[[int], np.ndarray]  # from 0 to 1, at the extractor's size
 
 
-def describer(backbone: str | None, seed: int, depths: int = 1) -> Describer:
+def make_extractor(backbone: str | None, seed: int, depths: int = 1) -> FeatureExtractor:
     """The features of this backbone, or of colours if there is none."""
     if not 1 <= depths <= (9 if backbone else 1):
         raise InputError("--depths must be from 1 to 9, and goes with --backbone.")
     if backbone is None:
         interior = list(product(range(1, GRID - 1), range(1, GRID - 1)))
-        return Describer("colour", _COLOUR_SIZE, interior, None, _colour_bags)
+        return FeatureExtractor("colour", _COLOUR_SIZE, interior, None, _colour_bags)
     config = Config().updated({"backbone": backbone})
     check_backbone(config)
     engine = backend.start()
+    # This imports Keras, which must wait until the backend has been chosen.
     from ciffnet.baselines.backbone_cells import BackboneCells
 
     cells = BackboneCells(
         engine, config.updated({"size": _BACKBONE_SIZE, "depths": depths, "seed": seed}), GRID
     )
-    every = list(product(range(GRID), range(GRID)))
+    all_cells = list(product(range(GRID), range(GRID)))
     name = backbone.rstrip("/").rpartition("/")[2]
     if depths > 1:
         name += f"-{depths}-depths"
-    return Describer(name, _BACKBONE_SIZE, every, _COMPONENTS, cells)
+    return FeatureExtractor(name, _BACKBONE_SIZE, all_cells, _COMPONENTS, cells)
 
 
 def _colour_bags(images: np.ndarray) -> np.ndarray:

@@ -5,15 +5,13 @@ by their spread in training and mapped to 0-1, so that folds can be pooled.
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from ciffnet.baselines.features import Images, describer
-from ciffnet.baselines.regions import draw_regions
-from ciffnet.baselines.selection import METHODS, Fitting, Result, Trial, of_method, run_trials
+from ciffnet.baselines.cross_validation import METHODS, Fold, FoldResult, cross_validate, plot_regions
+from ciffnet.baselines.features import LabelledImages, make_extractor
 from ciffnet.config import Config
 from ciffnet.data.splits import all_rows, make_split
 from ciffnet.runs.folder import Run, out_of_fold
@@ -37,7 +35,31 @@ def baselines(
     depths: int = 1,
     seed: int = 0,
 ) -> dict[str, pd.DataFrame]:
-    """Write and return each method's out-of-fold predictions. The arguments are the command's flags."""
+    """Fit DC-SMIL, MIL-RL, mi-SVM and two SVMs on the patient folds of a run or of records.
+
+    It writes a CSV file of predictions for each method, the chosen values of C in `choices.json`, and the
+    regions behind the highest scores in `regions.png`.
+
+    Args:
+        run: A run, whose folds and training images are used. The results go into its `baselines` folder,
+            and join its report.
+        records: Labelled records with images, whose folds are used. With `run`, where its records now are.
+        out: The folder to write. It is needed without `run`, and refused with it.
+        extra: More records to train on. With `run`, the default is the run's own.
+        backbone: A pretrained backbone, whose frozen feature map takes the place of colour statistics.
+        depths: The number of the backbone's feature maps to join.
+        seed: The seed of the splits on which C is chosen.
+
+    Returns:
+        A frame of out-of-fold predictions for each method, with the score in `target`. With a backbone,
+        each key ends in "+" and the backbone's name.
+
+    Example:
+        >>> from ciffnet import api
+        >>> predictions = api.baselines(records="records/train", out="baselines")
+        >>> list(predictions)
+        ['DC-SMIL', 'MIL-RL', 'SVM', 'SVM-RBF', 'mi-SVM']
+    """
     extras = as_paths(extra or ())
     if run and not out:
         opened = Run(run)
@@ -60,45 +82,48 @@ def baselines(
         )
     if seed < 0 or folder.is_file():
         raise InputError("--seed must be 0 or more, and --out a folder.")
-    features = describer(backbone, seed, depths)
-    suffix = f"+{features.name}" if backbone else ""
+    extractor = make_extractor(backbone, seed, depths)
+    suffix = f"+{extractor.name}" if backbone else ""
     regions_file = f"regions{suffix}.png"
     score_files = {method: f"{method}{suffix}.csv" for method in METHODS}
-    written = ResultsFolder(folder, f"choices{suffix}.json", [regions_file, *score_files.values()])
+    output = ResultsFolder(folder, f"choices{suffix}.json", [regions_file, *score_files.values()])
     if out:
-        written.guard()
+        output.guard()
 
     rows = all_rows(main, more)
-    images = _images([main, *more], rows, features.size)
-    trials = _trials(main, more, config, rows["group"].to_numpy())
-    bags = features.bags(images.read, len(rows))
-    outcomes = run_trials(trials, bags, images.labels, Fitting(features.components, by_auc=True, seed=seed))
-    results = list(zip(trials, outcomes, strict=True))
-
-    predictions, choices = {}, {}
-    for method in METHODS:
-        by_fold = of_method(results, method)
-        predictions[method + suffix] = _predictions(rows, by_fold)
-        choices[method] = [
-            {"C": outcome.C, "collapsed": outcome.collapsed, "training_images": len(trial.train)}
-            for trial, outcome in by_fold
-        ]
-        if collapsed := [fold for fold, (_, outcome) in enumerate(by_fold) if outcome.collapsed]:
+    images = _images([main, *more], rows, extractor.size)
+    folds = _folds(main, more, config, rows["group"].to_numpy())
+    bags = extractor.bags(images.read, len(rows))
+    results = cross_validate(
+        METHODS, folds, bags, images.labels, components=extractor.components, weighted=True, seed=seed
+    )
+    for method, by_fold in results.items():
+        if collapsed := [number for number, result in enumerate(by_fold) if result.collapsed]:
             logger.info(
-                f"{method} collapsed to w = 0 in fold {listing(collapsed)}: it uses the best plane it met."
+                f"{method} collapsed to w = 0 in fold {listing(collapsed)}, and uses the best other "
+                "hyperplane that it found."
             )
-    description = {"seed": seed, "features": features.name, "folds": choices}
-    if not out:  # A run's own baselines have no digests, so that no --out can ever replace them.
-        write_json(folder / written.description, description)
-    with written.writing(description) if out else nullcontext(folder) as place:
+    predictions = {method + suffix: _predictions(rows, by_fold) for method, by_fold in results.items()}
+    choices = {method: [_choice(result) for result in by_fold] for method, by_fold in results.items()}
+    description = {"seed": seed, "features": extractor.name, "folds": choices}
+
+    def write_files(destination: Path) -> None:
         for method, name in score_files.items():
-            write_text(place / name, to_csv(predictions[method + suffix]))
-        draw_regions(results, images, features, place / regions_file)
-    logger.info(f"Predictions, the chosen C and regions{suffix}.png are in {folder}.")
+            write_text(destination / name, to_csv(predictions[method + suffix]))
+        plot_regions(results, images, extractor, destination / regions_file)
+
+    if out:
+        with output.writing(description) as scratch:
+            write_files(scratch)
+    else:
+        # `--out` replaces only files whose checksums were recorded. A run's own get none, so are safe.
+        write_json(folder / output.description, description)
+        write_files(folder)
+    logger.info(f"Predictions, the chosen C and {regions_file} are in {folder}.")
     return predictions
 
 
-def _images(record_sets: Sequence[Records], rows: pd.DataFrame, size: int) -> Images:
+def _images(record_sets: Sequence[Records], rows: pd.DataFrame, size: int) -> LabelledImages:
     """The images of `rows`, which are those of all the record sets, one set after another."""
     record_set = rows["record_set"]
     row_in_set = record_set.groupby(record_set).cumcount()
@@ -107,28 +132,32 @@ def _images(record_sets: Sequence[Records], rows: pd.DataFrame, size: int) -> Im
         jpeg = record_sets[record_set[row]].jpeg(row_in_set[row])
         return np.asarray(pixels.square(jpeg, size, "squash"), np.float32) / 255
 
-    return Images(rows["image_name"].tolist(), rows["target"].to_numpy(), read)
+    return LabelledImages(rows["image_name"].tolist(), rows["target"].to_numpy(), read)
 
 
-def _trials(main: Records, more: list[Records], config: Config, group: np.ndarray) -> list[Trial]:
-    """Each method on each fold. It learns from every image that a network of that fold would see."""
-    trials = []
-    for fold in range(main.manifest.folds):
-        split = make_split(main, more, fold, config)
-        for remark in split.remarks:
-            if "--extra" in remark:  # The others concern only networks.
-                logger.info(f"Fold {fold}: {remark}")
-        seen = np.concatenate([split.single_images, split.train, split.validation])
-        train = np.setdiff1d(seen, split.held_out)
-        trials += [Trial(method, train, split.held_out, group) for method in METHODS]
-    return trials
+def _folds(main: Records, more: list[Records], config: Config, group: np.ndarray) -> list[Fold]:
+    """The records' folds. Each trains on every image that a network would train or validate on."""
+    folds = []
+    for number in range(main.manifest.folds):
+        split = make_split(main, more, number, config)
+        for message in split.remarks:
+            if "--extra" in message:  # The others concern only networks.
+                logger.info(f"Fold {number}: {message}")
+        used = np.concatenate([split.single_images, split.train, split.validation])
+        folds.append(Fold(np.setdiff1d(used, split.held_out), split.held_out, group))
+    return folds
 
 
-def _predictions(rows: pd.DataFrame, by_fold: Sequence[Result]) -> pd.DataFrame:
+def _predictions(rows: pd.DataFrame, by_fold: Sequence[FoldResult]) -> pd.DataFrame:
     """One method's scores in a run's format."""
     frames = []
-    for trial, outcome in by_fold:
-        # Scores go into 0-1, with the boundary at 0.5. Unlike a sigmoid, this keeps far ones apart.
-        scores = 0.5 + np.arctan(outcome.scores) / np.pi
-        frames.append(out_of_fold(rows.iloc[trial.test], target=scores))
+    for result in by_fold:
+        # Scores go into 0-1, with the boundary at 0.5. Unlike a sigmoid, this keeps large ones apart.
+        scores = 0.5 + np.arctan(result.scores) / np.pi
+        frames.append(out_of_fold(rows.iloc[result.fold.test], target=scores))
     return pd.concat(frames, ignore_index=True)
+
+
+def _choice(result: FoldResult) -> dict[str, object]:
+    """One fold's entry in `choices.json`."""
+    return {"C": result.C, "collapsed": result.collapsed, "training_images": len(result.fold.train)}

@@ -1,23 +1,27 @@
-"""Tables 1 and 2 of Vocaturo, Zumpano, Giallombardo and Miglionico (SEBD 2021), rebuilt on PH2."""
+"""Tables 1 and 2 of Vocaturo, Zumpano, Giallombardo and Miglionico (SEBD 2021), rebuilt on PH2.
+
+The PH2 database (Mendonça et al., 2013) is read as it is distributed.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.model_selection import StratifiedKFold
 
-from ciffnet.baselines.features import Images, describer
-from ciffnet.baselines.ph2 import COMMON, DYSPLASTIC, MELANOMA, PH2, read_ph2
-from ciffnet.baselines.regions import draw_regions
-from ciffnet.baselines.selection import PAPER_METHODS, Fitting, Result, Trial, of_method, run_trials
-from tfrecords_tools._support.errors import InputError, counted
+from ciffnet.baselines.cross_validation import PAPER_METHODS, Fold, FoldResult, cross_validate, plot_regions
+from ciffnet.baselines.features import LabelledImages, make_extractor
+from tfrecords_tools import pixels, sources
+from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools._support.files import PathLike, write_text
 from tfrecords_tools._support.outputs import ResultsFolder
-from tfrecords_tools.delimited import to_csv, to_markdown
+from tfrecords_tools.delimited import column_key, numbers, read_delimited, to_csv, to_markdown
 
 REPEATS = 3
+COMMON, DYSPLASTIC, MELANOMA = 0, 1, 2  # PH2's codes for its diagnoses
 _FOLDS = 10
 _NOISE = 0.01  # the standard deviation of a twin's pixels from its original's
 # Each task's positive diagnosis, and its negative one.
@@ -63,48 +67,113 @@ def ph2_baselines(
     repeats: int = REPEATS,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Write both tables, and return them as one frame. The arguments are `ciffnet baselines`' flags."""
+    """Rebuild the MIL paper's two tables on PH2, beside its published figures.
+
+    It writes `tables.csv`, `tables.md`, which also explains the protocols, and `regions.png`.
+
+    Args:
+        ph2: The unpacked `PH2Dataset` folder, which you must get from its authors.
+        out: The folder to write.
+        backbone: A pretrained backbone, whose frozen feature map takes the place of colour statistics.
+        depths: The number of the backbone's feature maps to join.
+        repeats: How often the 10-fold cross-validation is repeated.
+        seed: The seed of the splits, and of the noise with which melanomas are doubled.
+
+    Returns:
+        Both tables as one frame, with a row for each `task`, `method` and `protocol`. Each metric has a
+        column for its mean over the repeats, and one that ends in `_sd` for its standard deviation.
+
+    Example:
+        >>> from ciffnet import api
+        >>> tables = api.ph2_baselines("PH2Dataset", "ph2", repeats=1)
+        >>> tables["protocol"].unique().tolist()
+        ['published', 'paper', 'clean', 'paper and clean']
+    """
     if repeats < 1 or not 0 <= seed < 2**31 or Path(out).is_file():
         raise InputError("--repeats must be 1 or more, --seed 0 or more, and --out a folder.")
-    data = read_ph2(Path(ph2))
+    data = _read_ph2(Path(ph2))
     if np.bincount(data.diagnosis, minlength=3).min() < _FOLDS:
         raise InputError(f"{_FOLDS} folds need {_FOLDS} images of each of PH2's three diagnoses.")
-    features = describer(backbone, seed, depths)
-    suffix = f"+{features.name}" if backbone else ""
+    extractor = make_extractor(backbone, seed, depths)
+    suffix = f"+{extractor.name}" if backbone else ""
     table_file, page_file, regions_file = f"tables{suffix}.csv", f"tables{suffix}.md", f"regions{suffix}.png"
-    written = ResultsFolder(Path(out), f"tables{suffix}.json", (table_file, page_file, regions_file))
-    written.guard()
+    output = ResultsFolder(Path(out), f"tables{suffix}.json", (table_file, page_file, regions_file))
+    output.guard()
 
-    doubled = _WithTwins(data, features.size, seed)
-    bags = features.bags(doubled.image, len(doubled.original))
-    fitting = Fitting(features.components, by_auc=False, seed=seed)
+    doubled = _WithTwins(data, extractor.size, seed)
+    bags = extractor.bags(doubled.image, len(doubled.original))
     rows = []
     for task, diagnoses in _TASKS.items():
         labels = (doubled.diagnosis == diagnoses[0]).astype(int)
         used = np.flatnonzero(np.isin(doubled.diagnosis, diagnoses))
         rows += _published_rows(task)
         for protocol, group in doubled.groups_by_protocol(diagnoses).items():
-            trials: list[Trial] = []
-            for repeat in range(repeats):
-                trials += _trials(used, labels, group, seed + repeat)
-            results = list(zip(trials, run_trials(trials, bags, labels, fitting), strict=True))
-            for method in PAPER_METHODS:
-                figures = _over_repeats(of_method(results, method), labels)
-                rows.append({"task": task, "method": method, "protocol": protocol, **figures})
-            if protocol == "clean":
-                shown = results[: len(results) // repeats], Images(data.names, labels, doubled.image)
-    frame, title = pd.DataFrame(rows), f"PH2, {features.name} features, {counted(repeats, 'repeat')}"
-    with written.writing({"features": features.name, "repeats": repeats, "seed": seed}) as scratch:
+            folds = [fold for repeat in range(repeats) for fold in _folds(used, labels, group, seed + repeat)]
+            results = cross_validate(
+                PAPER_METHODS, folds, bags, labels, components=extractor.components, weighted=False, seed=seed
+            )
+            for method, by_fold in results.items():
+                metrics = _metrics_over_repeats(by_fold, labels)
+                rows.append({"task": task, "method": method, "protocol": protocol, **metrics})
+            if protocol == "clean":  # The plot shows its first repeat.
+                plotted = {method: by_fold[:_FOLDS] for method, by_fold in results.items()}
+                images = LabelledImages(data.names, labels, doubled.image)
+
+    frame = pd.DataFrame(rows)
+    title = f"PH2, {extractor.name} features, {counted(repeats, 'repeat')}"
+    with output.writing({"features": extractor.name, "repeats": repeats, "seed": seed}) as scratch:
         write_text(scratch / table_file, to_csv(frame))
         write_text(scratch / page_file, _as_page(frame, title))
-        draw_regions(*shown, features, scratch / regions_file)
+        plot_regions(plotted, images, extractor, scratch / regions_file)
     return frame
+
+
+class _PH2(NamedTuple):
+    """The database's images, in the order of their names."""
+
+    names: list[str]
+    diagnosis: np.ndarray
+    files: list[bytes]
+
+    def image(self, row: int, size: int) -> np.ndarray:
+        """The whole frame, from 0 to 1."""
+        try:
+            return np.asarray(pixels.square(self.files[row], size, "squash"), np.float32) / 255
+        except (OSError, ValueError) as error:
+            raise InputError(f"The image {self.names[row]} cannot be read: {error}") from None
+
+
+def _read_ph2(folder: Path) -> _PH2:
+    table = _find_table(folder)
+    cells = read_delimited(table, ["name"]).rename(columns=column_key)
+    if "clinical_diagnosis" not in cells:
+        raise InputError(f"{table} has no column Clinical Diagnosis.")
+    cells = cells[cells["name"].str.fullmatch(r"(?i)IMD\d+")]  # A legend follows the rows.
+    cells = cells.sort_values("name", key=lambda names: names.str.upper())
+    diagnosis = numbers(cells["clinical_diagnosis"])
+    bad = cells["name"][~diagnosis.isin([COMMON, DYSPLASTIC, MELANOMA]) | cells["name"].duplicated()]
+    if len(bad):
+        raise InputError(f"{table} needs one diagnosis of 0, 1 or 2 for {listing(bad)}.")
+    names = cells["name"].tolist()
+    with sources.open_source(folder) as files:
+        found = sources.match(names, files)
+        if missing := [name for name, file in zip(names, found, strict=True) if not file]:
+            raise InputError(f"{folder} lacks the images {listing(missing)}.")
+        return _PH2(names, diagnosis.to_numpy(int), [file.read() for file in found if file])
+
+
+def _find_table(folder: Path) -> Path:
+    """The table may be one folder further down, as it is where the archive was unpacked."""
+    for path in [*sorted(folder.glob("*")), *sorted(folder.glob("*/*"))]:
+        if path.name.lower() == "ph2_dataset.txt":
+            return path
+    raise InputError(f"--ph2: found no PH2_dataset.txt in {folder}. Give the unpacked PH2Dataset folder.")
 
 
 class _WithTwins:
     """PH2's images, followed by a noisy twin of each melanoma, with which the paper balances its classes."""
 
-    def __init__(self, data: PH2, size: int, seed: int) -> None:
+    def __init__(self, data: _PH2, size: int, seed: int) -> None:
         self._data = data
         self._size = size
         self._seed = seed
@@ -133,36 +202,36 @@ def _published_rows(task: str) -> list[dict[str, object]]:
     return rows
 
 
-def _trials(used: np.ndarray, labels: np.ndarray, group: np.ndarray, seed: int) -> Iterator[Trial]:
-    """Split the rows that head a group. A twin then trains wherever its original does."""
-    heads = used[group[used] == used]
-    for train, test in StratifiedKFold(_FOLDS, shuffle=True, random_state=seed).split(heads, labels[heads]):
-        for method in PAPER_METHODS:
-            yield Trial(method, used[np.isin(group[used], heads[train])], heads[test], group)
+def _folds(used: np.ndarray, labels: np.ndarray, group: np.ndarray, seed: int) -> Iterator[Fold]:
+    """Split the first rows of the groups. A twin in its original's group then trains wherever that does."""
+    firsts = used[group[used] == used]
+    splitter = StratifiedKFold(_FOLDS, shuffle=True, random_state=seed)
+    for train, test in splitter.split(firsts, labels[firsts]):
+        yield Fold(used[np.isin(group[used], firsts[train])], firsts[test], group)
 
 
-def _over_repeats(results: Sequence[Result], labels: np.ndarray) -> dict[str, object]:
-    """The mean and standard deviation of one method's figures. The results are in order of repeat."""
+def _metrics_over_repeats(results: Sequence[FoldResult], labels: np.ndarray) -> dict[str, object]:
+    """The mean and standard deviation of one method's metrics. The results are in order of repeat."""
     starts = range(0, len(results), _FOLDS)
-    by_repeat = pd.DataFrame(_measure(results[start : start + _FOLDS], labels) for start in starts)
-    collapsed = sum(outcome.collapsed for _, outcome in results)
+    by_repeat = pd.DataFrame(_metrics(results[start : start + _FOLDS], labels) for start in starts)
+    collapsed = sum(result.collapsed for result in results)
     return {**by_repeat.mean(), **by_repeat.std().add_suffix("_sd"), "collapsed_fits": collapsed}
 
 
-def _measure(results: Sequence[Result], labels: np.ndarray) -> dict[str, float]:
-    """The figures of one repeat's folds."""
-    positive = np.concatenate([labels[trial.test] for trial, _ in results]) == 1
-    called = np.concatenate([outcome.scores for _, outcome in results]) >= 0
-    sensitivity = 100 * called[positive].mean()
-    specificity = 100 * (~called[~positive]).mean()
-    aucs = [roc_auc_score(labels[trial.test], outcome.scores) for trial, outcome in results]
+def _metrics(results: Sequence[FoldResult], labels: np.ndarray) -> dict[str, float]:
+    """The metrics of one repeat's folds."""
+    positive = np.concatenate([labels[result.fold.test] for result in results]) == 1
+    predicted = np.concatenate([result.scores for result in results]) >= 0
+    sensitivity = 100 * predicted[positive].mean()
+    specificity = 100 * (~predicted[~positive]).mean()
+    aucs = [roc_auc_score(labels[result.fold.test], result.scores) for result in results]
     return {
         # This is plain accuracy where the classes are of equal size, as they are in the paper.
         "correctness": (sensitivity + specificity) / 2,
         "sensitivity": sensitivity,
         "specificity": specificity,
-        "f_score": 100 * f1_score(positive, called),
-        "cpu_seconds": float(np.mean([outcome.cpu_seconds for _, outcome in results])),
+        "f_score": 100 * f1_score(positive, predicted),
+        "cpu_seconds": float(np.mean([result.cpu_seconds for result in results])),
         "auc": float(np.mean(aucs)),
     }
 

@@ -43,13 +43,13 @@ def baselines(
         return
     if repeats is not None:
         raise InputError("--repeats goes with --ph2 alone: runs and records have fixed folds. Leave it out.")
-    found = on_folds.baselines(
+    predictions = on_folds.baselines(
         run, records=records, out=out, extra=extra, backbone=backbone, depths=depths, seed=seed
     )
     if run:
         show_run(Run(run))
     else:
-        show_table(*out_of_fold_table(found, "Out-of-fold AUC"))
+        show_table(*out_of_fold_table(predictions, "Out-of-fold AUC"))
 
 
 def _show_ph2(results: "pd.DataFrame", out: Path) -> None:
@@ -58,5 +58,5 @@ def _show_ph2(results: "pd.DataFrame", out: Path) -> None:
     for table in ph2_tables.as_tables(results):
         show_table(*table)
     if collapsed := int(results["collapsed_fits"].sum()):
-        say(f"MIL-RL collapsed to w = 0 in {counted(collapsed, 'fit')}, and used the best hyperplane it met.")
-    say(f"The tables, what their protocols mean, and a picture of the regions are in {out}.")
+        say(f"MIL-RL collapsed to w = 0 in {counted(collapsed, 'fit')}, and used the best other hyperplane.")
+    say(f"The tables, what their protocols mean, and a plot of the regions are in {out}.")

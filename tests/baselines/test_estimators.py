@@ -6,7 +6,9 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
+from ciffnet import baselines
 from ciffnet.baselines import DCSMIL, MILRL, MISVM, BagScaler, BagSVM, CollapseWarning
+from tests.baselines.examples import assert_example_runs
 from tests.making import python
 
 ESTIMATORS = [DCSMIL(), MILRL(1), MISVM(1), BagSVM(), BagSVM(kernel="rbf")]
@@ -117,6 +119,18 @@ def test_bad_input(model, second, y, C, message):
 def test_an_unbounded_c_is_refused():
     with pytest.raises(ValueError, match="unbounded.*40 positive bags it must exceed 0.025"):
         DCSMIL(0.025).fit(*planted("plane", 0))
+
+
+@pytest.mark.parametrize("model", ESTIMATORS, ids=repr)
+def test_fitting_draws_nothing_from_numpys_global_generator(model):
+    before = np.random.get_state()
+    make_pipeline(BagScaler(2), clone(model)).fit(*planted("plane", 0))
+    np.testing.assert_equal(np.random.get_state(), before)
+
+
+@pytest.mark.parametrize("name", sorted(set(baselines.__all__) - {"CollapseWarning"}))
+def test_the_example_in_the_docstring_runs(name):
+    assert_example_runs(getattr(baselines, name))
 
 
 def test_the_estimators_and_the_api_import_no_tensorflow():
