@@ -31,14 +31,16 @@ def separation(auc: float) -> float:
 
 
 def truth(auc: float, prevalence: float) -> dict[str, float]:
+    """Each metric's true value, where both classes' scores are normal with a variance of 1."""
     sensitivity = (np.arange(20_000) + 0.5) / 20_000
-    false_rate = ndtr(ndtri(sensitivity) - separation(auc))
-    found = prevalence * sensitivity
+    false_positive_rate = ndtr(ndtri(sensitivity) - separation(auc))
+    true_positives = prevalence * sensitivity
+    false_positives = (1 - prevalence) * false_positive_rate
     return {
         "auc": auc,
         WITHIN: auc,
-        "average_precision": float(np.mean(found / (found + (1 - prevalence) * false_rate))),
-        "pauc": float(np.mean((1 - false_rate) * (sensitivity > LEAST_SENSITIVITY))),
+        "average_precision": float(np.mean(true_positives / (true_positives + false_positives))),
+        "pauc": float(np.mean((1 - false_positive_rate) * (sensitivity > LEAST_SENSITIVITY))),
     }
 
 
@@ -76,9 +78,9 @@ def several_images(lesions: int, trials: int, seed: int = 0) -> dict[str, float]
     Every fifth lesion is positive, and each has one to eight images, which share 80% of their noise.
 
     Args:
-        lesions: How many each table has.
+        lesions: The number of lesions in each table.
         trials: The number of tables.
-        seed: Of the simulation.
+        seed: The seed of the simulation.
 
     Returns:
         The share of tables in which the interval of AUC holds the truth, with and without the lesion ids.

@@ -1,6 +1,6 @@
 """How often is `helps` said where context cannot help, although the model may well beat its control?
 
-In every cohort, lesions are independent and are dealt to patients at random.
+In every cohort, lesions are independent and are assigned to patients at random.
 """
 
 from collections import Counter
@@ -23,14 +23,14 @@ from tfrecords_tools.table import read_table
 Cohort = tuple[pd.DataFrame, np.ndarray]
 _LESIONS, _PER_PATIENT, _PREVALENCE = 2000, 10, 0.08
 _OVERFITTING = "a control that overfits"
-# Without a penalty or dropout, both sides learn the training set by heart, and fall below phase 1.
+# Without a penalty or dropout, both sides memorise the training set, and fall below phase 1.
 _SETTINGS: dict[str, dict[str, Any]] = {
     _OVERFITTING: {"weight_decay": 0.0, "dropout": 0.0, "monitor": "train", "contrast": False}
 }
 
 
-def _dealt(features: np.ndarray, labels: np.ndarray) -> Cohort:
-    """The rows must be in random order."""
+def _with_patients(features: np.ndarray, labels: np.ndarray) -> Cohort:
+    """Assign the lesions, which must be in random order, to patients."""
     rows = np.arange(len(labels))
     names = [f"SYNTHETIC_{row}" for row in rows]
     table = {"image_name": names, "patient_id": rows // _PER_PATIENT, "target": labels.astype(int)}
@@ -42,21 +42,21 @@ def _more_spread(seed: int) -> Cohort:
     labels, features = rng.random(_LESIONS) < _PREVALENCE, rng.normal(size=(_LESIONS, 32))
     features[labels] *= 1.3
     features[labels, :4] += 0.7
-    return _dealt(features, labels)
+    return _with_patients(features, labels)
 
 
 def _non_linear(seed: int) -> Cohort:
     rng = np.random.default_rng([seed, 1])
     features = rng.normal(size=(_LESIONS, 8))
     risk = features[:, 0] * features[:, 1] + np.abs(features[:, 2]) + rng.normal(0, 0.5, _LESIONS)
-    return _dealt(features, risk > np.quantile(risk, 1 - _PREVALENCE))
+    return _with_patients(features, risk > np.quantile(risk, 1 - _PREVALENCE))
 
 
 def _weak_signal_in_noise(seed: int) -> Cohort:
     rng = np.random.default_rng([seed, 2])
     labels, features = rng.random(_LESIONS) < _PREVALENCE, rng.normal(size=(_LESIONS, 64))
     features[labels, :4] += 0.6
-    return _dealt(features, labels)
+    return _with_patients(features, labels)
 
 
 def _real(features: Path, table: Path, seed: int) -> Cohort:
@@ -65,7 +65,7 @@ def _real(features: Path, table: Path, seed: int) -> Cohort:
         vectors = pd.DataFrame(stored["features"], stored["image_name"])
     rows = read_table([table]).rows.sample(frac=1, random_state=seed)
     rows = rows[(rows["lesion_id"] == "") | ~rows["lesion_id"].duplicated()][:_LESIONS]
-    return _dealt(vectors.loc[rows["image_name"]].to_numpy(), rows["target"].to_numpy())
+    return _with_patients(vectors.loc[rows["image_name"]].to_numpy(), rows["target"].to_numpy())
 
 
 USELESS: dict[str, Callable[[int], Cohort]] = {
@@ -75,7 +75,7 @@ USELESS: dict[str, Callable[[int], Cohort]] = {
 }
 
 
-def _judge(out: Path, kind: str, make: Callable[[int], Cohort], seed: int) -> dict[str, bool]:
+def _outcome(out: Path, kind: str, make: Callable[[int], Cohort], seed: int) -> dict[str, bool]:
     folder, (table, features) = out / f"{kind}-{seed}", make(seed)
     with brief():
         api.prepare(features=features, table=table, out=folder / "records", folds=2)
@@ -108,8 +108,8 @@ def false_verdicts(
     with ProcessPoolExecutor(processes, get_context("spawn")) as pool:
         for kind, make in kinds.items():
             counts: Counter[str] = Counter()
-            for found in pool.map(partial(_judge, out, kind, make), range(cohorts)):
-                counts.update(found)
+            for outcome in pool.map(partial(_outcome, out, kind, make), range(cohorts)):
+                counts.update(outcome)
             lines.append([kind, cohorts, *map(int, counts.values())])
     show_table(["cohort", "cohorts", *counts], lines)
 

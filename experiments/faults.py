@@ -11,8 +11,9 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
+from ciffnet import api
+from ciffnet.data.synthetic import generate
 from ciffnet.runs.folder import Run
-from experiments.cohort import cohort
 from tfrecords_tools._support.errors import RunError
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools._support.program import run_command
@@ -25,24 +26,9 @@ _SETTINGS = ("width=16", "warmup_epochs=1", "dropout=0.1", "plateau_patience=1",
 
 
 def _start(records: Path, run: Path, epochs: int) -> subprocess.Popen[str]:
-    command = [
-        sys.executable,
-        "-m",
-        "ciffnet.train",
-        "--records",
-        str(records),
-        "--run",
-        str(run),
-        "--fold",
-        "0",
-    ]
-    command += [
-        "--backbone",
-        "tiny",
-        "--epochs",
-        f"{epochs},{epochs},{epochs}",
-        *(f"--set={s}" for s in _SETTINGS),
-    ]
+    command = [sys.executable, "-m", "ciffnet.train", "--records", str(records), "--run", str(run)]
+    command += ["--fold", "0", "--backbone", "tiny", "--epochs", f"{epochs},{epochs},{epochs}"]
+    command += [f"--set={setting}" for setting in _SETTINGS]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
@@ -52,18 +38,20 @@ def _finish(process: subprocess.Popen[str]) -> None:
         raise RunError(f"Training failed:\n{log}")
 
 
-def _kill_after(process: subprocess.Popen[str], moment: tuple[int, int], reference: Run, share: float) -> int:
-    """Wait until the log reaches (phase, epoch), then for a share of the next step. Return the phase."""
+def _kill_after(
+    process: subprocess.Popen[str], moment: tuple[int, int], reference: Run, fraction: float
+) -> int:
+    """Wait until the log reaches (phase, epoch), then for `fraction` of an epoch. Return the phase."""
     at, started = (1, 0), False
     for line in process.stderr or ():
         started |= line.startswith("Running on")
-        if found := re.search(r"phase (\d)(?: epoch|: resuming after epoch) (\d+)", line):
-            at = int(found[1]), int(found[2])
-        elif found := re.search(r"phase (\d) is (?:already )?done", line):
-            at = int(found[1]) + 1, 0
+        if match := re.search(r"phase (\d)(?: epoch|: resuming after epoch) (\d+)", line):
+            at = int(match[1]), int(match[2])
+        elif match := re.search(r"phase (\d) is (?:already )?done", line):
+            at = int(match[1]) + 1, 0
         if started and moment <= at < (4, 0):
             seconds = reference.history(0, at[0])["seconds"]
-            time.sleep(share * (seconds.median() if " epoch " in line and "/" in line else seconds[0]))
+            time.sleep(fraction * (seconds.median() if " epoch " in line and "/" in line else seconds[0]))
             process.kill()
             process.communicate()
             logger.info(f"Killed in phase {at[0]}, after epoch {at[1]}.")
@@ -73,22 +61,23 @@ def _kill_after(process: subprocess.Popen[str], moment: tuple[int, int], referen
 
 
 def survive(folder: Path, kills: int, epochs: int, patients: int, seed: int) -> tuple[float, list[int]]:
-    """Return the largest difference in any score, loss or rate, and the phase of each kill."""
+    """Return the largest difference in any score, loss or learning rate, and the phase of each kill."""
     records, rng = folder / "records", np.random.default_rng(seed)
-    cohort(records, patients=patients)
+    table = generate(folder, patients)
+    api.prepare(folder / "images", table, records, size=32, folds=2)
     _finish(_start(records, folder / "unbroken", epochs))
     unbroken = Run(folder / "unbroken")
     phases = [PHASES[n * len(PHASES) // kills] for n in range(kills)]
     # The last epoch of phase 3 is left out, so that there is always work to interrupt.
     moments = sorted((phase, int(rng.integers(epochs + 1 if phase < 3 else epochs - 1))) for phase in phases)
-    hit = [
+    killed_in = [
         _kill_after(_start(records, folder / "broken", epochs), at, unbroken, rng.random()) for at in moments
     ]
     _finish(_start(records, folder / "broken", epochs))
     broken, watched = Run(folder / "broken"), ["loss", "val_loss", "learning_rate"]
     pairs = [(unbroken.predictions(n)["target"], broken.predictions(n)["target"]) for n in PHASES]
     pairs += [(unbroken.history(0, n)[watched], broken.history(0, n)[watched]) for n in PHASES]
-    return max(float(np.abs(a.to_numpy() - b.to_numpy()).max()) for a, b in pairs), hit
+    return max(float(np.abs(a.to_numpy() - b.to_numpy()).max()) for a, b in pairs), killed_in
 
 
 def faults(
@@ -96,9 +85,9 @@ def faults(
 ) -> None:
     """Send SIGKILL to `ciffnet train` at random moments of all three phases, and start it again each time."""
     with TemporaryDirectory() as folder:
-        difference, hit = survive(Path(folder), kills, epochs, 100, seed)
+        difference, killed_in = survive(Path(folder), kills, epochs, 100, seed)
     say(
-        f"Kills by phase: {[hit.count(n) for n in PHASES]}. "
+        f"Kills by phase: {[killed_in.count(n) for n in PHASES]}. "
         f"Largest difference from an unbroken run: {difference:g}."
     )
     if difference > TOLERANCE:

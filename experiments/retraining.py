@@ -54,7 +54,7 @@ def retraining(
     patients: int = 200,
     folds: int = 2,
     seeds: Annotated[int, Option(min=1, help="Trainings of each cohort.")] = 3,
-    first_seed: Annotated[int, Option(help="Of the cohorts.")] = 0,
+    first_seed: Annotated[int, Option(help="The seed of the first cohort.")] = 0,
     processes: Annotated[int, Option(min=1)] = 2,
 ) -> None:
     """Train each cohort and its control with the defaults, and count the verdicts. Repeating it resumes."""
@@ -62,9 +62,10 @@ def retraining(
     with ProcessPoolExecutor(processes, get_context("spawn")) as pool:
         for (name, offset), count in zip(OFFSETS.items(), (useless, helpful), strict=True):
             work = partial(_verdicts, out, patients, folds, seeds, offset)
-            found = list(pool.map(work, range(first_seed, first_seed + count)))
-            by_seeds = {1: [alone for own in found for alone in own[1:]], seeds: [own[0] for own in found]}
-            for number, verdicts in by_seeds.items():
+            cohorts = list(pool.map(work, range(first_seed, first_seed + count)))
+            alone = [verdict for cohort in cohorts for verdict in cohort[1:]]
+            together = [cohort[0] for cohort in cohorts]
+            for number, verdicts in {1: alone, seeds: together}.items():
                 answers, gains = zip(*verdicts, strict=True)
                 counts = [Counter(answers)[one] for one in ANSWERS]
                 lines.append([name, number, len(verdicts), *counts, f"{np.mean(gains):+.4f}"])

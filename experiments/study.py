@@ -23,6 +23,16 @@ from tfrecords_tools.delimited import to_csv, to_markdown
 
 @dataclass
 class Study:
+    """Trains the rows of a table, and writes the table.
+
+    Attributes:
+        records: The labelled records whose folds every row uses.
+        extra: More records, for phase 1.
+        out: The folder of runs and tables.
+        fold: A fold's number, or "all".
+        settings: The settings that all the rows share.
+    """
+
     records: Path
     extra: Sequence[Path]
     out: Path
@@ -37,7 +47,7 @@ class Study:
         if config not in self._trained:
             logger.info(f"== {name}")
             kind = f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}"
-            first, row = self.out / "phase1" / slug(kind), self.out / slug(name)
+            first, row = self.out / "phase1" / _slug(kind), self.out / _slug(name)
             backend.load()
             from ciffnet.runs.planning import inherited_settings
 
@@ -53,7 +63,7 @@ class Study:
     def run_alone(self, name: str, settings: Mapping[str, Any]) -> Run:
         """Train a row that shares nothing with the others, not even their settings."""
         logger.info(f"== {name}")
-        return api.train(self.records, self.out / slug(name), fold=self.fold, extra=self.extra, **settings)
+        return api.train(self.records, self.out / _slug(name), fold=self.fold, extra=self.extra, **settings)
 
     def write(
         self,
@@ -61,21 +71,23 @@ class Study:
         title: str,
         predictions: Mapping[str, pd.DataFrame],
         against: Mapping[str, str],
-        quoted: Mapping[str, Mapping[str, float]],
+        published: Mapping[str, Mapping[str, float]],
     ) -> None:
         """Write our rows, each with its gain over the row that `against` names, beside the published ones."""
-        ours = _measure(predictions, against)
+        ours = _metrics(predictions, against)
         names = list(ours)
-        columns = list(next(iter(quoted.values())))
-        brief = columns if len(columns) <= 4 else [column for column in columns if column.endswith("auc")]
+        columns = list(next(iter(published.values())))
+        shown_columns = (
+            columns if len(columns) <= 4 else [column for column in columns if column.endswith("auc")]
+        )
         lines, rows = [], []
         for name in names:
-            theirs, row = quoted.get(name, {}), ours[name]
-            lines.append([name, *_cells(row), *(shown(theirs[c]) if theirs else "" for c in brief)])
+            theirs, row = published.get(name, {}), ours[name]
+            lines.append([name, *_cells(row), *(shown(theirs[c]) if theirs else "" for c in shown_columns)])
             flat = {key: value for key, value in row.items() if not key.endswith("_ci")}
             for key in ("auc", "auc_within_folds", "gain"):
                 flat |= dict(zip((f"{key}_low", f"{key}_high"), row.get(f"{key}_ci") or (), strict=False))
-            paper = {slug(f"published {c}").replace("-", "_"): value for c, value in theirs.items()}
+            paper = {_slug(f"published {c}").replace("-", "_"): value for c, value in theirs.items()}
             rows.append({"row": name, **flat, **paper})
         header = ["", "pooled AUC", "gain within folds", "mean ± sd of folds", "sensitivity", "specificity"]
         if not all(row["auc_ci"] and row.get("gain_ci", True) for row in ours.values()):
@@ -83,17 +95,17 @@ class Study:
         page = (
             f"{title} Intervals are 95%, over patients; our threshold is 0.5. Ours are on "
             f"{self.records.name} and the paper's on all of ISIC 2020: they are not comparable.\n\n"
-        ) + to_markdown([*header, *(f"paper: {c.replace('auc', 'AUC')}" for c in brief)], lines)
+        ) + to_markdown([*header, *(f"paper: {c.replace('auc', 'AUC')}" for c in shown_columns)], lines)
         write_text(self.out / f"{stem}.csv", to_csv(pd.DataFrame(rows)))
         write_text(self.out / f"{stem}.md", page)
         say(f"{page}\nIt is in {self.out / stem}.md and .csv.")
 
 
-def slug(name: str) -> str:
+def _slug(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower())
 
 
-def _measure(
+def _metrics(
     predictions: Mapping[str, pd.DataFrame], against: Mapping[str, str]
 ) -> dict[str, dict[str, Any]]:
     folds = set.intersection(*(set(frame["fold"]) for frame in predictions.values()))

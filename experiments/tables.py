@@ -71,18 +71,16 @@ def _on_test(study: Study, runs: dict[str, Run], test: Records) -> dict[str, pd.
     """Each row's scores on other records. If the first had no patients, CIFF-Net's fusion learns here."""
     scores = {}
     for name, run in runs.items():
-        if found := TrainingOverlap(run, test).by(run.trained(study.fold)):
-            raise InputError(f"--test {test.path} has images that {name} trained on. {found[0][1]}")
+        if overlap := TrainingOverlap(run, test).by(run.trained(study.fold)):
+            raise InputError(f"--test {test.path} has images that {name} trained on. {overlap[0][1]}")
         target = api.predict(run.path, records=test.path, fold=study.fold).set_index("image_name")["target"]
         scores[name] = out_of_fold(test.rows, target=target[test.rows["image_name"]].to_numpy())
     if "CIFF-Net" not in runs:
         parent = runs["MKSA"]
         settings: dict[str, Any] = {"epochs": (0, parent.config.epochs[1], 0), "fine_tune": parent.path}
         run = api.train(test.path, study.out / "fusion-on-test", phase=2, controls=True, **settings)
-        scores["CIFF-Net"], scores["CIFF-Net's no-context control"] = (
-            run.predictions(2),
-            Run(run.control).predictions(2),
-        )
+        scores["CIFF-Net"] = run.predictions(2)
+        scores["CIFF-Net's no-context control"] = Run(run.control).predictions(2)
     return scores
 
 
@@ -127,15 +125,13 @@ def tables(
     """Train a table's rows and write it as CSV and Markdown. The same command again resumes."""
     given = parse_settings(settings or []) | ({"backbone": backbone} if backbone else {})
     study = Study(records, extra or [], out, fold, read_settings(config) | given)
-    if (which != "table2" and (test or one_backbone)) or (
-        one_backbone and (resnet or densenet or efficientnet)
-    ):
-        raise InputError(
-            "--test and --one-backbone go with table2, and the second with no row's own backbone."
-        )
+    if which != "table2" and (test or one_backbone):
+        raise InputError("--test and --one-backbone go with table2 only.")
+    if one_backbone and (resnet or densenet or efficientnet):
+        raise InputError("--one-backbone goes with none of --resnet, --densenet and --efficientnet.")
 
     def rival_settings(architecture: str) -> dict[str, Any]:
-        """Unless the config has a table for it, each of its phases gets phase 1's epochs and rate."""
+        """Without its own table in the config, each phase gets phase 1's epochs and learning rate."""
         chosen, shared = read_settings(config, architecture) | given, study.settings
         for key in "epochs", "learning_rates":
             if key in shared and chosen[key] == shared[key]:

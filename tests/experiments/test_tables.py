@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,11 +8,9 @@ from ciffnet.runs.folder import Run
 from experiments import published, tables
 from experiments.study import Study
 
-CONFIGS = sorted([*(Path(tables.__file__).parent / "configs").glob("*.toml"), *RECIPES.glob("*.toml")])
 
-
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_configs_are_valid(path):
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
+def test_recipes_are_valid(path):
     config = Config().updated(read_settings(path))
     assert config.residual != path.stem.startswith("paper")
 

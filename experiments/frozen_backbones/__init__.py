@@ -1,1 +1,0 @@
-"""Choosing which frozen backbones stand side by side, with an estimate that the choice does not flatter."""
