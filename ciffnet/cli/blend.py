@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ciffnet.cli import flags
-from tfrecords_tools._support.terminal import say, show_table
+from tfrecords_tools._support.terminal import say
 from tfrecords_tools.command import DiagnosisFlags
 
 
@@ -19,7 +19,7 @@ def blend(
     no_metadata: Annotated[bool, Option("--no-metadata", help="Blend the scores alone.")] = False,
     submission: Annotated[
         list[Path] | None,
-        Option(metavar="CSV", help="Test scores, once for each --predictions: named alike, or in order."),
+        Option(metavar="CSV", help="Test scores, once for each --predictions, in the same order."),
     ] = None,
     test_table: Annotated[Path | None, Option(help="The test images' patients and metadata.")] = None,
     test_records: Annotated[Path | None, Option(help="Test records, which each --run scores.")] = None,
@@ -27,10 +27,12 @@ def blend(
     column: flags.ScoreColumns = None,
     diagnosis: DiagnosisFlags = None,
     allow_missing: flags.AllowMissing = False,
+    plugin: flags.Plugins = None,
 ) -> None:
     """Weigh several models' scores into one, with cross-fitted figures and a submission."""
+    flags.import_plugins(plugin)
     from ciffnet import api
-    from ciffnet.reporting.comparison_tables import gains_table
+    from ciffnet.reporting.terminal import show_blend
 
     result = api.blend(
         flags.all_runs(run, runs),
@@ -42,9 +44,6 @@ def blend(
         test_records=test_records,
         **flags.reading(table, positive, column, diagnosis, allow_missing),
     )
-    weights = [[name, f"{weight:+.3f}"] for name, weight in result["weights"].items()]
-    show_table(["member", "weight"], weights, "Log-odds per standard deviation of the member's normal score")
-    show_table(*gains_table(result["blends"], "Each fitted on the other folds"))
-    say("\n".join(result["notes"]))
+    show_blend(result)
     files = "oof.csv and submission.csv" if submission or test_records else "oof.csv"
     say(f"The last row's blend is in {out}, as {files}.")

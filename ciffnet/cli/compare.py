@@ -8,7 +8,6 @@ from typer import Option
 
 from ciffnet.cli import flags
 from tfrecords_tools._support.messages import logger
-from tfrecords_tools._support.terminal import say, show_table
 from tfrecords_tools.command import DiagnosisFlags
 
 
@@ -28,18 +27,14 @@ def compare(
 
     Runs that differ in seed alone are also measured as one.
     """
-    from ciffnet.reporting import comparing
-    from ciffnet.reporting.comparison_tables import comparison_tables
+    from ciffnet.compare import compare
+    from ciffnet.reporting.terminal import show_comparison
 
     reading = flags.reading(table, positive, column, diagnosis, allow_missing)
-    result = comparing.compare(
-        flags.all_runs(run, runs), predictions=predictions or [], report=report, **reading
-    )
+    result = compare(flags.all_runs(run, runs), predictions=predictions or [], report=report, **reading)
     if as_json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
-        for one in comparison_tables(result):
-            show_table(*one)
-        say("\n".join(result["notes"]))
+        show_comparison(result)
     if report:
         logger.info(f"The report is {report}.")

@@ -43,11 +43,14 @@ def evaluate(
         bool, Option("--gallery", help="Add images, with their names and patient ids, to --report.")
     ] = False,
     heat_maps: flags.HeatMaps = False,
+    plugin: flags.Plugins = None,
 ) -> None:
     """Measure a run or a file of scores, with intervals, and say whether context helps."""
-    from ciffnet.reporting import job, tables
+    flags.import_plugins(plugin)
+    from ciffnet.evaluate import evaluate
+    from ciffnet.reporting.terminal import show_evaluation
 
-    result = job.evaluate(
+    result = evaluate(
         flags.all_runs(run, runs),
         predictions=predictions,
         report=report,
@@ -67,7 +70,7 @@ def evaluate(
     if as_json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
-        tables.show(result)
+        show_evaluation(result)
     if out:
         logger.info(f"The tables, figures and provenance are in {out}.")
     if report:

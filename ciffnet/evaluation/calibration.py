@@ -1,23 +1,97 @@
-"""How well scores or risks agree with the share of positives among the lesions that get them."""
+"""Calibration: turning scores into risks, and measuring how well risks match the observed outcomes."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from ciffnet.evaluation import intervals
-from ciffnet.evaluation.metrics import defined
-from ciffnet.evaluation.risk import log_odds
-from ciffnet.evaluation.seeds import by_seed
+from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
+from ciffnet.evaluation.metrics import by_seed, defined, threshold_for
+
+LARGEST_LOGIT = 16.0  # Beyond it, a probability in float32 is 1.
+_LEAST_SLOPE = 1e-3
 
 _BINS = 10
 
 
+def log_odds(scores: ArrayLike) -> np.ndarray:
+    return np.asarray(np.clip(logit(np.asarray(scores, float)), -LARGEST_LOGIT, LARGEST_LOGIT))
+
+
+class Calibration(NamedTuple):
+    """The risk is `sigmoid(slope · logit(score) + intercept)`. Scores from `threshold` up are flagged."""
+
+    slope: float
+    intercept: float
+    prevalence: float  # for which the risks are calibrated
+    sensitivity: float  # at which the threshold aims
+    threshold: float
+    positives: int  # how many positives it was fitted on
+
+    @classmethod
+    def fit(cls, rows: pd.DataFrame, sensitivity: float) -> Self | None:
+        """Fit the risks, and the threshold that reaches `sensitivity`. None if the rows are of one class."""
+        positive = rows["label"].to_numpy() == 1
+        threshold = threshold_for(positive, rows["score"], sensitivity)
+        if threshold is None or positive.all():
+            return None
+        slope, intercept = _platt_scaling(log_odds(rows["score"]), positive)
+        positives = int(positive.sum())
+        return cls(slope, intercept, positives / len(rows), sensitivity, threshold, positives)
+
+    def at(self, prevalence: float | None) -> Self:
+        """Adjust the risks, by Bayes's rule, to a site with similar lesions and another prevalence."""
+        if prevalence is None:
+            return self
+        shift = float(logit(prevalence) - logit(self.prevalence))
+        return self._replace(intercept=self.intercept + shift, prevalence=prevalence)
+
+    def risk(self, scores: ArrayLike) -> np.ndarray:
+        return np.asarray(expit(self.slope * log_odds(scores) + self.intercept))
+
+
+def _platt_scaling(logits: np.ndarray, positive: np.ndarray) -> tuple[float, float]:
+    """The slope and intercept of a logistic fit. Platt's softened labels keep it finite on few positives."""
+    positives = int(positive.sum())
+    negatives = len(positive) - positives
+    soft_labels = np.where(positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    centre = float(logits.mean())
+    inputs = np.column_stack([logits - centre, np.ones(len(logits))])
+
+    def loss_and_gradient(line: np.ndarray) -> tuple[float, np.ndarray]:
+        z = inputs @ line
+        return float(np.sum(np.logaddexp(0, z) - soft_labels * z)), (expit(z) - soft_labels) @ inputs
+
+    bounds = [(_LEAST_SLOPE, None), (None, None)]  # A higher score never means a lower risk.
+    start = [1, logit(soft_labels.mean())]
+    slope, height_at_centre = minimize(loss_and_gradient, start, jac=True, bounds=bounds).x.tolist()
+    return slope, height_at_centre - slope * centre
+
+
+def cross_fitted_risks(rows: pd.DataFrame) -> np.ndarray | None:
+    """Each row's risk, by a calibration on the other parts of the patients. None if those lack a class."""
+    positive = rows["label"].to_numpy() == 1
+    part = parts(rows)
+    if not can_cross_fit(positive, part):
+        return None
+    logits = log_odds(rows["score"])
+
+    def calibrate(training: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        slope, intercept = _platt_scaling(logits[training], positive[training])
+        return expit(slope * logits[held_out] + intercept)
+
+    return cross_predict(calibrate, part)
+
+
 def in_bins(rows: pd.DataFrame, probabilities: ArrayLike) -> dict[str, Any]:
-    """Bins hold equal numbers of images: at 2% positives, bins of equal width would be nearly empty."""
+    """The Brier score, the expected calibration error, and the bins of a reliability diagram.
+
+    The bins hold equal numbers of images, since at a prevalence of 2% bins of equal width are nearly empty.
+    """
     labels, seeds = rows["label"].to_numpy(), by_seed(probabilities)
     binned = [_binned(labels, own) for own in seeds]
     errors = [np.abs(own["predicted"] - own["observed"]).sum() / len(labels) for own in binned]
@@ -53,9 +127,9 @@ def slope_and_intercept(rows: pd.DataFrame, risks: ArrayLike, resamples: int, se
     for logits in log_odds(by_seed(risks)):
         slope = intercept = np.full(patient.max() + 1, np.nan)
         if _classes_overlap(logits, positive):
-            slope = _shares_of_fit(np.column_stack([logits, constant]), 0.0, positive, patient)
+            slope = _coefficient_by_patient(np.column_stack([logits, constant]), 0.0, positive, patient)
         if patients:
-            intercept = _shares_of_fit(constant, logits, positive, patient)
+            intercept = _coefficient_by_patient(constant, logits, positive, patient)
         slopes.append(slope)
         intercepts.append(intercept)
 
@@ -71,12 +145,14 @@ def slope_and_intercept(rows: pd.DataFrame, risks: ArrayLike, resamples: int, se
 
 
 def _classes_overlap(logits: np.ndarray, positive: np.ndarray) -> bool:
-    """If they do not, a steeper line always fits better, so there is no slope."""
-    ours, theirs = logits[positive], logits[~positive]
-    return bool(len(ours) and len(theirs) and ours.min() < theirs.max() and theirs.min() < ours.max())
+    """Without overlap, a steeper line always fits better, so the slope is undefined."""
+    of_positives, of_negatives = logits[positive], logits[~positive]
+    if not (len(of_positives) and len(of_negatives)):
+        return False
+    return bool(of_positives.min() < of_negatives.max() and of_negatives.min() < of_positives.max())
 
 
-def _shares_of_fit(
+def _coefficient_by_patient(
     inputs: np.ndarray, offset: np.ndarray | float, positive: np.ndarray, patient: np.ndarray
 ) -> np.ndarray:
     """A logistic regression's first coefficient, as a sum with a term for each patient.
@@ -98,3 +174,15 @@ def _shares_of_fit(
     residuals = positive - expit(inputs @ line + offset)
     influence = np.bincount(patient, residuals * (inputs @ np.linalg.pinv(curvature(line))[0]))
     return np.asarray(line[0] / len(influence) + influence)
+
+
+def decision_curve(labels: np.ndarray, risks: np.ndarray) -> list[dict[str, float]]:
+    """Net benefit (Vickers and Elkin, 2006) of acting from each risk up, and of acting on all."""
+    highest = min(max(10 * labels.mean(), 0.05), 0.9)
+    curve = []
+    for risk in np.linspace(0, highest, 41)[1:]:
+        # Whoever acts from this risk up values a false alarm at its odds, against 1 for a positive found.
+        benefit = np.where(labels == 1, 1, -risk / (1 - risk))
+        by_model = np.where(risks >= risk, benefit, 0)
+        curve.append({"risk": float(risk), "model": float(by_model.mean()), "all": float(benefit.mean())})
+    return curve

@@ -12,13 +12,23 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
-from ciffnet.evaluation import intervals
+from ciffnet.evaluation import intervals, sweeps
 from ciffnet.evaluation.intervals import FEWEST_PATIENTS, Interval
-from ciffnet.evaluation.metrics import LARGEST, MEASURES, Ranking, defined, measures, ordered_pairs, ratio
-from ciffnet.evaluation.seeds import by_seed
+from ciffnet.evaluation.metrics import (
+    LARGEST,
+    MEASURES,
+    Ranking,
+    by_seed,
+    defined,
+    measures,
+    ordered_pairs,
+    ratio,
+    spread_of_aucs,
+)
+from ciffnet.evaluation.model_scores import ModelScores
+from tfrecords_tools._support.errors import counted
 
 WITHIN = "auc_within_folds"
-SIDE_BY_SIDE = ("auc", WITHIN, "pauc")  # the figures by which models are compared and blended
 WHY_NO_INTERVAL = (
     f"with fewer than {FEWEST_PATIENTS} patients of each class, a 95% interval cannot be trusted to hold the "
     "truth even 90% of the time"
@@ -48,11 +58,14 @@ class _Tally:
 
 
 class Comparison:
-    """Any number of models, measured on the same resamples of patients, so that differences are paired.
+    """Measures any number of models on the same resamples of patients, so that differences are paired.
 
-    `rows` has `label`, `group` and, if there are folds, `fold`. `scores` has each model's scores in
-    that order, or a row of them for each of its seeds. With fewer than `fewest` patients of either class,
-    intervals are None.
+    Args:
+        rows: The images, with `label`, `group` or `patient_id`, and `fold` if there are folds.
+        scores: By name, each model's scores in the order of `rows`, or a row of scores for each of its seeds.
+        resamples: The number of resamples.
+        seed: The seed of the resamples.
+        fewest: With fewer patients of either class than this, every interval is None.
     """
 
     def __init__(
@@ -156,6 +169,11 @@ class Comparison:
         half_width = intervals.margin(patients, *terms)
         return {"gain": gain, "gain_ci": [max(gain - half_width, -1.0), min(gain + half_width, 1.0)]}
 
+    def summary(self, name: str, over: str, pair_seeds: bool = True) -> dict[str, Any]:
+        """A model's row in the tables of `compare` and `blend`: its AUCs, and its gain over another."""
+        figures = self.figures(name, ("auc", WITHIN, "pauc"))
+        return {"name": name, **figures, **self.gain(name, over, pair_seeds)}
+
 
 def with_intervals(
     rows: pd.DataFrame,
@@ -164,7 +182,7 @@ def with_intervals(
     scores: ArrayLike | None = None,
     control: ArrayLike | None = None,
 ) -> dict[str, Any]:
-    """The counts and ranking measures of `scores` or else the rows' own, and the gain over any `control`."""
+    """Count the rows and measure `scores`, or else the rows' own, with the gain over any `control`."""
     positives = rows[rows["label"] == 1]
     models = {"model": rows["score"] if scores is None else scores}
     if control is not None:
@@ -178,3 +196,59 @@ def with_intervals(
         **compared.figures("model", (*MEASURES, WITHIN)),
         **({} if control is None else compared.gain("model", "control")),
     }
+
+
+def compare_models(models: ModelScores) -> dict[str, Any]:
+    """Compute what `compare` returns: each model's figures, and its gain over the first."""
+    rows, names = models.rows.assign(fold=models.shared_folds), list(models.scores)
+    compared = Comparison(rows, dict(models.scores.items()))
+    settings = dict(zip(names, sweeps.differences(models.runs) if models.runs else [], strict=False))
+    figures = [
+        {**compared.summary(name, over=names[0]), "settings": settings.get(name, {})} for name in names
+    ]
+    notes = [f"Warning: {warning}" for warning in models.warnings()] + models.notes
+    if models.folds_differ:
+        notes.append("The models' folds differ, so gains count only pairs that share a fold in all of them.")
+    if not figures[0]["gain_ci"]:
+        notes.append(f"No intervals for the gains: {WHY_NO_INTERVAL}.")
+    return {
+        "images": len(rows),
+        "patients": rows["patient_id"].nunique(),
+        "positives": int(rows["label"].sum()),
+        "models": figures,
+        "recipes": _compare_recipes(models, rows, settings),
+        "rank_correlation": _rank_correlation(models.scores, rows["fold"]),
+        "notes": notes,
+    }
+
+
+def _compare_recipes(
+    models: ModelScores, rows: pd.DataFrame, settings: Mapping[str, dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Compare the models again, with the runs that differ in seed alone counted as one."""
+    names, runs = list(models.scores), models.runs
+    groups = [sorted(group, key=lambda index: runs[index].config.seed) for group in sweeps.by_recipe(runs)]
+    groups += [[index] for index in range(len(runs), len(names))]  # Each file is a recipe of its own.
+    scores, seeds, details = {}, {}, {}
+    for group in groups:
+        own = [names[index] for index in group]
+        name = own[0] if len(own) == 1 else f"{own[0]} and {counted(len(own) - 1, 'more seed')}"
+        scores[name] = models.scores[own].to_numpy().T
+        seeds[name] = [runs[index].config.seed for index in group if index < len(runs)]
+        details[name] = {
+            "models": own,
+            "settings": {key: value for key, value in settings.get(own[0], {}).items() if key != "seed"},
+            "seeds": {"values": seeds[name], **spread_of_aucs(rows["label"], scores[name])},
+        }
+    compared, first = Comparison(rows, scores), next(iter(scores))
+    return [
+        compared.summary(name, over=first, pair_seeds=seeds[name] == seeds[first]) | details[name]
+        for name in scores
+    ]
+
+
+def _rank_correlation(scores: pd.DataFrame, fold: pd.Series) -> list[list[float | None]]:
+    """Correlate each pair of models. Ranks are divided by their fold's size, to give all folds one scale."""
+    ranks = scores.groupby(fold).rank() - 0.5
+    shares = ranks.div(fold.groupby(fold).transform("size"), axis=0)
+    return [list(map(defined, row)) for row in shares.corr().to_numpy()]

@@ -1,4 +1,4 @@
-"""Does context help? The controls, their paired intervals, and the sentence that those support."""
+"""Does patient context help? The controls, their paired intervals, and the verdict that those support."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
-from ciffnet.evaluation.digits import signed
+from ciffnet.evaluation.formatting import signed
 
 NAMES = {
     "model": "the model",
@@ -89,7 +89,18 @@ def plus_metadata(rows: pd.DataFrame, model: np.ndarray, no_context: np.ndarray)
 
 
 def compare(rows: pd.DataFrame, scores: dict[str, np.ndarray], resamples: int, seed: int) -> dict[str, Any]:
-    """Each one's AUC and the model's gain over it. Where it has count and metadata, so has the model."""
+    """Measure the model and its controls on the same resamples of patients.
+
+    Args:
+        rows: The images, as `score_files` describes them.
+        scores: The scores of the `model` and of each control, with a row for each seed.
+        resamples: The number of resamples.
+        seed: The seed of the resamples.
+
+    Returns:
+        By name, each one's AUCs and the model's `gain` over it. Where a control is given lesion count and
+        metadata, the gain is that of the model with them too.
+    """
     compared = Comparison(rows, scores, resamples, seed)
     found = {}
     for name in scores:

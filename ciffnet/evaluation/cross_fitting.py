@@ -1,4 +1,4 @@
-"""Fitting on the other folds, so that nothing is judged on the labels that it was fitted to."""
+"""Cross-fitting: each part of the data is predicted by a fit on the others, never on its own labels."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ _PARTS = 5
 
 
 def parts(rows: pd.DataFrame) -> np.ndarray:
-    """Each row's part: its fold if no fold splits linked images, and else a new split of their groups."""
+    """Give each row a part: its fold if the folds keep patients whole, and else one of a new split."""
     if _folds_hold_whole_patients(rows):
         return rows["fold"].to_numpy()
     return balanced_split(patient_numbers(rows), rows["label"].to_numpy(), _PARTS, 0)

@@ -12,7 +12,6 @@ import pandas as pd
 from scipy.special import betaincinv, ndtri, stdtrit
 
 Interval = list[float] | None
-
 # No interval is given with fewer patients of either class. With one or two, coverage falls far under 90%.
 FEWEST_PATIENTS = 5
 _SMALLEST_STRATUM = 10
@@ -24,14 +23,7 @@ _USUAL_TRIALS_PER_IMAGE = 4
 
 
 def patient_numbers(rows: pd.DataFrame) -> np.ndarray:
-    """Number the units that are resampled, from 0.
-
-    Args:
-        rows: A frame with each image's `group`, or else its `patient_id`.
-
-    Returns:
-        Each row's number, in the order of the groups.
-    """
+    """Number each row's `group`, or else its `patient_id`, from 0. These are the units that are resampled."""
     return np.asarray(
         pd.factorize(rows["group" if "group" in rows else "patient_id"].to_numpy(), sort=True)[0]
     )
@@ -67,7 +59,7 @@ def patient_weights(stratum: np.ndarray, resamples: int, seed: int, block: int) 
 
 
 def resampled_sums(by_patient: np.ndarray, resamples: int, seed: int) -> np.ndarray:
-    """In the place of the last axis, the sum over the patients themselves and then over each resample."""
+    """Sum over the last axis, which holds the patients: once for the data, and then for each resample."""
     one_stratum = np.zeros(by_patient.shape[-1], int)
     draws = patient_weights(one_stratum, resamples, seed, _RESAMPLES_AT_ONCE)
     sums = [by_patient.sum(axis=-1, keepdims=True), *(by_patient @ weights for weights in draws)]

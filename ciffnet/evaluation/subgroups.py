@@ -1,15 +1,24 @@
-"""Dividing the images into subgroups, and each subgroup's figures."""
+"""Subgroups by sex, age, site and lesion count, or by the columns of `--by`, and their figures."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ciffnet.evaluation import calibration, intervals, risk
+from ciffnet.evaluation import intervals
+from ciffnet.evaluation.calibration import slope_and_intercept
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, with_intervals
-from ciffnet.evaluation.decisions import Decisions
+from ciffnet.evaluation.operating_point import Decisions, threshold_metrics
+from ciffnet.runs.folder import Run
+from tfrecords_tools import kept
+from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools.delimited import column_key
+from tfrecords_tools.names import pair_names
+from tfrecords_tools.records import Records
+from tfrecords_tools.table import read_table
 
 UNKNOWN = "unknown"
 _OTHER = "other"
@@ -26,25 +35,84 @@ BAND_WORDS = {
     for name in bands
 }
 
+_STANDARD_GROUPINGS = ("sex", "age", "site", "lesion_count")
 Groupings = dict[str, pd.Series]  # by a column's name, each row's subgroup as an ordered category
 
 
-def usual(rows: pd.DataFrame) -> Groupings:
-    """By sex, age, site and the patient's number of lesions."""
-    return {
+def read_columns(
+    source: Run | Records, by: Sequence[str], tables: Sequence[Path], columns: Mapping[str, str] | None
+) -> pd.DataFrame:
+    """Read the text of the columns of `--by`, by image name: from `tables`, or else from the `source`."""
+    names, headings = _names_and_headings(source)
+    if tables:
+        return _from_tables(names, by, tables, columns)
+    wanted = [
+        name for name in by if column_key(name) not in _STANDARD_GROUPINGS or kept.matching(name, headings)
+    ]
+    try:
+        found = kept.find_columns(wanted, headings, "--by", f"those that {source.path} kept")
+    except InputError as error:
+        raise InputError(f"{error} For any other, give the --table that has it.") from None
+    return source.kept_columns(found).set_axis(names)
+
+
+def kept_columns(source: Run | Records, wanted: Sequence[str], rows: pd.DataFrame) -> dict[str, pd.Series]:
+    """Parse those of the `wanted` columns that the run or the records kept, in the order of `rows`."""
+    names, headings = _names_and_headings(source)
+    keys = set(map(column_key, wanted))
+    return parse_columns(
+        source.kept_columns([one for one in headings if column_key(one) in keys]).set_axis(names), rows
+    )
+
+
+def _names_and_headings(source: Run | Records) -> tuple[pd.Series, list[str]]:
+    if isinstance(source, Run):
+        return source.images["image_name"], source.description.records.kept
+    return source.rows["image_name"], source.manifest.kept
+
+
+def _from_tables(
+    names: pd.Series, by: Sequence[str], tables: Sequence[Path], columns: Mapping[str, str] | None
+) -> pd.DataFrame:
+    table = read_table(tables, None, columns, keep=by, keep_flag="--by")
+    places = pair_names(names.tolist(), table.rows["image_name"].tolist(), listing(tables))
+    if len(absent := names[pd.isna(places)]):
+        raise InputError(
+            f"{listing(tables)} has no row for {len(absent):,} of the {len(names):,} images: "
+            f"{listing(absent)}. Add them, with blank cells where their group is unknown."
+        )
+    return table.kept.iloc[places].set_axis(names)
+
+
+def parse_columns(cells: pd.DataFrame, rows: pd.DataFrame) -> dict[str, pd.Series]:
+    """Put each column in the order of `rows`, as numbers if it holds numbers, and else as words."""
+    found = {}
+    for heading, column in cells.loc[rows["image_name"]].set_axis(rows.index).items():
+        numbers = kept.as_numbers(column, "the table", cells)
+        found[heading] = kept.as_words(column) if numbers is None else numbers
+    return found
+
+
+def groupings_of(rows: pd.DataFrame, columns: Mapping[str, pd.Series]) -> Groupings:
+    """Group the rows by each of the user's `columns`, and then by sex, age, site and lesion count.
+
+    A user's column that has the name of a standard grouping takes its place.
+    """
+    found = {}
+    for heading, column in columns.items():
+        has_numbers = pd.api.types.is_numeric_dtype(column)
+        found[heading] = group_numbers(column) if has_numbers else _commonest(column, _MOST_OWN_GROUPS)
+    standard = {
         "sex": _commonest(rows["sex"], _MOST_GROUPS),
         "age": _banded(rows["age"], _AGE_BANDS),
         "site": _commonest(rows["site"], _MOST_GROUPS),
         "lesion_count": _banded(rows["count"], _COUNT_BANDS),
     }
+    return found | {name: groups for name, groups in standard.items() if name not in found}
 
 
-def of_words(words: pd.Series) -> pd.Series:
-    return _commonest(words, _MOST_OWN_GROUPS)
-
-
-def of_numbers(values: pd.Series) -> pd.Series:
-    """A group for each of a few grades, and else bands that are cut at the quartiles."""
+def group_numbers(values: pd.Series) -> pd.Series:
+    """Make a group of each value if there are few, and else bands that are cut at the quartiles."""
     distinct = np.unique(values.dropna())
     if not len(distinct):
         return _banded(values, {"any": -np.inf})
@@ -57,7 +125,7 @@ def of_numbers(values: pd.Series) -> pd.Series:
 
 
 def _cuts(values: np.ndarray) -> list[float]:
-    """The quartiles, with as few digits as leave about as many values below each."""
+    """Round the quartiles to as few digits as leave about the same number of values below each."""
     above_lowest = values[values > values.min()].min()  # Where most values are 0, so are the quartiles.
     cuts = set()
     for quartile in np.maximum(np.quantile(values, [0.25, 0.5, 0.75], method="higher"), above_lowest):
@@ -109,11 +177,11 @@ def breakdown(
         control = scores["no_context"][:, chosen] if "no_context" in scores else None
         found = with_intervals(own, resamples, seed, scores["model"][:, chosen], control)
         if decisions.flagged is not None:
-            found |= risk.calls(own, decisions.flagged[:, chosen], resamples, seed, rarer_patients)
+            found |= threshold_metrics(own, decisions.flagged[:, chosen], resamples, seed, rarer_patients)
         if decisions.risks is not None:
             risks = decisions.risks[:, chosen]
             found["mean_risk"] = float(risks.mean())
-            found |= calibration.slope_and_intercept(own, risks, resamples, seed)
+            found |= slope_and_intercept(own, risks, resamples, seed)
         found["note"] = "" if found["auc_ci"] else f"Too small for an interval of AUC: {WHY_NO_INTERVAL}."
         return found
 

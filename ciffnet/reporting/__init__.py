@@ -1,1 +1,1 @@
-"""Evaluations of runs and score files, as terminal tables, plots and HTML."""
+"""Renders the figures of `evaluation`: in the terminal, as HTML pages, and as a paper's files."""

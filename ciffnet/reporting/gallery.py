@@ -1,8 +1,8 @@
-"""Lesions as pictures: beside their siblings, as in the paper's figure 8, and under heat maps."""
+"""Lesions as images: beside their siblings, as in the paper's figure 8, and under heat maps."""
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,7 +10,10 @@ import pandas as pd
 from matplotlib import colormaps
 from PIL import Image
 
-from ciffnet.reporting.attention import Attended, Attention
+from ciffnet.evaluation.metrics import defined
+from ciffnet.evaluation.run_scores import Attention
+from ciffnet.runs import folder, weights
+from ciffnet.runs.folder import Run
 from tfrecords_tools import pixels
 from tfrecords_tools._support.messages import warn
 from tfrecords_tools.links.groups import NO_PATIENT
@@ -19,6 +22,7 @@ from tfrecords_tools.records import Records
 if TYPE_CHECKING:
     from ciffnet.inference.passes import Passes
     from ciffnet.models.network import Network
+
 
 _THUMBNAIL = 144
 _CASES = 4
@@ -30,7 +34,7 @@ class Lesion(NamedTuple):
     row: int
     name: str
     label: int  # -1 where it is unknown
-    attention: float = 0.0
+    attention: float | None = None  # a sibling's weight, if the fusion layer gives one
 
 
 class Case(NamedTuple):
@@ -51,7 +55,7 @@ def patient_name(patient_id: str) -> str:
     return "" if patient_id == "patient" or patient_id.startswith(NO_PATIENT) else patient_id
 
 
-def _heat_picture(heat: np.ndarray) -> str:
+def _heat_png(heat: np.ndarray) -> str:
     """A PNG in base 64. It skips the colour map's dark end, and is the more opaque the hotter it is."""
     colours = colormaps["viridis"](0.35 + 0.65 * heat, bytes=True)
     colours[..., 3] = 200 * np.minimum(1.5 * heat, 1)
@@ -61,25 +65,26 @@ def _heat_picture(heat: np.ndarray) -> str:
 
 
 class Gallery:
-    """Makes cases, and keeps one thumbnail of each image that they show.
+    """Picks the lesions that a page shows, and keeps one thumbnail of each.
 
-    A `row` is a number in the records. The pictures are kept by it, in base 64.
+    A `row` is an image's index in the records. `thumbnails` and `heat` hold images by row, in base 64.
     """
 
     def __init__(self, records: Records) -> None:
         self.records = records
         self.thumbnails: dict[int, str] = {}
         self.heat: dict[int, str] = {}
+        self.has_attention = False  # whether any sibling so far has had a weight
 
     def add_heat(self, passes: "Passes", networks: Sequence["Network"], rows: np.ndarray) -> None:
-        """Keep a picture of each row's heat map, which is clear where there is no heat."""
+        """Render each row's heat map, as an image that is transparent where there is no heat."""
         from ciffnet.inference.heat_maps import heat_maps
 
         if not all(network.shows_heat for network in networks):
             warn("--heat-maps has no effect, since this model has no maps of the whole image.")
         elif len(rows):
             for row, heat in zip(rows, heat_maps(passes, networks, self.records, rows), strict=True):
-                self.heat[row] = _heat_picture(heat)
+                self.heat[row] = _heat_png(heat)
 
     def worst(self, rows: pd.DataFrame) -> dict[str, list[Mistake]]:
         """The lesions whose scores are furthest from their labels, by the title of each kind."""
@@ -93,7 +98,9 @@ class Gallery:
             mistakes[title] = [Mistake(self.lesion(one.row), one.score) for one in some.itertuples()]
         return mistakes
 
-    def most_moved(self, attended: Attended, rows: pd.DataFrame, alone: np.ndarray) -> dict[str, list[Case]]:
+    def most_moved(
+        self, attention: Mapping[int, Attention], rows: pd.DataFrame, alone: np.ndarray
+    ) -> dict[str, list[Case]]:
         """The lesions whose score context moved furthest, by their label and the direction."""
         row = self._rows_in_records(rows)
         scores = rows["score"].to_numpy()
@@ -108,14 +115,15 @@ class Gallery:
         cases = {}
         for title, moved in kinds.items():
             furthest = [n for n in np.argsort(-moved, kind="stable")[:_CASES] if moved[n] > 0]
-            cases[title] = [self._case(row[n], scores[n], alone[n], attended[row[n]]) for n in furthest]
+            cases[title] = [self._case(row[n], scores[n], alone[n], attention[row[n]]) for n in furthest]
         return cases
 
     def siblings(self, attention: Attention) -> list[Lesion]:
-        """Those that a lesion attended to most."""
+        """A lesion's siblings from the most attention down, or in their own order if there are no weights."""
         order = np.argsort(-attention.weights, kind="stable")
-        shown = order[attention.siblings[order] >= 0][:_MOST_SIBLINGS]
-        return [self.lesion(attention.siblings[n], attention.weights[n]) for n in shown]
+        most = order[attention.siblings[order] >= 0][:_MOST_SIBLINGS]
+        self.has_attention |= bool(np.isfinite(attention.weights[most]).any())
+        return [self.lesion(attention.siblings[n], attention.weights[n]) for n in most]
 
     def _case(self, row: int, score: float, alone: float, attention: Attention) -> Case:
         patient = patient_name(self.records.rows["patient_id"][row])
@@ -124,11 +132,21 @@ class Gallery:
     def _rows_in_records(self, rows: pd.DataFrame) -> np.ndarray:
         return np.asarray(pd.Index(self.records.rows["image_name"]).get_indexer(rows["image_name"]))
 
-    def lesion(self, row: int, attention: float = 0.0) -> Lesion:
+    def lesion(self, row: int, attention: float = np.nan) -> Lesion:
+        """Describe a row's lesion, and keep its thumbnail."""
         if row not in self.thumbnails and self.records.manifest.size:
             side = min(_THUMBNAIL, self.records.manifest.size)
             buffer = io.BytesIO()
             pixels.square(self.records.jpeg(row), side, "squash").save(buffer, "JPEG", quality=85)
             self.thumbnails[row] = base64.b64encode(buffer.getvalue()).decode()
         rows = self.records.rows
-        return Lesion(row, rows["image_name"][row], int(rows["target"][row]), float(attention))
+        return Lesion(row, rows["image_name"][row], int(rows["target"][row]), defined(attention))
+
+
+def stored_attention(run: Run, chosen: Mapping[int, int]) -> dict[int, Attention]:
+    """Read the attention that the chosen models stored for their held-out images, by row in the records."""
+    found: dict[int, Attention] = {}
+    for fold, phase in chosen.items():
+        stored = weights.load(run.phase(fold, phase) / folder.ATTENTION)
+        found.update(zip(stored["rows"], map(Attention, stored["siblings"], stored["weights"]), strict=True))
+    return found

@@ -1,4 +1,4 @@
-"""Writing an HTML page. Each is one file, with no script and nothing to fetch."""
+"""Writes HTML pages. Each is one file, with no script and nothing to fetch."""
 
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ def page_output(path: PathLike | None) -> Output:
 
 
 def write_page(template: str, path: Path, rows: pd.DataFrame, **content: Any) -> None:
-    """`rows` are the images that the page is about."""
+    """Render a template to `path`. `rows` are the images that the page is about."""
     pages = Environment(loader=PackageLoader("ciffnet.reporting"), autoescape=True, undefined=StrictUndefined)
     synthetic = bool(rows["image_name"].str.startswith("SYNTHETIC").all())
     write_text(path, pages.get_template(template).render(version=__version__, synthetic=synthetic, **content))

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ciffnet.evaluation.metrics import shown
-from ciffnet.evaluation.operating_point import calibration_at, held_out_calls
-from ciffnet.evaluation.risk import Calibration, log_odds
-from ciffnet.reporting.attention import Attention
+from ciffnet.evaluation.calibration import Calibration, log_odds
+from ciffnet.evaluation.formatting import shown
+from ciffnet.evaluation.operating_point import calibration_at, held_out_accuracy
+from ciffnet.evaluation.run_scores import Attention
 from ciffnet.reporting.gallery import Gallery, Lesion, patient_name
 from ciffnet.reporting.pages import write_page
 from ciffnet.runs.folder import Run, describe_choice
@@ -18,6 +18,7 @@ from tfrecords_tools._support.errors import counted, listing
 
 if TYPE_CHECKING:
     from ciffnet.inference.ensemble import Ensemble, Scored
+
 
 _MOST_LESIONS = 1000
 _MOST_HEAT_MAPS = 50
@@ -32,7 +33,7 @@ class Scoring(NamedTuple):
 
     run: Run
     chosen: Mapping[int, int]
-    siblings: int  # the most that each lesion was given
+    siblings: int  # the most siblings that a lesion was given
     calibration: Calibration | None
 
 
@@ -48,7 +49,7 @@ class Card(NamedTuple):
     alone: str  # the figure without context, or "" if context did not change it
     change: float  # in its log-odds
     warning: str
-    doubtful_siblings: list[str]
+    siblings_with_warnings: list[str]
 
 
 def write_patient_page(
@@ -59,7 +60,16 @@ def write_patient_page(
     heat_maps: bool,
     path: Path,
 ) -> None:
-    """`found` has the patient's scores with their controls, and `warnings` the doubtful pictures by row."""
+    """Write the page of `predict --report`.
+
+    Args:
+        scoring: The run, models and calibration that scored the lesions.
+        ensemble: The loaded models and the records.
+        found: The scores of one patient's lesions, with and without context.
+        warnings: The image quality warnings, by row in the records.
+        heat_maps: Whether to add heat maps.
+        path: The file to write.
+    """
     gallery, rows = Gallery(ensemble.records), ensemble.records.rows.iloc[found.rows]
     order = np.argsort(-found.mean(), kind="stable")[:_MOST_LESIONS]
     cards = _cards(scoring, gallery, found, warnings, order)
@@ -71,7 +81,7 @@ def write_patient_page(
     for place in sorted(changed, key=lambda place: -abs(cards[place].change))[:_MOST_CHANGES]:
         attention = Attention(found.siblings[place], found.attention[place])
         changes.append((cards[place], gallery.siblings(attention)[:_SIBLINGS_OF_A_CHANGE]))
-    calibration = scoring.calibration
+    run, chosen, most_siblings, calibration = scoring
     write_page(
         "patient.html.j2",
         path,
@@ -80,24 +90,25 @@ def write_patient_page(
         facts=_facts(rows),
         lesions=len(rows),
         flagged=int((found.mean() >= calibration.threshold).sum()) if calibration else None,
-        flags=_about_flags(scoring, len(rows)),
-        noun=_NOUNS[scoring.run.description.records.positive],
+        flags=calibration and held_out_accuracy(run, chosen, calibration, most_siblings),
+        noun=_NOUNS[run.description.records.positive],
         cards=list(cards.values()),
         has_context=bool((found.siblings >= 0).any()),
         changed=len(changed),
         changes=changes,
-        doubts=_doubts(rows, found, warnings),
+        has_attention=gallery.has_attention,
+        quality_warnings=_quality_warnings(rows, found, warnings),
         thumbnails=gallery.thumbnails,
         heat=gallery.heat,
         calibration=calibration,
-        model=f"{scoring.run.path.resolve().name}, {describe_choice(scoring.chosen)}",
+        model=f"{run.path.resolve().name}, {describe_choice(chosen)}",
     )
 
 
 def _cards(
     scoring: Scoring, gallery: Gallery, found: "Scored", warnings: Mapping[int, str], order: np.ndarray
 ) -> dict[int, Card]:
-    """In `order`, by each lesion's place in `found`."""
+    """Make a card for each lesion in `order`, by the lesion's index in `found`."""
     run, chosen, _, calibration = scoring
     scores, rows = found.mean(), gallery.records.rows
     figures, alone = scores, found.mean("masked")
@@ -125,13 +136,13 @@ def _cards(
             alone=figure_alone if is_changed else "",
             change=float(change[place]),
             warning=warnings.get(row, ""),
-            doubtful_siblings=[rows["image_name"][one] for one in siblings if one in warnings],
+            siblings_with_warnings=[rows["image_name"][one] for one in siblings if one in warnings],
         )
     return cards
 
 
 def percent(risk: float) -> str:
-    """With no more digits than a calibration on a few hundred positives can bear."""
+    """Format a risk with no more digits than a calibration on a few hundred positives supports."""
     if risk < 0.001:
         return "under 0.1%"
     if risk > 0.99:
@@ -148,27 +159,14 @@ def _facts(rows: pd.DataFrame) -> list[str]:
     return facts
 
 
-def _about_flags(scoring: Scoring, lesions: int) -> dict[str, Any] | None:
-    """How often the threshold was right on the run's held-out patients, if they are enough to tell."""
-    run, chosen, siblings, calibration = scoring
-    calls = calibration and held_out_calls(run, chosen, calibration.sensitivity, siblings)
-    if not (calibration and calls):
-        return None
-    true_flags = calibration.prevalence * calls["sensitivity"]
-    false_flags = (1 - calibration.prevalence) * (1 - calls["specificity"])
-    return {
-        **calls,
-        "share_true": true_flags / (true_flags + false_flags) if true_flags else 0.0,
-        "expected_false": round(lesions * (1 - calls["specificity"])),
-    }
-
-
-def _doubts(rows: pd.DataFrame, found: "Scored", warnings: Mapping[int, str]) -> list[tuple[str, str, str]]:
-    """Each doubtful picture's name, its reasons, and the lesions for which it was context."""
-    names, doubts = rows["image_name"], []
+def _quality_warnings(
+    rows: pd.DataFrame, found: "Scored", warnings: Mapping[int, str]
+) -> list[tuple[str, str, str]]:
+    """For each image with a warning: its name, the reasons, and the lesions for which it was context."""
+    names, entries = rows["image_name"], []
     for row in found.rows:
         if row in warnings:
             served = names[(found.siblings == row).any(axis=1)].tolist()
             context_for = f"{counted(len(served), 'lesion')}: {listing(served, 4)}" if served else ""
-            doubts.append((names[row], warnings[row], context_for))
-    return doubts
+            entries.append((names[row], warnings[row], context_for))
+    return entries

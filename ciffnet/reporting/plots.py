@@ -1,4 +1,4 @@
-"""The report's plots, which a page holds as pictures and a paper as files."""
+"""The plots, which the HTML pages embed and `evaluate --out` writes as files."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from ciffnet.evaluation.controls import NAMES, TO_BEAT
-from ciffnet.evaluation.digits import bounded
+from ciffnet.evaluation.formatting import bounded
 from ciffnet.evaluation.intervals import Interval, share_interval
 from ciffnet.evaluation.metrics import mean_curve
 from ciffnet.runs.folder import Run
@@ -27,15 +27,15 @@ class Plot(NamedTuple):
 
     @property
     def svg(self) -> str:
-        """In base 64."""
+        """The plot as an SVG file, in base 64."""
         buffer = io.BytesIO()
         self.figure.savefig(buffer, format="svg", metadata={"Date": None})
         return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _axes(across: str, up: str, height: float = 3.4) -> Axes:
+def _axes(xlabel: str, ylabel: str, height: float = 3.4) -> Axes:
     axes = Figure(figsize=(4.4, height), layout="constrained").subplots()
-    axes.set(xlabel=across, ylabel=up)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
@@ -169,7 +169,7 @@ def context_sizes(sizes: Sequence[Mapping[str, Any]]) -> Plot:
     return _finish(axes, title)
 
 
-def training(run: Run, phase: int) -> Plot:
+def training_loss(run: Run, phase: int) -> Plot:
     axes = _axes("epoch", "loss")
     histories = {fold: run.history(fold, phase) for fold in run.folds if run.summary(fold, phase)}
     for fold, history in histories.items():

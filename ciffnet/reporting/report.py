@@ -1,4 +1,4 @@
-"""The pages of `evaluate` and `compare`."""
+"""The HTML reports of `evaluate` and `compare`."""
 
 from itertools import chain
 from pathlib import Path
@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 
 from ciffnet import backend
-from ciffnet.evaluation.operating_point import in_words
-from ciffnet.evaluation.risk import Calibration
+from ciffnet.evaluation.calibration import Calibration
+from ciffnet.evaluation.operating_point import describe_calibration
+from ciffnet.evaluation.results import Evaluation
+from ciffnet.evaluation.sweeps import as_typed, is_keras_object
 from ciffnet.reporting import plots, tables
-from ciffnet.reporting.attention import attended_in
-from ciffnet.reporting.comparison_tables import comparison_tables
-from ciffnet.reporting.gallery import Gallery
-from ciffnet.reporting.measuring import Evaluation
+from ciffnet.reporting.gallery import Gallery, stored_attention
 from ciffnet.reporting.pages import write_page
 from ciffnet.runs.folder import Run
 from tfrecords_tools._support.errors import InputError
@@ -23,7 +22,7 @@ from tfrecords_tools._support.messages import warn
 
 
 def write_comparison(result: dict[str, Any], rows: pd.DataFrame, path: Path) -> None:
-    """The page of `compare`."""
+    """Write the page of `compare`."""
     write_page(
         "comparison.html.j2",
         path,
@@ -31,7 +30,7 @@ def write_comparison(result: dict[str, Any], rows: pd.DataFrame, path: Path) -> 
         result=result,
         thumbnails={},
         heat={},
-        tables=comparison_tables(result),
+        tables=tables.comparison_tables(result),
         plots=[plots.gains_over_first(result["recipes" if len(result["recipes"]) > 1 else "models"])],
     )
 
@@ -50,6 +49,7 @@ def write_report(
     """
     result, run = evaluation.result, _first_run(evaluation)
     point = result.get("operating_point")
+    settings = run.config.model_dump(exclude={"cache_dir"}) if run else {}
     if "no_context" in evaluation.scores:
         alone = "the retrained no-context model"
     else:
@@ -60,13 +60,15 @@ def write_report(
         evaluation.rows,
         result=result,
         headline=tables.headline(result),
-        tables=tables.tables_of(result),
+        tables=tables.evaluation_tables(result),
         plots=_plots(evaluation),
-        **_pictures(evaluation, records, gallery, heat_maps),
-        operating_point=in_words(Calibration(**point)) if point else "",
+        **_gallery_content(evaluation, records, gallery, heat_maps),
+        operating_point=describe_calibration(Calibration(**point)) if point else "",
         alone=alone,
         shown_seed=run.config.seed if run and len(evaluation.runs) > 1 else None,
-        settings=run.config.model_dump(exclude={"cache_dir"}) if run else {},
+        settings={
+            key: as_typed(value) if is_keras_object(value) else value for key, value in settings.items()
+        },
     )
 
 
@@ -76,7 +78,7 @@ def _first_run(evaluation: Evaluation) -> Run | None:
 
 
 def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
-    """Those that there are figures for, by the section of the page."""
+    """Draw the plots for which there are figures, by the section of the page."""
     result, run = evaluation.result, _first_run(evaluation)
     has_both_classes = result["auc"] is not None
     ranking = plots.ranking_curves(evaluation.rows["label"], evaluation.scores, result["controls"])
@@ -97,35 +99,36 @@ def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
     if run and not evaluation.external:
         for phase in run.phases[: result["phase"]]:
             if run.config.epochs[phase - 1]:
-                training.append(plots.training(run, phase))
+                training.append(plots.training_loss(run, phase))
     return {"ranking": ranking, "acting": acting, "controls": controls, "training": training}
 
 
-def _pictures(
+def _gallery_content(
     evaluation: Evaluation, records: PathLike | None, wanted: bool, heat_maps: bool
 ) -> dict[str, Any]:
-    """The gallery's share of the page. It keeps what it has if a file that it needs cannot be read."""
-    pictures: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
+    """The gallery's part of the page. If a file cannot be read, the page keeps what was made before it."""
+    content: dict[str, Any] = {"cases": {}, "worst": {}, "thumbnails": {}, "heat": {}, "absent": ""}
     run, external = _first_run(evaluation), evaluation.external
     if not run or not run.description.records.size:  # Features have no images.
-        return pictures
+        return content
     if not wanted:
-        return pictures | {"absent": "This page has no images, names or patient ids. --gallery adds them."}
+        return content | {"absent": "This page has no images, names or patient ids. --gallery adds them."}
     try:
         gallery = Gallery(external.records if external else run.find(run.description.records, records))
         worst = gallery.worst(evaluation.rows)
-        pictures |= {"thumbnails": gallery.thumbnails, "heat": gallery.heat, "worst": worst}
+        content |= {"thumbnails": gallery.thumbnails, "heat": gallery.heat, "worst": worst}
         if run.uses_context(evaluation.chosen):
-            attended = external.attended if external else attended_in(run, evaluation.chosen)
+            attention = external.attention if external else stored_attention(run, evaluation.chosen)
             alone = evaluation.scores.get("no_context", evaluation.scores["masked"])[0]
-            pictures["cases"] = gallery.most_moved(attended, evaluation.rows, alone)
+            content["cases"] = gallery.most_moved(attention, evaluation.rows, alone)
+            content["has_attention"] = gallery.has_attention
         if heat_maps:
             mistakes = chain.from_iterable(worst.values())
             _add_heat_maps(gallery, run, evaluation, np.array([one.lesion.row for one in mistakes]))
     except InputError as error:
-        pictures["absent"] = "The gallery is not whole: the run's images or its weights could not be read."
+        content["absent"] = "The gallery is incomplete: the run's images or its weights could not be read."
         warn(f"the report has no gallery, or only part of it. {error}")
-    return pictures
+    return content
 
 
 def _add_heat_maps(gallery: Gallery, run: Run, evaluation: Evaluation, rows: np.ndarray) -> None:

@@ -1,29 +1,19 @@
-"""An evaluation as tables of text, which the terminal and the report both show."""
+"""Results as tables of text, which the terminal, the HTML pages and a paper's files all show."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import pandas as pd
-
 from ciffnet.evaluation.comparison import WITHIN
 from ciffnet.evaluation.controls import NAMES
-from ciffnet.evaluation.digits import bounded, decimals, decimals_for, signed
-from ciffnet.evaluation.folds import fold_aucs
-from ciffnet.evaluation.metrics import MEASURES, shown
-from ciffnet.evaluation.operating_point import in_words
-from ciffnet.evaluation.risk import Calibration
+from ciffnet.evaluation.formatting import bounded, decimals, decimals_for, shown, signed
+from ciffnet.evaluation.metrics import MEASURES
 from ciffnet.evaluation.subgroups import BAND_WORDS
-from ciffnet.reporting.notes import OPTIMISTIC, about_control
-from ciffnet.runs.controls import lack_of_control
-from ciffnet.runs.folder import Run
-from ciffnet.runs.results import dice_of, models_of
+from ciffnet.evaluation.sweeps import contrast_values
 from tfrecords_tools._support.errors import counted
-from tfrecords_tools._support.terminal import is_brief, say, show_table
 
 Result = dict[str, Any]
-
-CALLS = {
+THRESHOLD_METRICS = {
     "sensitivity": "sensitivity",
     "specificity": "specificity",
     "ppv": "PPV",
@@ -43,8 +33,8 @@ class Table(NamedTuple):
     title: str
 
 
-def tables_of(result: Result) -> dict[str, Table]:
-    """Those that the result has the figures for, by name."""
+def evaluation_tables(result: Result) -> dict[str, Table]:
+    """Build, by name, each table for which the result of `evaluate` has the figures."""
     digits = decimals_for(result["positives"], result["images"])
     found = {
         "seeds": _seeds(result, digits),
@@ -52,7 +42,7 @@ def tables_of(result: Result) -> dict[str, Table]:
         "cohorts": _cohorts(result.get("cohorts", {})),
         "measures": _measures(result),
         "thresholds": _thresholds(result, digits),
-        "calls": _with_intervals(result["at_sensitivity"], CALLS, "At the chosen threshold"),
+        "calls": _with_intervals(result["at_sensitivity"], THRESHOLD_METRICS, "At the chosen threshold"),
         "calibration": _calibration(result),
         "line": _with_intervals(
             result["risk"],
@@ -63,9 +53,9 @@ def tables_of(result: Result) -> dict[str, Table]:
         "ranks": _ranks(result["within_patient"]),
     }
     if "models" in result:
-        found["models"] = _auc_table(result["models"], digits, "Out-of-fold AUC")
+        found["models"] = auc_table(result["models"], digits, "Out-of-fold AUC")
         found["fit"] = _phase_1_fit(result["phase_1_fit"], digits)
-        found["segmentation"] = _dice(result["segmentation"])
+        found["segmentation"] = dice_table(result["segmentation"])
     found["context_sizes"] = _context_sizes(result.get("context_sizes", []))
     return {name: table for name, table in found.items() if table.rows}
 
@@ -164,7 +154,7 @@ def controls_table(result: Result) -> Table:
         title += " Gains are within folds."
         headings = {"auc": "pooled AUC", WITHIN: "within folds"}
     if "model_plus_metadata" in result["controls"]:
-        title += " Against count and metadata, the model has them too."
+        title += " In the rows with metadata, both models also get lesion count, age, sex and site."
     rows = []
     for name, one in result["controls"].items():
         aucs = [bounded(one, key) for key in headings]
@@ -183,17 +173,17 @@ def _thresholds(result: Result, digits: int) -> Table:
     rows = []
     for name, point in points.items():
         if point:
-            rows.append([name, *(_as_precise_as_known(point, measure, digits) for measure in measures)])
+            rows.append([name, *(_without_interval(point, measure, digits) for measure in measures)])
     return Table(["threshold", *measures], rows, "Classification at a threshold")
 
 
-def _as_precise_as_known(figures: Result, name: str, digits: int) -> str:
-    """A figure without its interval. One that has none gets so many `digits`."""
+def _without_interval(figures: Result, name: str, digits: int) -> str:
+    """Format a figure with the decimals that its interval supports, or with `digits` if it has none."""
     bounds = figures.get(f"{name}_ci")
     return shown(figures[name], decimals(bounds) if bounds else digits)
 
 
-def _dice(found: list[Result]) -> Table:
+def dice_table(found: list[Result]) -> Table:
     rows = [[f"phase {one['phase']}", one["fold"], one["masks"], shown(one["dice"])] for one in found]
     return Table(["segmenter", "fold", "held-out masks", "mean Dice"], rows, "Segmentation")
 
@@ -205,10 +195,10 @@ def _with_intervals(figures: Result | None, names: Mapping[str, str], title: str
 
 def _calibration(result: Result) -> Table:
     figures, risks = result["calibration"], result["risk"]
-    # All these are about as uncertain as the share of positives, so its binomial interval sets the digits.
-    share = result["positives"] / result["images"]
-    half_width = 2 * math.sqrt(share * (1 - share) / result["images"])
-    digits = decimals([share - half_width, share + half_width])
+    # All these are about as uncertain as the prevalence, so its binomial interval sets the digits.
+    prevalence = result["positives"] / result["images"]
+    half_width = 2 * math.sqrt(prevalence * (1 - prevalence) / result["images"])
+    digits = decimals([prevalence - half_width, prevalence + half_width])
     rows = []
     if figures:
         rows.append(
@@ -218,7 +208,8 @@ def _calibration(result: Result) -> Table:
         words = "the run's risks" if "test" in result else "risks, calibrated on other patients"
         rows.append([words, *(shown(risks[name], digits) for name in ("mean_risk", "brier", "ece"))])
     if figures:
-        rows.append(["the prevalence alone", shown(share, digits), shown(share * (1 - share), digits), ""])
+        brier = prevalence * (1 - prevalence)
+        rows.append(["the prevalence alone", shown(prevalence, digits), shown(brier, digits), ""])
     return Table(["", "mean", "Brier", "calibration error"], rows, "Calibration")
 
 
@@ -265,23 +256,8 @@ def headline(result: Result) -> str:
     return f"AUC {bounded(result)}{within}, on {sample_size(result)} ({subject})."
 
 
-def show(result: Result) -> None:
-    """The answer, what qualifies it, and then the detail."""
-    say(headline(result))
-    if "verdict" in result:
-        say(result["verdict"]["sentence"])
-    say()
-    for remark in result["notes"]:
-        say(remark)
-    if result.get("operating_point") and not is_brief():
-        say(in_words(Calibration(**result["operating_point"])))
-    for name, table in tables_of(result).items():
-        if name == "controls" or not is_brief():
-            show_table(*table)
-
-
-def _auc_table(aucs: Mapping[str, Result], digits: int, title: str) -> Table:
-    """Of models' `fold_aucs`."""
+def auc_table(aucs: Mapping[str, Result], digits: int, title: str) -> Table:
+    """Tabulate several models' `fold_aucs`."""
     folds = sorted({fold for model in aucs.values() for fold in model["folds"]})
     rows = []
     for name, model in aucs.items():
@@ -291,21 +267,34 @@ def _auc_table(aucs: Mapping[str, Result], digits: int, title: str) -> Table:
     return Table(["model", *(f"fold {fold}" for fold in folds), "mean", "sd", "pooled"], rows, title)
 
 
-def out_of_fold_table(models: Mapping[str, pd.DataFrame], title: str) -> Table:
-    """The AUCs of models' predictions, which are in a run's format."""
-    supported = [decimals_for(int(frame["label"].sum()), len(frame)) for frame in models.values()]
-    aucs = {name: fold_aucs(frame) for name, frame in models.items()}
-    return _auc_table(aucs, min(supported, default=0), title)
+def gains_table(models: list[Result], title: str) -> Table:
+    rows = []
+    for one in models:
+        within = shown(one[WITHIN], decimals(one[f"{WITHIN}_ci"]))
+        gain = signed(one["gain"], one["gain_ci"])
+        rows.append([one["name"], bounded(one), bounded(one, "pauc"), within, gain])
+    rows[0][-1] = ""  # The first has no gain over itself.
+    header = ["", "pooled AUC", "partial AUC", "within folds", "gain over the first"]
+    return Table(header, rows, f"{title}, with 95% intervals")
 
 
-def show_run(run: Run) -> None:
-    models = models_of(run)
-    for table in out_of_fold_table(models, f"Out-of-fold AUC of {run.path}"), _dice(dice_of(run)):
-        if table.rows:
-            show_table(*table)
-    if run.config.monitor == "fold":
-        say(OPTIMISTIC)
-    if run.control.exists() and run.has_scores():
-        lack = lack_of_control(run, run.trained())
-        if lack and lack.is_unequal:
-            say(about_control(lack))
+def comparison_tables(result: Result) -> list[Table]:
+    """Build the tables of the result of `compare`."""
+    models, recipes = result["models"], result["recipes"]
+    found = [gains_table(models, sample_size(result))]
+    if len(recipes) < len(models):
+        found.insert(0, gains_table(recipes, "Each recipe's mean over its seeds"))
+
+    runs = [one for one in models if one["settings"]]
+    if runs:
+        keys = list(runs[0]["settings"])
+        columns = [contrast_values([one["settings"][key] for one in runs]) for key in keys]
+        rows = [[one["name"], *cells] for one, *cells in zip(runs, *columns, strict=True)]
+        found.append(Table(["", *keys], rows, "The settings in which the runs differ"))
+
+    rows = []
+    for place, model in enumerate(models):
+        correlations = [shown(value, 2) for value in result["rank_correlation"][place]]
+        rows.append([f"{place + 1}. {model['name']}", *correlations])
+    header = ["", *map(str, range(1, len(rows) + 1))]
+    return [*found, Table(header, rows, "Correlation of ranks within folds")]

@@ -1,4 +1,4 @@
-"""Which column of a file holds the scores, and which hold labels. docs/inputs.md gives the rules."""
+"""Finds the column of a file that holds the scores. docs/inputs.md gives the rules."""
 
 import re
 from collections.abc import Collection
@@ -23,7 +23,7 @@ _OTHER_CLASS = re.compile(
     r"(^|_)(no[nt]|non?mel[a-z]*|benign|neg|negative|nv|nevus|(class|prob[a-z]*|p)_?0)(_|$)"
 )
 _LABEL_NAME = re.compile(r"(^|_)(targets?|labels?|true|truth|gt|actual)(_|$)|^(y|benign_malignant)$")
-_CALL_NAME = re.compile(r"(^|_)pred[a-z]*(_|$)")
+_PREDICTED_CLASS_NAME = re.compile(r"(^|_)pred[a-z]*(_|$)")
 _YES = ("true", "yes", "malignant", "melanoma", "mel")
 _NO = ("false", "no", "benign")
 _LEAST_AGREEMENT = 0.9
@@ -33,7 +33,10 @@ _MOST_CLASSES = 20
 def choose(
     path: Path, cells: pd.DataFrame, labels: np.ndarray, positive: Positive, asked: str | None
 ) -> list[str]:
-    """The columns whose sum is the score. `cells` lacks those that name the image, patient, fold or so."""
+    """Return the columns whose sum is the score: those that the user `asked` for, or else the obvious one.
+
+    Unless a column was asked for, `cells` must lack those that describe the image, such as patient and fold.
+    """
     values = {name: numbers(cells[name]).to_numpy() for name in cells}
     copies = [name for name in cells if _repeats_labels(name, values[name], labels)]
     if asked is None:
@@ -62,7 +65,7 @@ def _recognise(
     graded = [name for name in numeric if not _holds_classes(name, values[name])]
     of_class = _named_after_class(graded, positive)
     if not graded:
-        found = _columns_of_calls(others)
+        found = _predicted_class_columns(others)
     elif named := of_class + [name for name in graded if column_key(name) in _SCORE_NAMES]:
         all_equal = all(np.array_equal(values[name], values[named[0]]) for name in named)
         found = named[:1] if all_equal else named
@@ -72,7 +75,7 @@ def _recognise(
         found = []
     if len(found) == 1 and not _OTHER_CLASS.search(column_key(found[0])):
         if not of_class:
-            _require_rising_with_calls(path, cells[others], found[0])
+            _require_agreement_with_classes(path, cells[others], found[0])
         return found[0]
     if copies and not numeric:
         raise InputError(
@@ -95,8 +98,8 @@ def _named_after_class(names: list[str], positive: Positive) -> list[str]:
     return []
 
 
-def _columns_of_calls(names: list[str]) -> list[str]:
-    """Those that may hold yes-or-no calls, which serve as scores where the file has nothing finer."""
+def _predicted_class_columns(names: list[str]) -> list[str]:
+    """The columns that may hold predicted classes, which serve as scores if the file has nothing finer."""
     if named := [name for name in names if column_key(name) in set(_SCORE_NAMES) - {"target"}]:
         return named
     # Beside other columns `target` may be a label, but alone it is a submission's score.
@@ -112,7 +115,7 @@ def require_same_labels(path: Path, cells: pd.DataFrame, labels: np.ndarray, sco
         if not (stated.isin([0, 1]) | cells[name].str.lower().isin(MISSING)).all():
             continue
         clash = (stated.notna() & (stated != labels)).to_numpy()
-        # A column that only cuts the scores at a threshold holds the model's calls, whatever its name.
+        # A column that only cuts the scores at a threshold holds predicted classes, whatever its name.
         if clash.any() and _agreement((stated == 1).to_numpy(), scores) != 1:
             raise InputError(
                 f"Column {name} of {path} contradicts the table's label for {listing(cells.index[clash])}. "
@@ -120,16 +123,16 @@ def require_same_labels(path: Path, cells: pd.DataFrame, labels: np.ndarray, sco
             )
 
 
-def _require_rising_with_calls(path: Path, cells: pd.DataFrame, chosen: str) -> None:
+def _require_agreement_with_classes(path: Path, cells: pd.DataFrame, chosen: str) -> None:
     """Beside a predicted class, a probability may be that of whichever class was predicted."""
     scores = numbers(cells[chosen]).to_numpy()
     for name in cells:
-        if name == chosen or not _is_call_name(name):
+        if name == chosen or not _is_prediction_name(name):
             continue
-        calls = _yes_or_no(cells[name])
-        if not _holds_classes(name, calls.to_numpy()):
+        classes = _yes_or_no(cells[name])
+        if not _holds_classes(name, classes.to_numpy()):
             continue
-        if _agreement((calls == 1).to_numpy(), scores) < _LEAST_AGREEMENT:
+        if _agreement((classes == 1).to_numpy(), scores) < _LEAST_AGREEMENT:
             raise InputError(
                 f"Column {chosen} of {path} is not higher where {name} says positive, so it may be the "
                 f"confidence in either class. If it is the positive's score, say "
@@ -137,10 +140,10 @@ def _require_rising_with_calls(path: Path, cells: pd.DataFrame, chosen: str) -> 
             )
 
 
-def _agreement(called: np.ndarray, scores: np.ndarray) -> float:
-    """The share of pairs in which the image that is called positive has the higher score, or NaN."""
-    yes = scores[called]
-    no = np.sort(scores[~called])
+def _agreement(is_positive: np.ndarray, scores: np.ndarray) -> float:
+    """The share of pairs in which the image that is marked positive has the higher score, or NaN."""
+    yes = scores[is_positive]
+    no = np.sort(scores[~is_positive])
     if not (len(yes) and len(no)):
         return np.nan
     return float(np.searchsorted(no, yes).mean() / len(no))
@@ -156,11 +159,11 @@ def _words(name: str) -> list[str]:
 
 
 def _is_label_name(name: str) -> bool:
-    return bool(_LABEL_NAME.search(column_key(name))) and not _is_call_name(name)
+    return bool(_LABEL_NAME.search(column_key(name))) and not _is_prediction_name(name)
 
 
-def _is_call_name(name: str) -> bool:
-    return bool(_CALL_NAME.search(column_key(name)))
+def _is_prediction_name(name: str) -> bool:
+    return bool(_PREDICTED_CLASS_NAME.search(column_key(name)))
 
 
 def _is_whole(values: np.ndarray) -> bool:
@@ -169,7 +172,7 @@ def _is_whole(values: np.ndarray) -> bool:
 
 def _holds_classes(name: str, values: np.ndarray) -> bool:
     """Whether these are codes of true or predicted classes, as opposed to a scale."""
-    most = _MOST_CLASSES if _is_label_name(name) or _is_call_name(name) else 2
+    most = _MOST_CLASSES if _is_label_name(name) or _is_prediction_name(name) else 2
     return _is_whole(values) and len(np.unique(values[np.isfinite(values)])) <= most
 
 

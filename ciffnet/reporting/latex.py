@@ -1,4 +1,4 @@
-"""Tables as LaTeX that needs no package, and in which users' text stays text."""
+"""Writes tables as LaTeX that needs no package, with users' text escaped."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -40,8 +40,8 @@ _ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u
 _LAST_LATIN_LETTER = "ž"
 
 
-def text(cell: object) -> str:
-    """A cell's text, of which no character is a command."""
+def escape(cell: object) -> str:
+    """Turn a cell into LaTeX in which no character acts as a command."""
     plain = " ".join(unicodedata.normalize("NFC", str(cell)).split())
     return "".join(map(_character, plain)).replace("--", "-{}-").replace("--", "-{}-")
 
@@ -76,7 +76,7 @@ def _float(table: Table, label: str) -> str:
     lines = [
         r"\begin{table*}[tbp]",
         r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\renewcommand{\arraystretch}{1.15}",
-        rf"\caption{{{text(table.title)}}}\label{{tab:{label}}}\smallskip",
+        rf"\caption{{{escape(table.title)}}}\label{{tab:{label}}}\smallskip",
         rf"\begin{{tabular}}{{@{{}}p{{{name_width}}}{'r' * (len(table.header) - 1)}@{{}}}}",
         r"\hline",
         _row(table.header),
@@ -91,7 +91,7 @@ def _float(table: Table, label: str) -> str:
 
 def _row(cells: Sequence[object]) -> str:
     """Only the first cell has users' text. In the others, a figure's hyphen is a minus sign."""
-    name, *figures = map(text, cells)
+    name, *figures = map(escape, cells)
     figures = [figure.replace("-", "$-$") if figure[:1] in "+-0123456789" else figure for figure in figures]
     # The command at the start also keeps a [ or * from being read as part of the \\ before it.
     return " & ".join([rf"\raggedright\hangindent=1em\relax {name}", *figures]) + r" \\"

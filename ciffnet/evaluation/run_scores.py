@@ -1,50 +1,62 @@
-"""The scores of a run and its controls, out of fold or on test records, and those of several seeds."""
+"""Collects the scores of a run's seeds and of their controls, out of fold or on external test records."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ciffnet.evaluation import controls
-from ciffnet.reporting.external import External, score_external
-from ciffnet.runs import score_files
+from ciffnet.evaluation import controls, score_files
+from ciffnet.evaluation.score_files import in_fixed_order
 from ciffnet.runs.folder import Run
-from ciffnet.runs.group_order import in_fixed_order
 from ciffnet.runs.results import baseline_predictions, control_predictions
 from tfrecords_tools.records import Records
 
 Scores = dict[str, np.ndarray]  # by the name of a model, control or baseline, with a row for each seed
 
 
-class Seeds(NamedTuple):
-    """Runs that differ in seed alone, on the same images in one order."""
+class Attention(NamedTuple):
+    """The siblings that one lesion was scored with, and the weight that each got."""
 
-    each: list[pd.DataFrame]  # each run's rows, as `score_files` describes them
-    scores: Scores
-    by_context_size: dict[int, np.ndarray]
-    external: External | None  # the first run's, on test records
+    siblings: np.ndarray  # their rows in the records, or a negative number for an empty slot
+    weights: np.ndarray  # all NaN if the fusion layer gives none
 
 
-def of_seeds(runs: Sequence[Run], chosen: Mapping[int, int], test: Records | None) -> Seeds:
+class ExternalScores(NamedTuple):
+    """A run's scores on records that it was not trained on. `inference.external_validation` makes them."""
+
+    records: Records
+    rows: pd.DataFrame  # as `score_files` describes them, with the controls' scores in further columns
+    attention: dict[int, Attention]  # by the lesion's row in the records
+    overlap: int  # how many images were left out because the run trained on their patients
+    notes: list[str]
+    image_quality: dict[str, Any] | None  # None if there are no images, or the run has no profile of them
+
+
+def out_of_fold(runs: Sequence[Run], chosen: Mapping[int, int]) -> tuple[list[pd.DataFrame], Scores]:
+    """Read the runs' stored scores. Return each run's rows, all in one order, and the scores by name."""
     phase, uses_context = max(chosen.values()), runs[0].uses_context(chosen)
-    if test is None:
-        externals = []
-        each = _in_one_order([score_files.from_run(run, phase) for run in runs])
-        found = [_stored_scores(run, phase, rows, uses_context) for run, rows in zip(runs, each, strict=True)]
-    else:
-        externals = [score_external(run, chosen, test) for run in runs]
-        each = _in_one_order([one.rows for one in externals])
-        found = [_model_and_controls(rows, rows.get("no_context")) | _controls_in(rows) for rows in each]
+    each = _in_one_order([score_files.from_run(run, phase) for run in runs])
+    found = [_stored_scores(run, phase, rows, uses_context) for run, rows in zip(runs, each, strict=True)]
+    return each, _stack_seeds(found)
 
+
+def on_test_records(externals: Sequence[ExternalScores]) -> tuple[list[pd.DataFrame], Scores]:
+    """As `out_of_fold`, for the runs' scores on test records."""
+    each = _in_one_order([one.rows for one in externals])
+    found = [_model_and_controls(rows, rows.get("no_context")) | _controls_in(rows) for rows in each]
+    return each, _stack_seeds(found)
+
+
+def _stack_seeds(found: Sequence[Mapping[str, np.ndarray]]) -> Scores:
+    """Keep the controls that every seed has. A baseline does not depend on the seed, so one run will do."""
     scores = {}
     for name in dict.fromkeys(name for own in found for name in own):
         seeds = [own[name] for own in found if name in own]
-        is_baseline = name not in controls.NAMES  # It owes nothing to a run's seed, so one run may hold it.
-        if is_baseline or len(seeds) == len(runs):
+        is_baseline = name not in controls.NAMES
+        if is_baseline or len(seeds) == len(found):
             scores[name] = np.array(seeds)
-    sizes = _by_context_size(each, runs[0].config.context) if uses_context else {}
-    return Seeds(each, scores, sizes, externals[0] if externals else None)
+    return scores
 
 
 def _in_one_order(frames: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
@@ -86,7 +98,8 @@ def _controls_in(rows: pd.DataFrame) -> dict[str, np.ndarray]:
     return {name: rows[name].to_numpy() for name in ("phase_1", "masked", "swapped") if name in rows}
 
 
-def _by_context_size(each: Sequence[pd.DataFrame], context: int) -> dict[int, np.ndarray]:
+def by_context_size(each: Sequence[pd.DataFrame], context: int) -> dict[int, np.ndarray]:
+    """The seeds' scores by the most siblings that a lesion was given, from 0 to the run's `context`."""
     fewer = {int(name.removeprefix("context_")): name for name in each[0] if name.startswith("context_")}
     columns = {0: "masked", **fewer, context: "score"}
     return {size: np.array([rows[name] for rows in each]) for size, name in columns.items()}

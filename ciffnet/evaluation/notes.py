@@ -1,4 +1,4 @@
-"""What a reader must know to take an evaluation's figures for what they are."""
+"""The notes of an evaluation: what a reader must know in order to interpret its figures."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 import pandas as pd
 
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL
-from ciffnet.evaluation.diagnostics import are_probabilities
+from ciffnet.evaluation.metrics import are_probabilities
+from ciffnet.evaluation.sweeps import share_phase_1
 from ciffnet.runs.controls import Lack
 from ciffnet.runs.folder import Run
-from ciffnet.runs.sweeps import share_phase_1
+from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import counted, listing
-from tfrecords_tools.metadata import OLDEST
 
 OPTIMISTIC = "These figures are optimistic: the epoch was chosen on the reported fold (monitor = fold)."
 _FEW_POSITIVES = 100
 
 
 def about_file(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
+    """The notes on a file of scores."""
     notes = [f"The scores are from column {result['score_column']}."]
     if result["left_out"]:
         notes.append(
-            f"Left out for want of a score: {counted(result['left_out'], 'row')} of the table, "
+            f"Left out because they have no score: {counted(result['left_out'], 'row')} of the table, "
             f"{result['positives_left_out']:,} positive. Lesion counts are from the whole table."
         )
     if rows["score"].isin([0, 1]).all():
@@ -54,6 +55,7 @@ def about_folds(run: Run, rows: pd.DataFrame) -> list[str]:
 
 
 def about_runs(result: dict[str, Any], rows: pd.DataFrame, runs: Sequence[Run]) -> list[str]:
+    """The notes on a run's seeds, out of fold or on test records."""
     notes = _about_data(result, rows)
     if len(runs) > 1:
         notes.append(
@@ -71,12 +73,8 @@ def about_runs(result: dict[str, Any], rows: pd.DataFrame, runs: Sequence[Run]) 
     return notes
 
 
-def why_no_control(lack: Lack) -> str:
-    """The end of the verdict's sentence. An unequal control's cure is long, and has a note of its own."""
-    return lack.reason if lack.is_unequal else f"{lack.reason}. {lack.cure.removesuffix('.')}"
-
-
 def about_control(lack: Lack) -> str:
+    """The note on a control that was not trained as its model was."""
     return f"No gain over the control is given, since {lack.reason}. {lack.cure}"
 
 
@@ -91,20 +89,19 @@ def _about_data(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
         )
     if not are_probabilities(rows):
         notes.append("The scores are not between 0 and 1, so calibration and the 0.5 threshold are left out.")
-    if (too_old := rows["age"] > OLDEST).any():
-        notes.append(
-            f"The ages of {counted(int(too_old.sum()), 'image')} are over {OLDEST:g}, up to "
-            f"{rows['age'].max():g}, so the figures by age may be wrong. Give ages in years, or blanks."
-        )
+    # Subgroups take any word for a sex or a site, so only the ages can be wrong.
+    if (rows["age"] >= 0).any():
+        ages = rows[["age"]].assign(sex="", site="")
+        notes += [f"Warning: {one}" for one in metadata.oddities(ages, "the evaluated images", {})]
     return notes + _about_threshold(result)
 
 
 def _about_threshold(result: dict[str, Any]) -> list[str]:
     """Why the sensitivity that is reported is not the one that was aimed at, where the two differ."""
-    calls = result["at_sensitivity"]
-    if not calls or calls["sensitivity"] is None:
+    point = result["at_sensitivity"]
+    if not point or point["sensitivity"] is None:
         return []
-    wanted, reached = (f"{calls[key]:.0%}" for key in ("wanted", "sensitivity"))
+    wanted, reached = (f"{point[key]:.0%}" for key in ("wanted", "sensitivity"))
     if wanted == reached:
         return []
     if "test" in result and all(result["seeds"]["operating_points"]):
@@ -123,8 +120,8 @@ def _about_intervals(result: dict[str, Any]) -> list[str]:
     if positives < _FEW_POSITIVES:
         notes.append(f"With {positives} positives, only large differences can show: read the intervals.")
     groups = list(result["folds"].values())
-    for subgroups in result["breakdown"].values():
-        groups += subgroups.values()
+    for of_column in result["breakdown"].values():
+        groups += of_column.values()
     if any(group["auc"] is not None and not group["auc_ci"] for group in groups):
-        notes.append(f"Some folds or subgroups are too small for an interval: {WHY_NO_INTERVAL}.")
+        notes.append(f"Some folds or of_column are too small for an interval: {WHY_NO_INTERVAL}.")
     return notes

@@ -1,4 +1,4 @@
-"""How several runs differ, and which of them are one recipe with several seeds."""
+"""Finds the settings in which several runs differ, and the runs that are one recipe with several seeds."""
 
 import json
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _HARDWARE = set(Config.names(resumable=True, scopes=["hardware"])) - set(course.
 
 
 def recipe_of(run: Run, phase: int | None = None) -> dict[str, Any]:
-    """All that decides a run's scores but for the hardware: its settings, its data and how far it got."""
+    """Collect all that decides a run's scores, but for the hardware: settings, data and phases trained."""
 
     def identity(note: RecordsNote) -> str:
         return "/".join(part[:8] for part in records_identity(run.config, note) if part)
@@ -33,7 +33,7 @@ def recipe_of(run: Run, phase: int | None = None) -> dict[str, Any]:
 
 
 def _parents_recipe(run: Run) -> dict[str, Any] | str | None:
-    """Seeds may start from the seeds of one earlier recipe. A parent that is gone is known by its place."""
+    """The recipe of the run that this one fine-tunes, without its seed, or its path if it is gone."""
     place = run.description.fine_tunes
     parent = existing(Path(place)) if place else None
     if parent is None or parent.path.resolve() == run.path.resolve():
@@ -57,17 +57,8 @@ def differences(runs: Sequence[Run], phase: int | None = None) -> list[dict[str,
     return found
 
 
-def as_typed(value: Any) -> str:
-    """A setting's value as `--set` takes it."""
-    if value is None or value == []:
-        return "none"
-    if isinstance(value, list):
-        return ",".join(map(as_typed, value))
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 def by_recipe(runs: Sequence[Run]) -> list[list[int]]:
-    """The runs' places, in groups that differ in seed alone. A repeated seed starts another group."""
+    """Group the runs' indices, so that a group differs in seed alone. A repeated seed starts a new group."""
     recipes = [recipe_of(run) | {"seed": None} for run in runs]
     groups: list[list[int]] = []
     for place, run in enumerate(runs):
@@ -86,9 +77,8 @@ def require_seeds(runs: Sequence[Run], phase: int | None) -> None:
     first, *others = runs
     for run in others:
         ours, theirs = differences([run, first], phase)
-        faults = [
-            f"{key} is {as_typed(ours[key])}, not {as_typed(theirs[key])}" for key in ours if key != "seed"
-        ]
+        texts = {key: contrast_values([ours[key], theirs[key]]) for key in ours if key != "seed"}
+        faults = [f"{key} is {found}, not {expected}" for key, (found, expected) in texts.items()]
         if faults:
             raise InputError(
                 f"Several runs must differ in seed alone, but {run.path} differs from {first.path}: "
@@ -103,6 +93,40 @@ def require_seeds(runs: Sequence[Run], phase: int | None) -> None:
 
 
 def share_phase_1(runs: Sequence[Run]) -> bool:
-    """Whether some copied one phase 1, so that their seeds never changed it."""
+    """Whether some of the runs copied the same phase 1, which their seeds then never changed."""
     digests = {(run.summary(min(run.trained()), 1) or {}).get("weights_digest") for run in runs}
     return any(run.description.init_from for run in runs) and len(digests) < len(runs)
+
+
+def as_typed(value: Any) -> str:
+    """Format a setting's value as `--set` takes it. A serialised Keras object is shown by its class."""
+    if value is None or value == []:
+        return "none"
+    if isinstance(value, list):
+        return ",".join(map(as_typed, value))
+    if is_keras_object(value):
+        return str(value["class_name"])
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def contrast_values(values: Sequence[Any]) -> list[str]:
+    """Format several runs' values of one setting. Keras objects of one class also show how they differ."""
+    objects = list(filter(is_keras_object, values))
+    texts = []
+    for value in values:
+        text = as_typed(value)
+        if is_keras_object(value):
+            config = value["config"]
+            others = [other["config"] for other in objects if other["class_name"] == value["class_name"]]
+            # A serialised function has its name in the place of a dict.
+            if not isinstance(config, dict):
+                text = str(config)
+            elif keys := [key for key in config if any(other.get(key) != config[key] for other in others)]:
+                text += f"({', '.join(f'{key}={as_typed(config[key])}' for key in keys)})"
+        texts.append(text)
+    return texts
+
+
+def is_keras_object(value: Any) -> bool:
+    """Whether a setting holds a user's own layer, loss or optimiser, as Keras serialises it."""
+    return isinstance(value, dict) and "class_name" in value

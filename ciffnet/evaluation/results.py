@@ -1,31 +1,33 @@
-"""Every figure about a file of scores, or about a run's seeds out of fold or on test records."""
+"""Computes all that `evaluate` returns, for a file of scores or for a run's seeds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ciffnet.config import Config
-from ciffnet.evaluation import calibration, controls, diagnostics, subgroups
+from ciffnet.evaluation import controls, notes, run_scores, score_files, subgroups
+from ciffnet.evaluation.calibration import Calibration, in_bins
 from ciffnet.evaluation.comparison import with_intervals
-from ciffnet.evaluation.decisions import Decisions
-from ciffnet.evaluation.folds import fold_aucs
-from ciffnet.evaluation.metrics import auc
-from ciffnet.evaluation.operating_point import calibration_at
-from ciffnet.evaluation.risk import Calibration
-from ciffnet.evaluation.seeds import by_seed, mean_over_seeds, spread_of_aucs
-from ciffnet.reporting import notes, own_groups, run_scores
-from ciffnet.reporting.external import External
-from ciffnet.reporting.run_scores import Scores
-from ciffnet.runs import score_files
+from ciffnet.evaluation.metrics import (
+    are_probabilities,
+    at_half,
+    auc,
+    by_seed,
+    describe_cohort,
+    fold_aucs,
+    mean_over_seeds,
+    spread_of_aucs,
+    within_patient,
+)
+from ciffnet.evaluation.model_scores import folder_names
+from ciffnet.evaluation.operating_point import Decisions, calibration_at
+from ciffnet.evaluation.run_scores import ExternalScores, Scores
+from ciffnet.evaluation.score_files import ScoreFile, in_fixed_order
 from ciffnet.runs.controls import lack_of_control
 from ciffnet.runs.folder import Run
-from ciffnet.runs.group_order import in_fixed_order
-from ciffnet.runs.named_files import folder_names
 from ciffnet.runs.results import dice_of, models_of
-from ciffnet.runs.score_files import ScoreFile
-from tfrecords_tools.records import Records
 
 
 class Options(NamedTuple):
@@ -43,51 +45,66 @@ class Evaluation(NamedTuple):
     result: dict[str, Any]  # what `--json` prints
     rows: pd.DataFrame  # as `score_files` describes them, with the first seed's scores
     scores: Scores  # in the order of the rows
-    own_columns: dict[str, pd.Series]  # those of `--by`
+    by_columns: dict[str, pd.Series]  # the columns of `--by`
     runs: Sequence[Run] = ()  # in the order of their seeds
     chosen: Mapping[int, int] = {}  # each run's models, as `Run.trained` gives them
-    external: External | None = None
+    external: ExternalScores | None = None
     file: ScoreFile | None = None
 
 
-def of_file(name: str, file: ScoreFile, options: Options) -> Evaluation:
-    """Evaluate anyone's scores. Their only control is the lesion count."""
+def of_file(name: str, file: ScoreFile, cells: pd.DataFrame, options: Options) -> Evaluation:
+    """Evaluate anyone's scores, whose only control is the lesion count. `cells` has the columns of `--by`."""
     rows = in_fixed_order(file.rows)
     scores = {"model": by_seed(rows["score"]), "count_only": by_seed(-rows["count"])}
     decisions = Decisions.cross_fitted(rows, options.sensitivity or Config().sensitivity)
-    own_columns = own_groups.of_rows(file.cells, rows)
+    by_columns = subgroups.parse_columns(cells, rows)
     result = {
         "name": name,
         "score_column": file.column,
         "left_out": file.left_out,
         "positives_left_out": file.positives_left_out,
-        **_figures([rows], scores, decisions, own_columns, options),
+        **_figures([rows], scores, decisions, by_columns, options),
     }
     result["notes"] = notes.about_file(result, rows)
-    return Evaluation(result, rows, scores, own_columns, file=file)
+    return Evaluation(result, rows, scores, by_columns, file=file)
 
 
 def of_runs(
-    given: Sequence[Run], phase: int | None, test: Records | None, cells: pd.DataFrame, options: Options
+    given: Sequence[Run],
+    phase: int | None,
+    cells: pd.DataFrame,
+    options: Options,
+    score_test: Callable[[Run, Mapping[int, int]], ExternalScores] | None = None,
 ) -> Evaluation:
-    """Evaluate runs that differ in seed alone. Without a `phase`, it is the furthest reached.
+    """Evaluate runs that differ in seed alone.
 
-    `cells` has the columns of `--by`, by the images' names.
+    Args:
+        given: The runs, in the order in which the result lists them.
+        phase: The phase to evaluate, or None for the last that was reached.
+        cells: The text of the columns of `--by`, by image name.
+        options: The flags that change the figures.
+        score_test: Scores test records with a run's chosen models. Without it, the figures are out of fold.
     """
     runs = sorted(given, key=lambda run: run.config.seed)  # No figure depends on the order that was given.
     first = runs[0]
     phase = max(first.trained("all", phase).values())
     chosen = first.trained("all", phase)
+    uses_context, wanted = first.uses_context(chosen), options.sensitivity or first.config.sensitivity
     calibrations = [calibration_at(run, chosen, options.sensitivity, options.prevalence) for run in runs]
-    each, scores, by_context_size, external = run_scores.of_seeds(runs, chosen, test)
-    rows, wanted = each[0], options.sensitivity or first.config.sensitivity
-    if external:
-        decided = [_as_the_run_would(*pair, wanted) for pair in zip(each, calibrations, strict=True)]
+    if score_test:
+        externals = [score_test(run, chosen) for run in runs]
+        external = externals[0]
+        each, scores = run_scores.on_test_records(externals)
+        decisions = [_as_deployed(*pair, wanted) for pair in zip(each, calibrations, strict=True)]
     else:
-        decided = [Decisions.cross_fitted(own, wanted) for own in each]
-    own_columns = own_groups.of_rows(cells, rows)
+        external = None
+        each, scores = run_scores.out_of_fold(runs, chosen)
+        decisions = [Decisions.cross_fitted(own, wanted) for own in each]
+    rows = each[0]
+    by_columns = subgroups.parse_columns(cells, rows)
+    by_context_size = run_scores.by_context_size(each, first.config.context) if uses_context else {}
 
-    names, places = folder_names([run.path for run in given]), [runs.index(run) for run in given]
+    names, indices = folder_names([run.path for run in given]), [runs.index(run) for run in given]
     points = [point._asdict() if point else None for point in calibrations]
     result: dict[str, Any] = {
         "name": ", ".join(names),
@@ -95,18 +112,19 @@ def of_runs(
         "seeds": {
             "runs": names,
             "values": [run.config.seed for run in given],
-            **spread_of_aucs(rows["label"], scores["model"][places]),
-            "operating_points": [points[place] for place in places],
+            **spread_of_aucs(rows["label"], scores["model"][indices]),
+            "operating_points": [points[index] for index in indices],
         },
         "operating_point": points[0] if len(runs) == 1 else None,
-        **_figures(each, scores, Decisions.of_seeds(decided), own_columns, options),
+        **_figures(each, scores, Decisions.of_seeds(decisions), by_columns, options),
         "context_sizes": controls.by_context_size(rows, by_context_size, options.resamples, options.seed),
     }
 
-    uses_context = first.uses_context(chosen)
-    lacks = (lack_of_control(run, chosen) for run in runs if uses_context)
-    lack = next(filter(None, lacks), None)
-    why_no_control = notes.why_no_control(lack) if lack else ""
+    lack = next(filter(None, (lack_of_control(run, chosen) for run in runs if uses_context)), None)
+    why_no_control = ""
+    if lack:
+        # The hint for an unequal control is long, so it gets a note of its own below.
+        why_no_control = lack.reason if lack.is_unequal else f"{lack.reason}. {lack.cure.removesuffix('.')}"
     result["verdict"] = controls.verdict(result["controls"], uses_context, why_no_control, len(runs))
 
     if external:
@@ -117,20 +135,20 @@ def of_runs(
         result["notes"] = notes.about_folds(first, rows) + notes.about_runs(result, rows, runs)
     if lack and lack.is_unequal:
         result["notes"].append(notes.about_control(lack))
-    return Evaluation(result, rows, scores, own_columns, runs, chosen, external)
+    return Evaluation(result, rows, scores, by_columns, runs, chosen, external)
 
 
 def _figures(
     each: Sequence[pd.DataFrame],
     scores: Scores,
     decisions: Decisions,
-    own_columns: Mapping[str, pd.Series],
+    by_columns: Mapping[str, pd.Series],
     options: Options,
 ) -> dict[str, Any]:
-    """Those that files and runs both have. `each` has every seed's rows."""
+    """Compute the figures that files and runs have in common. `each` has every seed's rows."""
     rows, model, resampling = each[0], scores["model"], (options.resamples, options.seed)
     folds = rows.groupby("fold").indices if "fold" in rows else {}
-    groupings = own_groups.groupings(rows, own_columns)
+    groupings = subgroups.groupings_of(rows, by_columns)
     return {
         **with_intervals(rows, *resampling, model),
         "count_only_auc": auc(rows["label"], -rows["count"]),
@@ -139,9 +157,9 @@ def _figures(
             str(fold): with_intervals(rows.iloc[own], *resampling, model[:, own])
             for fold, own in folds.items()
         },
-        "at_half": mean_over_seeds([diagnostics.at_half(own) for own in each]),
-        "calibration": calibration.in_bins(rows, model) if diagnostics.are_probabilities(rows) else None,
-        "within_patient": mean_over_seeds([diagnostics.within_patient(own) for own in each]),
+        "at_half": mean_over_seeds([at_half(own) for own in each]),
+        "calibration": in_bins(rows, model) if are_probabilities(rows) else None,
+        "within_patient": mean_over_seeds([within_patient(own) for own in each]),
         "breakdown": subgroups.breakdown(rows, groupings, scores, decisions, *resampling),
         "at_sensitivity": decisions.at_sensitivity(rows, *resampling),
         "risk": decisions.of_risks(rows, *resampling),
@@ -149,21 +167,21 @@ def _figures(
     }
 
 
-def _as_the_run_would(rows: pd.DataFrame, fitted: Calibration | None, wanted: float) -> Decisions:
+def _as_deployed(rows: pd.DataFrame, fitted: Calibration | None, wanted: float) -> Decisions:
     """A new site would use the run's own threshold and risks. A run that has none gives no risks."""
     if fitted is None:
         return Decisions.cross_fitted(rows, wanted)._replace(risks=None)
     return Decisions.calibrated(rows, fitted)
 
 
-def _about_test(external: External, own_rows: pd.DataFrame) -> dict[str, Any]:
+def _about_test(external: ExternalScores, own_rows: pd.DataFrame) -> dict[str, Any]:
     return {
         "test": external.records.path.resolve().name,
-        "seen_in_training": external.left_out,
-        "doubtful_pictures": external.doubtful_pictures,
+        "seen_in_training": external.overlap,
+        "doubtful_pictures": external.image_quality,
         "cohorts": {
-            "run": diagnostics.cohort(own_rows),
-            "test": diagnostics.cohort(in_fixed_order(external.rows)),
+            "run": describe_cohort(own_rows),
+            "test": describe_cohort(in_fixed_order(external.rows)),
         },
     }
 

@@ -1,31 +1,35 @@
-"""Figures as text, with as many decimals as their uncertainty supports. JSON keeps every digit."""
+"""Formats figures as text, with as many decimals as their uncertainty supports. JSON keeps every digit."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from ciffnet.evaluation.intervals import Interval
-from ciffnet.evaluation.metrics import shown
 
-_WITHOUT_INTERVAL = 2  # An interval is withheld where there are very few patients.
-_MOST = 4
+_DECIMALS_WITHOUT_INTERVAL = 2  # An interval is withheld where there are very few patients.
+_MOST_DECIMALS = 4
 _MANY_IMAGES = 100  # From about here, an AUC's interval is narrower than 0.1.
 
 
+def shown(value: float | None, digits: int = 3) -> str:
+    """Format a figure with so many decimals, or as "undefined" if it is None."""
+    return "undefined" if value is None else f"{value:z.{digits}f}"
+
+
 def decimals(bounds: Interval) -> int:
-    """Those that give the interval's width two significant digits."""
+    """The number of decimals that gives the interval's width two significant digits."""
     if not bounds or bounds[1] <= bounds[0]:
-        return _WITHOUT_INTERVAL
-    return min(max(1 - math.floor(math.log10(bounds[1] - bounds[0])), 0), _MOST)
+        return _DECIMALS_WITHOUT_INTERVAL
+    return min(max(1 - math.floor(math.log10(bounds[1] - bounds[0])), 0), _MOST_DECIMALS)
 
 
 def decimals_for(positives: int, images: int) -> int:
-    """Those of an AUC or a share that has no interval of its own. The rarer class limits its precision."""
+    """The number of decimals for an AUC or a share without an interval, from the rarer class's size."""
     return 3 if min(positives, images - positives) >= _MANY_IMAGES else 2
 
 
 def bounded(figures: Mapping[str, Any], name: str = "auc") -> str:
-    """A figure as text, with its interval if it has one."""
+    """Format `figures[name]` with its interval `figures[name + "_ci"]`, as in "0.91 (0.71 to 0.98)"."""
     bounds = figures[f"{name}_ci"]
     digits = decimals(bounds)
     if not bounds:
@@ -34,7 +38,7 @@ def bounded(figures: Mapping[str, Any], name: str = "auc") -> str:
 
 
 def signed(gain: float | None, bounds: Interval, digits: int | None = None) -> str:
-    """A gain and its interval as text, such as "+0.012 (-0.003 to +0.027)"."""
+    """Format a gain with its interval, as in "+0.012 (-0.003 to +0.027)"."""
     if gain is None:
         return "undefined"
     digits = _decimals_of_gain(bounds) if digits is None else digits
@@ -46,6 +50,6 @@ def signed(gain: float | None, bounds: Interval, digits: int | None = None) -> s
 def _decimals_of_gain(bounds: Interval) -> int:
     """A verdict rests on the side of 0 on which an interval ends, so neither end is rounded to 0."""
     digits = decimals(bounds)
-    while digits < _MOST and any(end and not round(end, digits) for end in bounds or ()):
+    while digits < _MOST_DECIMALS and any(end and not round(end, digits) for end in bounds or ()):
         digits += 1
     return digits

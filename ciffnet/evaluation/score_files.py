@@ -1,7 +1,7 @@
-"""Scores joined to their labels, from a run or from anyone's file of scores.
+"""Reads the scores of a run, or anyone's file of scores, and joins them to their labels.
 
-The frame has `image_name`, `score`, `label`, `patient_id`, `group` (of linked images), `count` (the
-patient's images), `sex`, `age`, `site` and, where it is known, `fold`.
+The result is the frame that this package calls `rows`. It has `image_name`, `score`, `label`, `patient_id`,
+`group` (of linked images), `count` (the patient's images), `sex`, `age`, `site` and, if known, `fold`.
 """
 
 import csv
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ciffnet.runs import score_columns
+from ciffnet.evaluation import score_columns
 from ciffnet.runs.folder import Run
 from tfrecords_tools import limits
 from tfrecords_tools._support.errors import InputError, listing
@@ -22,7 +22,7 @@ from tfrecords_tools.delimited import NoHeaderError, column_key, heading, headin
 from tfrecords_tools.flow import Step, steps
 from tfrecords_tools.joining import by_image
 from tfrecords_tools.labels import UNLABELLED, Positive
-from tfrecords_tools.links.groups import describe_split_groups, with_groups
+from tfrecords_tools.links.groups import NO_PATIENT, describe_split_groups, with_groups
 from tfrecords_tools.names import pair_names, stem_key, twin_hint
 from tfrecords_tools.numerals import read_numbers
 from tfrecords_tools.roles import ALIASES
@@ -33,15 +33,18 @@ _DESCRIBING = {alias for aliases in ALIASES.values() for alias in aliases}
 
 
 class ScoreFile(NamedTuple):
+    """A file's scores with their labels, and what was left out."""
+
     rows: pd.DataFrame
     column: str  # the column that held the scores
     left_out: int  # the table's rows that have no score
     positives_left_out: int
     flow: list[Step]
-    cells: pd.DataFrame  # those of `Labels`
 
 
 class Labels(NamedTuple):
+    """A table of labels, and how the user said that it and the files of scores are to be read."""
+
     rows: pd.DataFrame
     positive: Positive
     columns: dict[str, str]  # by role, which may also be a file's `score`
@@ -49,6 +52,7 @@ class Labels(NamedTuple):
 
 
 def from_run(run: Run, phase: int) -> pd.DataFrame:
+    """Read a run's out-of-fold scores after this phase."""
     scores = run.predictions(phase).rename(columns={"target": "score"})
     metadata = run.images[["image_name", "sex", "age", "site"]]
     return with_lesion_counts(scores.merge(metadata, on="image_name", validate="1:1"))
@@ -61,36 +65,24 @@ def read_labels(
     diagnoses: Mapping[str, str] | None,
     by: Sequence[str] = (),
 ) -> Labels:
+    """Read the tables of `--table`. The other arguments are the flags of `evaluate`."""
     named = {column_key(role): name for role, name in (columns or {}).items()}
     of_table = {role: name for role, name in named.items() if role != "score"}
     table = read_table(tables, positive, of_table, diagnoses=diagnoses, keep=by, keep_flag="--by")
     if not table.label_source:
-        cure = " ".join(["Name their column with --column target=NAME.", *table.remarks])
-        raise InputError(f"{listing(tables)} has no labels. {cure}")
-    for remark in table.remarks:
-        if remark.startswith("Warning: "):
-            warn(remark.removeprefix("Warning: "))
+        hint = " ".join(["Name their column with --column target=NAME.", *table.remarks])
+        raise InputError(f"{listing(tables)} has no labels. {hint}")
+    for message in table.remarks:
+        if message.startswith("Warning: "):
+            warn(message.removeprefix("Warning: "))
         else:
-            logger.info(remark)
+            logger.info(message)
     rows = with_lesion_counts(with_groups(table.rows).rename(columns={"target": "label"}))
     return Labels(rows, positive, named, table.kept.set_axis(rows["image_name"]))
 
 
-def from_file(
-    path: Path,
-    tables: Sequence[Path],
-    positive: Positive,
-    columns: Mapping[str, str] | None = None,
-    allow_missing: bool = False,
-    diagnoses: Mapping[str, str] | None = None,
-    by: Sequence[str] = (),
-) -> ScoreFile:
-    """Read a file of scores. `columns` may name its `score`, besides the table's columns."""
-    return beside_labels(path, read_labels(tables, positive, columns, diagnoses, by), allow_missing)
-
-
 def read_test_scores(path: Path, positive: Positive, columns: Mapping[str, str]) -> tuple[str, pd.Series]:
-    """The heading of a file's test scores, and those by image name. `columns` are its member's."""
+    """Read a submission. Return the heading of its scores, and the scores by image name."""
     named = {column_key(role): name for role, name in columns.items()}
     cells = read_named(path, _name_column(named))
     candidates = cells.drop(columns=headings(cells, _describing(named)))
@@ -108,8 +100,8 @@ def _is_plain_submission(candidates: pd.DataFrame, asked: str) -> bool:
     return len(numeric) == 1 and not heading(candidates, *map(column_key, [asked, *asked.split("+")]))
 
 
-def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
-    """Read a file of scores, and join it to a table that has been read."""
+def from_file(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
+    """Read a file of scores, and join it to the labels. `allow_missing` leaves out unscored images."""
     names = table.rows["image_name"].tolist()
     cells = _without_header(path, set(map(stem_key, names)))
     if cells is None:
@@ -143,7 +135,7 @@ def beside_labels(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
         )
     rows = rows.sort_values(["patient_id", "image_name"], ignore_index=True)
     flow = steps(table.rows.rename(columns={"label": "target"}), {"no score": missing["image_name"].tolist()})
-    return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()), flow, table.cells)
+    return ScoreFile(rows, "+".join(used), len(missing), int(missing["label"].sum()), flow)
 
 
 def _name_column(named: Mapping[str, str]) -> str | None:
@@ -172,8 +164,8 @@ def _describing(named: Mapping[str, str]) -> set[str]:
 def _without_descriptions(cells: pd.DataFrame, labels: np.ndarray, named: Mapping[str, str]) -> pd.DataFrame:
     """The columns that may hold the score."""
     describing = _describing(named)
-    # A file that describes its images is a table, so a `target` of 0 and 1 holds labels and not a model's
-    # calls. One that equals our labels stays, since `score_columns.choose` knows it and can say so.
+    # A file that describes its images is a table, so a `target` of 0 and 1 holds labels and not predicted
+    # classes. One that equals our labels stays, since `score_columns.choose` knows it and can say so.
     is_table = heading(cells, "sex", "diagnosis", *ALIASES["age"])
     if is_table and (target := heading(cells, "target")):
         stated = numbers(cells[target])
@@ -247,3 +239,20 @@ def _finite(cells: pd.Series, path: Path) -> np.ndarray:
 def with_lesion_counts(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows with `count`, the number of them that the same patient has."""
     return rows.assign(count=rows.groupby("patient_id")["image_name"].transform("size"))
+
+
+def in_fixed_order(rows: pd.DataFrame, scores: pd.DataFrame | None = None) -> pd.DataFrame:
+    """Renumber the groups, so that renaming the images changes no resample and no cross-fitted figure.
+
+    Groups are ordered by their patients' ids. An image without a patient has an id made from its name, so
+    such images are ordered by what else is known of them: their own columns, and any other models' `scores`.
+    """
+    own = rows.filter(["score", "fold", "label", "age", "sex", "site"])
+    known = pd.concat([scores, own], axis=1, ignore_index=True)
+    lone = known[rows["patient_id"].str.startswith(NO_PATIENT)].sort_values(list(known)).index
+    patients = rows["patient_id"].copy()
+    patients[lone] = [f"{NO_PATIENT}{number:09}" for number in pd.factorize(rows["group"][lone])[0]]
+    first = (
+        pd.Series(pd.factorize(patients, sort=True)[0], rows.index).groupby(rows["group"]).transform("min")
+    )
+    return rows.assign(patient_id=patients, group=np.unique(first, return_inverse=True)[1])

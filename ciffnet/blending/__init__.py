@@ -1,1 +1,0 @@
-"""Many models' scores to one."""

@@ -1,1 +1,0 @@
-"""`evaluate --out`: a paper's tables, figures and provenance."""
