@@ -12,7 +12,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from ciffnet.evaluation.comparison import Comparison
-from ciffnet.evaluation.controls import FEWEST_OF_A_KIND, filled_ages, normal_scores
+from ciffnet.evaluation.controls import FEWEST_IN_CATEGORY, filled_ages, normal_scores
 from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
 from ciffnet.evaluation.metrics import auc
 from ciffnet.evaluation.model_scores import ModelScores
@@ -20,9 +20,8 @@ from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import InputError
 
 _BEST = "best member"  # the name under which blend.json has the best single model
-_INVERSE_REGULARISATION = (
-    0.01  # The models are strongly correlated, and weaker regularisation fits their noise.
-)
+# The models are strongly correlated, and weaker regularisation would fit their noise.
+_INVERSE_REGULARISATION = 0.01
 
 
 class Blends:
@@ -67,11 +66,10 @@ class Blends:
         }
 
     def summary(self) -> dict[str, Any]:
-        """What `blend.json` holds."""
+        """The blends' figures and the models' weights, for `blend.json`."""
         compared = Comparison(self._models.rows.assign(fold=self._part), self.scores)
-        weights = dict(
-            zip(self._names, self._regression.weights.tolist(), strict=False)
-        )  # Metadata comes last.
+        # The metadata's weights come after the models', and are not reported.
+        weights = dict(zip(self._names, self._regression.weights.tolist(), strict=False))
         return {
             "blends": [compared.summary(name, over=_BEST) for name in self.scores],
             "written": self.written,
@@ -90,7 +88,7 @@ class Blends:
         return notes
 
     def predict(self, scores: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
-        """The written blend, fitted on all folds, of the models' `scores` for the test images in `rows`."""
+        """Blend the models' `scores` of the test images in `rows`, by the regression fitted on all folds."""
         one_fold = pd.DataFrame(0, scores.index, scores.columns)
         inputs = self._inputs(ranked(scores[self._names], one_fold), rows)
         return self._regression.probabilities(inputs[self.written])
@@ -112,8 +110,8 @@ def ranked(scores: pd.DataFrame, folds: pd.DataFrame) -> np.ndarray:
     )
 
 
-def _as_models_read(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows with age, sex and site as every model reads them. An unknown word is a blank."""
+def _normalise_metadata(rows: pd.DataFrame) -> pd.DataFrame:
+    """Map sex and site to the categories that every model takes, and limit age to its range."""
     categories = {name: metadata.category_of(rows[name], name).fillna("") for name in metadata.CATEGORIES}
     return rows.assign(age=rows["age"].where(rows["age"] >= 0).clip(upper=metadata.OLDEST), **categories)
 
@@ -123,7 +121,7 @@ def metadata_features(rows: pd.DataFrame, training: pd.DataFrame) -> tuple[np.nd
 
     The regression is linear, so a patient with far more lesions than any it saw would swamp the scores.
     """
-    rows, training = _as_models_read(rows), _as_models_read(training)
+    rows, training = _normalise_metadata(rows), _normalise_metadata(training)
     clinical, visits = _clinical_features(training, training), _visit_features(training)
     return (
         np.clip(_clinical_features(rows, training), clinical.min(axis=0), clinical.max(axis=0)),
@@ -136,7 +134,7 @@ def _clinical_features(rows: pd.DataFrame, training: pd.DataFrame) -> np.ndarray
     columns = [filled_ages(rows, training)]
     for name in "sex", "site":
         counts = training[name].value_counts().sort_index()
-        columns += [rows[name] == value for value in counts.index[counts >= FEWEST_OF_A_KIND]]
+        columns += [rows[name] == value for value in counts.index[counts >= FEWEST_IN_CATEGORY]]
     return np.column_stack(columns).astype(float)
 
 
@@ -162,13 +160,12 @@ class _Regression(NamedTuple):
     def fit(cls, features: np.ndarray, labels: np.ndarray) -> "_Regression":
         mean, deviation = features.mean(axis=0), features.std(axis=0)
         deviation[deviation < 1e-9] = np.inf  # A feature that does not vary here tells nothing elsewhere.
-        model = LogisticRegression(C=_INVERSE_REGULARISATION, max_iter=1000, tol=1e-6).fit(
-            (features - mean) / deviation, labels
-        )
+        model = LogisticRegression(C=_INVERSE_REGULARISATION, max_iter=1000, tol=1e-6)
+        model.fit((features - mean) / deviation, labels)
         return cls(mean, deviation, model.coef_[0], float(model.intercept_[0]))
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
-        # A matrix product may round a row by its place in the array, and so part images that are tied.
+        # A matrix product may round equal rows differently, which would break ties between images.
         terms = (features - self.mean) / self.deviation * self.weights
         return np.asarray(expit(terms.sum(axis=1) + self.intercept))
 

@@ -24,7 +24,7 @@ NAMES = {
     "masked": "the model, context masked",
     "swapped": "the model, another patient's context",
 }
-FEWEST_OF_A_KIND = 10  # A sex or a site with fewer images is too rare to get a weight of its own.
+FEWEST_IN_CATEGORY = 10  # A sex or a site with fewer images is too rare to get its own weight.
 _WITH_METADATA = ("model_plus_metadata", "no_context_plus_metadata")
 # A model can gain without reading a sibling. In this order, these rule out a gain from more training, from
 # how the data was collected, from the context layers' capacity, and from a control that got worse.
@@ -78,7 +78,7 @@ def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
 
 
 def _without_rare_values(column: pd.Series) -> pd.Series:
-    return column.where(column.map(column.value_counts()) >= FEWEST_OF_A_KIND)
+    return column.where(column.map(column.value_counts()) >= FEWEST_IN_CATEGORY)
 
 
 def plus_metadata(rows: pd.DataFrame, model: np.ndarray, no_context: np.ndarray) -> dict[str, np.ndarray]:

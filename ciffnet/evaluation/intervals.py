@@ -46,7 +46,7 @@ def strata(patient: np.ndarray, fold: np.ndarray) -> np.ndarray:
 def patient_weights(stratum: np.ndarray, resamples: int, seed: int, block: int) -> Iterator[np.ndarray]:
     """How often each patient (a row) is drawn into each resample (a column), `block` resamples at a time."""
     rng = np.random.default_rng(seed)
-    # With the patients in order of stratum, each place is filled by a draw from its own stratum's stretch.
+    # The patients are sorted by stratum, and each is replaced by a draw from their own stratum's range.
     order = np.argsort(stratum, kind="stable")
     sizes = np.bincount(stratum)
     first = np.repeat(sizes.cumsum() - sizes, sizes)

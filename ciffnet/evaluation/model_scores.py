@@ -19,7 +19,7 @@ from tfrecords_tools.labels import Positive
 from tfrecords_tools.links.groups import sharing
 from tfrecords_tools.names import pair_names
 
-_DESCRIBING = ["image_name", "label", "patient_id", "count", "sex", "age", "site"]
+_IMAGE_COLUMNS = ["image_name", "label", "patient_id", "count", "sex", "age", "site"]
 
 Result = TypeVar("Result")
 Files = PathLike | Sequence[PathLike] | Mapping[str, PathLike]
@@ -144,7 +144,9 @@ def read_models(
         notes.append(f"Left out because not every model scored them: {counted(left_out, 'image')}.")
     by_name = dict(zip(names, frames, strict=True))
     _require_same_labels(by_name)
-    rows = max(frames, key=_detail)[_DESCRIBING].assign(group=sharing([frame["group"] for frame in frames]))
+    rows = max(frames, key=_detail)[_IMAGE_COLUMNS].assign(
+        group=sharing([frame["group"] for frame in frames])
+    )
     scores = pd.DataFrame({name: frame["score"] for name, frame in by_name.items()})
     folds = pd.DataFrame({name: frame.get("fold", 0) for name, frame in by_name.items()}, rows.index)
     models = ModelScores(rows, scores, folds, notes, positive, opened)
@@ -189,9 +191,9 @@ def _on_shared_images(
     keyed = []
     for name, frame in zip(names, frames, strict=True):
         own = frame["image_name"].tolist()
-        places = pair_names(own, known, f"the images that {name} is compared with")
-        spelt = [image if place is None else known[place] for image, place in zip(own, places, strict=True)]
-        known += [image for image, place in zip(own, places, strict=True) if place is None]
+        indices = pair_names(own, known, f"the images that {name} is compared with")
+        spelt = [image if index is None else known[index] for image, index in zip(own, indices, strict=True)]
+        known += [image for image, index in zip(own, indices, strict=True) if index is None]
         keyed.append(frame.set_axis(spelt))
     keys = [frame.index for frame in keyed]
     shared = reduce(pd.Index.intersection, keys)

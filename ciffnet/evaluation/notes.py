@@ -123,5 +123,5 @@ def _about_intervals(result: dict[str, Any]) -> list[str]:
     for of_column in result["breakdown"].values():
         groups += of_column.values()
     if any(group["auc"] is not None and not group["auc_ci"] for group in groups):
-        notes.append(f"Some folds or of_column are too small for an interval: {WHY_NO_INTERVAL}.")
+        notes.append(f"Some folds or subgroups are too small for an interval: {WHY_NO_INTERVAL}.")
     return notes

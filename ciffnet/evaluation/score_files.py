@@ -29,7 +29,7 @@ from tfrecords_tools.roles import ALIASES
 from tfrecords_tools.table import read_named, read_table
 
 # Columns under these names describe an image, so they cannot hold its score.
-_DESCRIBING = {alias for aliases in ALIASES.values() for alias in aliases}
+_METADATA_HEADINGS = {alias for aliases in ALIASES.values() for alias in aliases}
 
 
 class ScoreFile(NamedTuple):
@@ -85,7 +85,7 @@ def read_test_scores(path: Path, positive: Positive, columns: Mapping[str, str])
     """Read a submission. Return the heading of its scores, and the scores by image name."""
     named = {column_key(role): name for role, name in columns.items()}
     cells = read_named(path, _name_column(named))
-    candidates = cells.drop(columns=headings(cells, _describing(named)))
+    candidates = cells.drop(columns=headings(cells, _metadata_headings(named)))
     asked = named.get("score")
     if asked and _is_plain_submission(candidates, asked):
         asked = None
@@ -106,8 +106,8 @@ def from_file(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
     cells = _without_header(path, set(map(stem_key, names)))
     if cells is None:
         cells = _with_header(path, _name_column(table.columns))
-    places = _places_in_file(names, cells["image_name"].tolist(), path)
-    scored = places >= 0
+    indices = _indices_in_file(names, cells["image_name"].tolist(), path)
+    scored = indices >= 0
     missing = table.rows[~scored]
     if len(missing) and not allow_missing:
         raise InputError(
@@ -116,11 +116,11 @@ def from_file(path: Path, table: Labels, allow_missing: bool) -> ScoreFile:
             "To leave them out, add --allow-missing."
         )
     rows = table.rows[scored].copy()
-    cells = cells.iloc[places[scored]]
+    cells = cells.iloc[indices[scored]]
     labels = rows["label"].to_numpy()
 
     asked = table.columns.get("score")
-    candidates = cells if asked else _without_descriptions(cells, labels, table.columns)
+    candidates = cells if asked else _score_candidates(cells, labels, table.columns)
     used = score_columns.choose(path, candidates, labels, table.positive, asked)
     rows["score"] = _sum_of(cells, used, path)
     score_columns.require_same_labels(path, cells.drop(columns=used), labels, rows["score"].to_numpy())
@@ -143,27 +143,27 @@ def _name_column(named: Mapping[str, str]) -> str | None:
     return next((named[role] for role in ALIASES["image_name"] if role in named), None)
 
 
-def _places_in_file(names: Sequence[str], scored: Sequence[str], path: Path) -> np.ndarray:
+def _indices_in_file(names: Sequence[str], scored: Sequence[str], path: Path) -> np.ndarray:
     """The file's row for each of the table's `names`, or -1. Each of its images must be in the table."""
-    places = pair_names(names, scored, str(path))
-    taken = set(places)
-    if extra := [name for place, name in enumerate(scored) if place not in taken]:
+    indices = pair_names(names, scored, str(path))
+    taken = set(indices)
+    if extra := [name for index, name in enumerate(scored) if index not in taken]:
         raise InputError(
             f"{path} has extra rows, which the table lacks: {listing(extra)}. Remove them, or give the "
             "--table that has their labels."
         )
-    return np.array([-1 if place is None else place for place in places])
+    return np.array([-1 if index is None else index for index in indices])
 
 
-def _describing(named: Mapping[str, str]) -> set[str]:
+def _metadata_headings(named: Mapping[str, str]) -> set[str]:
     """The keys of the columns that cannot hold a score. `named` has the user's own headings, by role."""
     own = {column_key(name) for role, name in named.items() if role not in ("target", "score")}
-    return _DESCRIBING | own
+    return _METADATA_HEADINGS | own
 
 
-def _without_descriptions(cells: pd.DataFrame, labels: np.ndarray, named: Mapping[str, str]) -> pd.DataFrame:
-    """The columns that may hold the score."""
-    describing = _describing(named)
+def _score_candidates(cells: pd.DataFrame, labels: np.ndarray, named: Mapping[str, str]) -> pd.DataFrame:
+    """Drop the columns that describe an image, which leaves those that may hold its score."""
+    describing = _metadata_headings(named)
     # A file that describes its images is a table, so a `target` of 0 and 1 holds labels and not predicted
     # classes. One that equals our labels stays, since `score_columns.choose` knows it and can say so.
     is_table = heading(cells, "sex", "diagnosis", *ALIASES["age"])
@@ -197,7 +197,7 @@ def _without_header(path: Path, keys: Collection[str]) -> pd.DataFrame | None:
     return None
 
 
-def _numbered_columns(path: Path, separator: str, name_place: int) -> pd.DataFrame:
+def _numbered_columns(path: Path, separator: str, name_index: int) -> pd.DataFrame:
     try:
         with path.open(encoding="utf-8-sig", newline="") as text:
             reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
@@ -206,8 +206,8 @@ def _numbered_columns(path: Path, separator: str, name_place: int) -> pd.DataFra
         raise InputError(f"{path} is not a readable table: {error}. Save it as 'CSV UTF-8'.") from None
     cells = pd.DataFrame([line for line in lines if any(line)]).fillna("")
     cells.index += 1
-    names = cells.pop(name_place)
-    cells = cells.loc[:, (cells != "").any()].rename(columns=lambda place: f"column_{place + 1}")
+    names = cells.pop(name_index)
+    cells = cells.loc[:, (cells != "").any()].rename(columns=lambda index: f"column_{index + 1}")
     return by_image(cells.assign(image_name=names), "image_name", path)
 
 

@@ -75,13 +75,13 @@ def _from_tables(
     names: pd.Series, by: Sequence[str], tables: Sequence[Path], columns: Mapping[str, str] | None
 ) -> pd.DataFrame:
     table = read_table(tables, None, columns, keep=by, keep_flag="--by")
-    places = pair_names(names.tolist(), table.rows["image_name"].tolist(), listing(tables))
-    if len(absent := names[pd.isna(places)]):
+    indices = pair_names(names.tolist(), table.rows["image_name"].tolist(), listing(tables))
+    if len(absent := names[pd.isna(indices)]):
         raise InputError(
             f"{listing(tables)} has no row for {len(absent):,} of the {len(names):,} images: "
             f"{listing(absent)}. Add them, with blank cells where their group is unknown."
         )
-    return table.kept.iloc[places].set_axis(names)
+    return table.kept.iloc[indices].set_axis(names)
 
 
 def parse_columns(cells: pd.DataFrame, rows: pd.DataFrame) -> dict[str, pd.Series]:

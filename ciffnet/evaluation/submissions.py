@@ -88,9 +88,9 @@ def side_by_side(submissions: Sequence[Submission], models: ModelScores) -> pd.D
     first, by_model = submissions[0], {}
     names = first.scores.index
     for one in submissions:
-        places = pair_names(names.tolist(), one.scores.index.tolist(), one.source)
-        found = [place for place in places if place is not None]
-        if odd := [*names[pd.isna(places)], *one.scores.index.delete(found)]:
+        indices = pair_names(names.tolist(), one.scores.index.tolist(), one.source)
+        found = [index for index in indices if index is not None]
+        if odd := [*names[pd.isna(indices)], *one.scores.index.delete(found)]:
             raise InputError(
                 f"The test scores of {first.source} and {one.source} differ in these images: {listing(odd)}. "
                 "Every model must score the same test images."

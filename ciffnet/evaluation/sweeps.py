@@ -34,10 +34,10 @@ def recipe_of(run: Run, phase: int | None = None) -> dict[str, Any]:
 
 def _parents_recipe(run: Run) -> dict[str, Any] | str | None:
     """The recipe of the run that this one fine-tunes, without its seed, or its path if it is gone."""
-    place = run.description.fine_tunes
-    parent = existing(Path(place)) if place else None
+    path = run.description.fine_tunes
+    parent = existing(Path(path)) if path else None
     if parent is None or parent.path.resolve() == run.path.resolve():
-        return place
+        return path
     return recipe_of(parent) | {"seed": None}
 
 
@@ -61,14 +61,14 @@ def by_recipe(runs: Sequence[Run]) -> list[list[int]]:
     """Group the runs' indices, so that a group differs in seed alone. A repeated seed starts a new group."""
     recipes = [recipe_of(run) | {"seed": None} for run in runs]
     groups: list[list[int]] = []
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         for group in groups:
             seeds = {runs[other].config.seed for other in group}
-            if recipes[group[0]] == recipes[place] and run.config.seed not in seeds:
-                group.append(place)
+            if recipes[group[0]] == recipes[index] and run.config.seed not in seeds:
+                group.append(index)
                 break
         else:
-            groups.append([place])
+            groups.append([index])
     return groups
 
 

@@ -49,15 +49,12 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
     logger.info(f"Scoring {counted(len(records), 'image')} with {describe_choice(chosen)}.")
     check = check_for(run, chosen, records)
     scores, attention = _score(run, chosen, records, check)
-    quality = (
-        _quality_summary(check.doubts[~overlap], records.rows["target"][~overlap]) if check.profiles else None
-    )
+    new, labels = ~overlap, records.rows["target"]
+    quality = _quality_summary(check.doubts[new], labels[new]) if check.profiles else None
     notes += [_quality_note(quality)] if quality else unchecked(run, chosen, check)
     rows = records.rows[["image_name", "patient_id", "group", "sex", "age", "site"]].join(scores)
-    rows = with_lesion_counts(rows.assign(label=records.rows["target"]))
-    return ExternalScores(
-        records, rows[~overlap].reset_index(drop=True), attention, int(overlap.sum()), notes, quality
-    )
+    rows = with_lesion_counts(rows.assign(label=labels))[new].reset_index(drop=True)
+    return ExternalScores(records, rows, attention, int(overlap.sum()), notes, quality)
 
 
 def _quality_summary(reasons: pd.DataFrame, labels: pd.Series) -> dict[str, Any]:

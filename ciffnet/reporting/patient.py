@@ -76,11 +76,11 @@ def write_patient_page(
     if heat_maps:
         gallery.add_heat(ensemble.passes, ensemble.networks, found.rows[order[:_MOST_HEAT_MAPS]])
 
-    changed = [place for place in order if cards[place].alone]
+    changed = [index for index in order if cards[index].alone]
     changes = []
-    for place in sorted(changed, key=lambda place: -abs(cards[place].change))[:_MOST_CHANGES]:
-        attention = Attention(found.siblings[place], found.attention[place])
-        changes.append((cards[place], gallery.siblings(attention)[:_SIBLINGS_OF_A_CHANGE]))
+    for index in sorted(changed, key=lambda index: -abs(cards[index].change))[:_MOST_CHANGES]:
+        attention = Attention(found.siblings[index], found.attention[index])
+        changes.append((cards[index], gallery.siblings(attention)[:_SIBLINGS_OF_A_CHANGE]))
     run, chosen, most_siblings, calibration = scoring
     write_page(
         "patient.html.j2",
@@ -122,19 +122,19 @@ def _cards(
     ranks = pd.Series(scores).rank(method="min", ascending=False)
 
     cards = {}
-    for place in order:
-        row, figure, figure_alone = found.rows[place], as_text(figures[place]), as_text(alone[place])
-        is_changed = abs(change[place]) >= np.log(_NOTABLE_ODDS_RATIO) and figure != figure_alone
-        siblings = found.siblings[place]
-        cards[place] = Card(
+    for index in order:
+        row, figure, figure_alone = found.rows[index], as_text(figures[index]), as_text(alone[index])
+        is_changed = abs(change[index]) >= np.log(_NOTABLE_ODDS_RATIO) and figure != figure_alone
+        siblings = found.siblings[index]
+        cards[index] = Card(
             lesion=gallery.lesion(row),
-            rank=int(ranks[place]),
+            rank=int(ranks[index]),
             site=rows["site"][row] if rows["site"][found.rows].nunique() > 1 else "",
             figure=figure,
-            score=scores[place],
-            flagged=bool(calibration and scores[place] >= calibration.threshold),
+            score=scores[index],
+            flagged=bool(calibration and scores[index] >= calibration.threshold),
             alone=figure_alone if is_changed else "",
-            change=float(change[place]),
+            change=float(change[index]),
             warning=warnings.get(row, ""),
             siblings_with_warnings=[rows["image_name"][one] for one in siblings if one in warnings],
         )

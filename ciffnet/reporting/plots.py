@@ -119,16 +119,16 @@ class _Gain(NamedTuple):
 
 def _forest(axes: Axes, gains: Sequence[_Gain], title: str) -> Plot:
     """A forest plot: from the top down, each gain as a dot on its interval, under its name."""
-    for place, gain in enumerate(gains):
+    for index, gain in enumerate(gains):
         if gain.bounds:
-            axes.plot(gain.bounds, [place, place], color=gain.colour)
+            axes.plot(gain.bounds, [index, index], color=gain.colour)
         if gain.value is None:
-            axes.plot(0, place)  # This draws nothing, but keeps 0 inside the axis if no gain is defined.
+            axes.plot(0, index)  # This draws nothing, but keeps 0 inside the axis if no gain is defined.
         else:
-            axes.plot(gain.value, place, "o", color=gain.colour)
+            axes.plot(gain.value, index, "o", color=gain.colour)
         # A name can be a user's file name, in which dollar signs are not mathematics.
         transform = axes.get_yaxis_transform()
-        axes.text(0.02, place - 0.2, gain.name, transform=transform, fontsize="small", parse_math=False)
+        axes.text(0.02, index - 0.2, gain.name, transform=transform, fontsize="small", parse_math=False)
     axes.axvline(0, color="lightgrey", zorder=0)
     # Small gains have long labels, of which the plot's width holds only a few.
     axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10], min_n_ticks=3))

@@ -42,7 +42,7 @@ def write_report(
 
     Args:
         evaluation: The figures.
-        records: The place of the run's records, if they have moved.
+        records: The path of the run's records, if they have moved.
         gallery: Whether to show images, with their names and patients.
         heat_maps: Whether the gallery has heat maps.
         path: The file to write.
@@ -83,11 +83,11 @@ def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
     has_both_classes = result["auc"] is not None
     ranking = plots.ranking_curves(evaluation.rows["label"], evaluation.scores, result["controls"])
 
-    acting = []
+    risks = []
     if result["calibration"]:
-        acting.append(plots.calibration_of_scores(result["calibration"]))
+        risks.append(plots.calibration_of_scores(result["calibration"]))
     if has_both_classes and result["risk"]:
-        acting += [plots.calibration_of_risks(result["risk"]), plots.decision_curve(result["risk"])]
+        risks += [plots.calibration_of_risks(result["risk"]), plots.decision_curve(result["risk"])]
 
     controls = []
     if run and result["controls"]["model"]["gain_ci"]:
@@ -100,7 +100,7 @@ def _plots(evaluation: Evaluation) -> dict[str, list[plots.Plot]]:
         for phase in run.phases[: result["phase"]]:
             if run.config.epochs[phase - 1]:
                 training.append(plots.training_loss(run, phase))
-    return {"ranking": ranking, "acting": acting, "controls": controls, "training": training}
+    return {"ranking": ranking, "risks": risks, "controls": controls, "training": training}
 
 
 def _gallery_content(

@@ -42,9 +42,11 @@ def evaluation_tables(result: Result) -> dict[str, Table]:
         "cohorts": _cohorts(result.get("cohorts", {})),
         "measures": _measures(result),
         "thresholds": _thresholds(result, digits),
-        "calls": _with_intervals(result["at_sensitivity"], THRESHOLD_METRICS, "At the chosen threshold"),
+        "at_threshold": _with_intervals(
+            result["at_sensitivity"], THRESHOLD_METRICS, "At the chosen threshold"
+        ),
         "calibration": _calibration(result),
-        "line": _with_intervals(
+        "calibration_line": _with_intervals(
             result["risk"],
             CALIBRATION_LINE,
             "Calibration of the risks. The ideal intercept is 0, and the ideal slope 1.",
@@ -54,7 +56,7 @@ def evaluation_tables(result: Result) -> dict[str, Table]:
     }
     if "models" in result:
         found["models"] = auc_table(result["models"], digits, "Out-of-fold AUC")
-        found["fit"] = _phase_1_fit(result["phase_1_fit"], digits)
+        found["phase_1_fit"] = _phase_1_fit(result["phase_1_fit"], digits)
         found["segmentation"] = dice_table(result["segmentation"])
     found["context_sizes"] = _context_sizes(result.get("context_sizes", []))
     return {name: table for name, table in found.items() if table.rows}
@@ -116,14 +118,16 @@ def subgroup_tables(breakdown: Result, keep_all: bool = False) -> dict[str, Tabl
         return Table(["group", *counts, *known.values()], rows if known else [], title)
 
     ranking = {"auc": "AUC", "gain": "gain from context"}
-    acting = {"sensitivity": "sensitivity", "specificity": "specificity", **CALIBRATION_LINE}
+    at_threshold = {"sensitivity": "sensitivity", "specificity": "specificity", **CALIBRATION_LINE}
     return {
         "breakdown": table(
             ["images", "patients", "positives"],
             ranking,
             "Subgroups, with 95% intervals that are not adjusted for multiple comparisons.",
         ),
-        "acting_by_group": table([], acting, "Subgroups at the threshold and calibration that all share."),
+        "threshold_by_group": table(
+            [], at_threshold, "Subgroups at the threshold and calibration that all share."
+        ),
     }
 
 
@@ -233,10 +237,10 @@ def _cohort_cell(value: list[float] | float | int | None) -> str:
 
 
 def _ranks(ranks: Result) -> Table:
-    places = {"first": "first", "top_three": "in the top three"} if ranks["compared"] else {}
+    names = {"first": "first", "top_three": "in the top three"} if ranks["compared"] else {}
     return Table(
         ["ranked", "share", "by chance"],
-        [[words, shown(ranks[key], 2), shown(ranks[f"{key}_by_chance"], 2)] for key, words in places.items()],
+        [[words, shown(ranks[key], 2), shown(ranks[f"{key}_by_chance"], 2)] for key, words in names.items()],
         f"Rank within the patient, of {counted(ranks['compared'], 'positive')} with siblings",
     )
 
@@ -293,8 +297,8 @@ def comparison_tables(result: Result) -> list[Table]:
         found.append(Table(["", *keys], rows, "The settings in which the runs differ"))
 
     rows = []
-    for place, model in enumerate(models):
-        correlations = [shown(value, 2) for value in result["rank_correlation"][place]]
-        rows.append([f"{place + 1}. {model['name']}", *correlations])
+    for index, model in enumerate(models):
+        correlations = [shown(value, 2) for value in result["rank_correlation"][index]]
+        rows.append([f"{index + 1}. {model['name']}", *correlations])
     header = ["", *map(str, range(1, len(rows) + 1))]
     return [*found, Table(header, rows, "Correlation of ranks within folds")]
