@@ -1,3 +1,5 @@
+"""No row is predicted from its own part."""
+
 import numpy as np
 import pandas as pd
 

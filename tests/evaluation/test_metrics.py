@@ -1,12 +1,13 @@
+"""Metrics against scikit-learn and worked cases."""
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
-from ciffnet.evaluation import diagnostics
 from ciffnet.evaluation.calibration import in_bins
-from ciffnet.evaluation.decisions import Decisions
-from ciffnet.evaluation.metrics import Ranking, auc
+from ciffnet.evaluation.metrics import Ranking, at_half, auc, within_patient
+from ciffnet.evaluation.operating_point import Decisions
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -51,11 +52,11 @@ def test_a_threshold_comes_from_the_other_patients():
     found = Decisions.cross_fitted(ROWS, 1.0).at_sensitivity(ROWS, 1000, 0)
     assert found["thresholds"] == [0.3, 0.6]
     assert (found["sensitivity"], found["specificity"]) == (0.75, 0.75)
-    assert diagnostics.at_half(ROWS) == {"accuracy": 0.75, "sensitivity": 0.75, "specificity": 0.75}
+    assert at_half(ROWS) == {"accuracy": 0.75, "sensitivity": 0.75, "specificity": 0.75}
 
 
 def test_ranks_within_a_patient_and_calibration():
-    found = diagnostics.within_patient(ROWS)
+    found = within_patient(ROWS)
     assert [one["rank"] for one in found["ranks"]] == [1, 3, 1, 3]
     assert (found["first"], found["first_by_chance"]) == (0.5, 0.25)
     calibration = in_bins(ROWS, ROWS["score"])

@@ -11,16 +11,18 @@ import pandas as pd
 import pytest
 
 from ciffnet import api
-from ciffnet.reporting.paper import latex
+from ciffnet.reporting import latex
 from ciffnet.reporting.tables import Table
-from tests.reporting.test_runs import FILE, STORED
+from tests.evaluation.making import FILE, FIXTURES, train_study
 
+STORED = FIXTURES / "v1"
 TABLES = "cohort", "flow", "performance", "subgroups"
 needs_tex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
 
 
 @pytest.fixture(scope="module")
-def paper(study, tmp_path_factory):
+def paper(tmp_path_factory):
+    study = train_study(tmp_path_factory.getbasetemp() / "study")
     out = tmp_path_factory.mktemp("paper")
     return out, api.evaluate(sorted(study.glob("runs/*")), by=["skin type", "diam*"], out=out, resamples=100)
 

@@ -2,10 +2,18 @@
 
 import re
 
+import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
 
 from ciffnet import api
+from ciffnet.evaluation.run_scores import Attention
+from ciffnet.reporting import patient
 from ciffnet.reporting.patient import percent
+from tests.evaluation.making import FIXTURES
+
+STORED = FIXTURES / "v1"
 
 
 def text_of(html):
@@ -42,3 +50,21 @@ def test_all_lesions_stand_in_order_of_risk_with_the_flags_accuracy_and_contexts
 )
 def test_a_risk_claims_neither_certainty_nor_many_digits(risk, words):
     assert percent(risk) == words
+
+
+def test_one_patient_is_named_in_plain_words(tmp_path):
+    page, table = tmp_path / "patient.html", pd.DataFrame({"image_name": ["a", "b"], "patient_id": "patient"})
+    for shade, name in enumerate(table["image_name"]):
+        Image.new("RGB", (32, 32), (200 * shade, 90, 60)).save(tmp_path / f"{name}.png")
+    api.predict(STORED / "run", images=tmp_path, table=table, report=page)
+    assert (
+        "<h1>Lesions of one patient" in page.read_text() and "patient patient" not in page.read_text().lower()
+    )
+
+
+def test_siblings_have_no_weights_where_the_fusion_gives_none(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(patient, "Attention", lambda siblings, weights: Attention(siblings, weights * np.nan))
+    api.predict(study / "runs/seed0", records=study / "records", report=tmp_path / "page.html", patient="7")
+    changes = text_of((tmp_path / "page.html").read_text(encoding="utf-8").split("What context changed")[1])
+    assert len(set(re.findall(r"SYNTHETIC_\d+", changes))) > 3
+    assert "attention" not in changes and not re.search(r"\bnan\b", changes)

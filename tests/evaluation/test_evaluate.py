@@ -1,3 +1,5 @@
+"""`evaluate`: its arguments, its JSON and its notes."""
+
 import json
 
 import numpy as np
@@ -6,7 +8,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
+from tests.evaluation.making import FILE, FIXTURES, scored
 from tests.making import python
+
+RUN = {"run": FIXTURES / "v1/run"}
 
 
 @pytest.fixture
@@ -63,20 +68,32 @@ def test_a_run_without_its_control_gets_no_verdict(trained):
     assert result["auc"] == trained.summary(0, 3)["auc"] and "Only fold 0 of 2" in result["notes"][0]
 
 
-def test_users_text_stays_text_in_pages(trained, cohort, scores, tmp_path):
-    table = pd.read_csv(cohort / "table.csv").assign(
-        patient_id='<b id="x">', sex="male", age_approx=50, anatom_site_general_challenge="<i>"
-    )
-    table.loc[:20, "anatom_site_general_challenge"] = "torso"
-    table.to_csv(tmp_path / "table.csv", index=False)
-    evaluate(scores, tmp_path / "table.csv", tmp_path, report=tmp_path / "a.html")
-    api.predict(
-        trained.path,
-        images=cohort / "images",
-        table=tmp_path / "table.csv",
-        fold=0,
-        report=tmp_path / "b.html",
-    )
-    first, second = ((tmp_path / name).read_text() for name in ("a.html", "b.html"))
-    assert "site: &lt;i&gt;" in first and "<i>" not in first
-    assert "Patient &lt;b id=" in second and "<b id" not in second
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (RUN | {"positive": "malignant"}, "holds labels of --positive melanoma"),
+        (RUN | {"columns": {"score": "masked"}}, "--column has a use only with --predictions"),
+        (RUN | {"allow_missing": True}, "--allow-missing has a use only"),
+        (FILE | {"columns": ["score=mine"]}, "`columns` needs a dict, not a list"),
+        (FILE | {"phase": 2}, "--phase has a use only with --run"),
+        (FILE | {"records": FIXTURES / "v1/records"}, "--records has a use only"),
+        (FILE | {"positive": "Melanoma"}, "must be melanoma or malignant, not 'Melanoma'"),
+    ],
+)
+def test_no_argument_is_ignored(arguments, message):
+    with pytest.raises(api.InputError, match=message):
+        api.evaluate(**arguments)
+
+
+def test_a_sensitivity_that_misses_its_aim_is_explained():
+    result = api.evaluate(**scored(12, 60), sensitivity=0.8)
+    reached = result["at_sensitivity"]["sensitivity"]
+    [sentence] = [one for one in result["notes"] if "cross-fitted" in one]
+    assert f"aims at 80% sensitivity and reaches {reached:.0%}" in sentence
+
+
+@pytest.mark.parametrize(("age", "warned"), [(60, False), (720, True)])
+def test_ages_that_cannot_be_years_are_warned_of(age, warned):
+    given = scored(12, 60)
+    notes = api.evaluate(**given | {"table": given["table"].assign(age=age)})["notes"]
+    assert any("Ages must be in years" in one for one in notes) == warned

@@ -1,4 +1,4 @@
-from pathlib import Path
+"""Which column of a file is read as the score, and how the file is joined to its labels."""
 
 import numpy as np
 import pandas as pd
@@ -6,19 +6,19 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
-from ciffnet.cli.evaluate import evaluate
-from ciffnet.runs.score_files import from_file, read_test_scores
+from ciffnet.evaluation.score_files import from_file, read_labels, read_test_scores
+from tests.evaluation.making import CASES, command
 
-CASES = Path(__file__).parent / "cases"
 TABLE = CASES / "labels.csv"
 CLEAN = pd.read_csv(CASES / "label-beside-score.csv")
 LABEL, SCORE = CLEAN["target"], CLEAN["oof_mel"]
-CALL, WRONG = (SCORE > 0.5).astype(int), LABEL.mask(LABEL.index == 3, 1)
+PREDICTED, WRONG = (SCORE > 0.5).astype(int), LABEL.mask(LABEL.index == 3, 1)
 
 
 def read(folder, columns, score=None, positive="melanoma", **saving):
     CLEAN[["image_name"]].assign(**columns).to_csv(folder / "scores.csv", **{"index": False} | saving)
-    return from_file(folder / "scores.csv", [TABLE], positive, score and {"score": score})
+    labels = read_labels([TABLE], positive, score and {"score": score}, None)
+    return from_file(folder / "scores.csv", labels, allow_missing=False)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def read(folder, columns, score=None, positive="melanoma", **saving):
 def test_the_cases_give_the_right_auc_and_name_their_column(name, column, capsys):
     result = api.evaluate(predictions=CASES / f"{name}.csv", table=TABLE)
     assert (result["auc"], result["score_column"]) == (0.84375, column)
-    evaluate(predictions=CASES / f"{name}.csv", table=[TABLE])
+    command("evaluate", "--predictions", CASES / f"{name}.csv", "--table", TABLE)
     output = capsys.readouterr().out
     assert f"from column {column}." in output and "No intervals: with fewer than" in output
 
@@ -46,9 +46,9 @@ def test_the_cases_give_the_right_auc_and_name_their_column(name, column, capsys
         ({"target": LABEL, "pred": SCORE, "fold": LABEL.index % 2}, "pred"),
         ({"score": LABEL, "effnet": SCORE}, "effnet"),
         ({"prediction": LABEL + 1.0, "effnet": SCORE, "age": 50.5}, "effnet"),
-        ({"y_true": LABEL == 1, "y_pred": CALL, "y_prob": SCORE}, "y_prob"),
+        ({"y_true": LABEL == 1, "y_pred": PREDICTED, "y_prob": SCORE}, "y_prob"),
         ({"target": np.where(LABEL, 6, LABEL.index % 4), "pred": SCORE}, "pred"),
-        ({"target": CALL, "probability": SCORE}, "probability"),
+        ({"target": PREDICTED, "probability": SCORE}, "probability"),
         ({"target": SCORE, "label": LABEL, "masked": 1 - SCORE}, "target"),
         ({"prob_nv": 1 - SCORE, "prob_mel": SCORE, "MEL": LABEL}, "prob_mel"),
         ({"P(benign)": 1 - SCORE, "P(malignant)": SCORE}, "P(malignant)"),
@@ -77,10 +77,13 @@ def test_the_score_is_found_among_other_columns(tmp_path, columns, used):
         ({"prob_benign": 1 - SCORE}, "prob_benign.*--column score=NAME"),
         ({"target": LABEL, "row": LABEL.index, "note": "x"}, "--column score=NAME"),
         ({"MEL": SCORE, "NV": 1 - SCORE, "probability": np.maximum(SCORE, 1 - SCORE)}, "--column score=NAME"),
-        ({"prediction": CALL, "probability": np.maximum(SCORE, 1 - SCORE)}, "confidence in either class"),
+        (
+            {"prediction": PREDICTED, "probability": np.maximum(SCORE, 1 - SCORE)},
+            "confidence in either class",
+        ),
     ],
 )
-def test_labels_and_doubtful_columns_are_refused(tmp_path, columns, message):
+def test_labels_and_ambiguous_columns_are_refused(tmp_path, columns, message):
     with pytest.raises(api.InputError, match=message):
         read(tmp_path, columns)
 
@@ -102,9 +105,9 @@ def test_melanomas_column_is_not_taken_for_all_cancers(tmp_path):
     )
 
 
-@pytest.mark.parametrize("scores", [CALL, (SCORE * 5).round().astype(int), SCORE.rank(), 0 * CALL])
+@pytest.mark.parametrize("scores", [PREDICTED, (SCORE * 5).round().astype(int), SCORE.rank(), 0 * PREDICTED])
 @pytest.mark.parametrize("name", ["target", "prediction", "reader"])
-def test_calls_and_ratings_serve_where_there_is_nothing_finer(tmp_path, name, scores):
+def test_predicted_classes_and_ratings_serve_where_there_is_nothing_finer(tmp_path, name, scores):
     assert read(tmp_path, {name: scores}).rows["score"].tolist() == scores.tolist()
 
 
@@ -124,7 +127,7 @@ def test_files_without_a_header(tmp_path, saving):
 def test_a_title_is_not_taken_for_a_header(tmp_path):
     (tmp_path / "scores.csv").write_text("My scores\n" + (CASES / "no-header.csv").read_text())
     with pytest.raises(api.InputError, match="With no header, line 1 must name"):
-        from_file(tmp_path / "scores.csv", [TABLE], "melanoma")
+        api.evaluate(predictions=tmp_path / "scores.csv", table=TABLE)
 
 
 def test_a_file_that_covers_part_of_the_table(tmp_path):
@@ -157,7 +160,7 @@ def test_a_public_out_of_fold_file(sample_data):
     assert (result["score_column"], result["left_out"], result["positives"]) == ("pred", 434, 581)
 
 
-def test_a_submission_is_read_by_its_members_columns(tmp_path):
+def test_a_submission_is_read_by_its_models_columns(tmp_path):
     submission = pd.DataFrame({"Photo": CLEAN["image_name"], "target": 1 - SCORE, "Mine": SCORE})
     submission.to_csv(tmp_path / "both.csv", index=False)
     CLEAN[["image_name"]].assign(target=SCORE).to_csv(tmp_path / "kaggle.csv", index=False)

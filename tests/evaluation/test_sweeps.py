@@ -1,4 +1,4 @@
-"""`evaluate`, `compare` and `blend` on a folder of runs."""
+"""`evaluate`, `compare` and `blend` on several runs."""
 
 import json
 import shutil
@@ -8,13 +8,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from ciffnet import api, cli
+from ciffnet import api
+from ciffnet.evaluation.sweeps import contrast_values
+from tests.evaluation.making import command
 from tests.making import odd_vectors
-from tfrecords_tools._support.program import make_app
-
-
-def command(*arguments):
-    make_app(*cli.COMMANDS)(list(map(str, arguments)), standalone_mode=False)
 
 
 def labels_and_scores(run):
@@ -118,3 +115,16 @@ def test_a_sweep_is_grouped_by_recipe_with_its_settings_and_partial_auc(runs, tm
     command("blend", *runs, "--no-metadata", "--out", tmp_path / "blend")
     assert "partial AUC" in capsys.readouterr().out
     assert all(one["pauc_ci"] for one in json.loads((tmp_path / "blend/blend.json").read_text())["blends"])
+
+
+def test_keras_objects_are_shown_by_their_class_and_by_what_tells_them_apart():
+    def serialised(class_name, **config):
+        return {"module": "keras", "class_name": class_name, "config": config, "registered_name": None}
+
+    adams = [serialised("Adam", beta_1=beta, amsgrad=False) for beta in (0.9, 0.5)]
+    assert contrast_values([None, serialised("SGD", momentum=0.9), *adams]) == [
+        "none",
+        "SGD",
+        "Adam(beta_1=0.9)",
+        "Adam(beta_1=0.5)",
+    ]

@@ -1,11 +1,13 @@
+"""`evaluate --by`."""
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import recall_score, roc_auc_score
 
 from ciffnet import api
-from ciffnet.evaluation import subgroups
-from ciffnet.reporting import tables
+from ciffnet.evaluation.subgroups import group_numbers
+from ciffnet.reporting.tables import evaluation_tables
 
 
 def out_of_fold(run, study):
@@ -45,7 +47,7 @@ def test_a_column_that_was_not_kept_comes_from_the_table_by_name_and_a_small_gro
     result = api.evaluate(study / "runs/seed0", by=["centre"], table=table, resamples=100)
     south = result["breakdown"]["centre"]["south"]
     assert south["patients"] == 2 and south["auc_ci"] is None and "Too small" in south["note"]
-    [row] = [row for row in tables.tables_of(result)["breakdown"].rows if row[0] == "centre: south"]
+    [row] = [row for row in evaluation_tables(result)["breakdown"].rows if row[0] == "centre: south"]
     assert "too few" in row[4]
     with pytest.raises(api.InputError, match="has no row for 3 of the"):
         api.evaluate(study / "runs/seed0", by=["centre"], table=table[3:])
@@ -88,7 +90,7 @@ def test_an_unknown_column_is_refused_with_the_nearest(study, arguments, message
     ],
 )
 def test_numbers_are_grades_or_quartile_bands(values, counts):
-    groups = subgroups.of_numbers(pd.Series(values, dtype=float)).cat.remove_unused_categories()
+    groups = group_numbers(pd.Series(values, dtype=float)).cat.remove_unused_categories()
     assert list(groups.value_counts(sort=False).items()) == list(counts.items())
 
 

@@ -1,6 +1,8 @@
+"""Figures have the digits that their intervals support."""
+
 import pytest
 
-from ciffnet.evaluation.digits import bounded, signed
+from ciffnet.evaluation.formatting import bounded, signed
 
 
 @pytest.mark.parametrize(

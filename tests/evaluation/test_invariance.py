@@ -1,15 +1,15 @@
-"""No score or figure changes when rows, columns, keys or members are shuffled, or images renamed."""
+"""No score or figure changes when rows, columns, keys or models are shuffled, or images renamed."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from tests.blending.making import compare
+from ciffnet import api
 
 
 @pytest.fixture(params=["no folds", "other folds", "no patients", "ties"])
 def given(given, request):
-    """Each member's scores as a frame, in the cases where an order could break a tie."""
+    """Each model's scores as a frame, in the cases where an order could break a tie."""
     patient = pd.factorize(given["table"]["patient_id"])[0]
     folds = {"b3": patient % 3, "b5": patient % 4, "vit": 4 - patient % 5}
     for argument in "predictions", "submission":
@@ -76,8 +76,8 @@ def test_compare(given, seed):
     changed, _ = disguised(given, seed)
     # Gains are over the first model, so that one keeps its place.
     reordered = {name: changed["predictions"][name] for name in ("b3", "vit", "b5")}
-    before = compare(predictions=given["predictions"], table=given["table"])
-    after = compare(predictions=reordered, table=changed["table"])
+    before = api.compare(predictions=given["predictions"], table=given["table"])
+    after = api.compare(predictions=reordered, table=changed["table"])
     assert figures(after["models"]) == pytest.approx(figures(before["models"]), abs=1e-9)
     back = np.ix_([0, 2, 1], [0, 2, 1])
     assert np.array(after["rank_correlation"])[back] == pytest.approx(np.array(before["rank_correlation"]))
