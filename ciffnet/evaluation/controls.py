@@ -1,4 +1,4 @@
-"""Does context help? The controls, their paired intervals, and the sentence that those support."""
+"""Does patient context help? The controls, their paired intervals, and the verdict that those support."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
 from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
-from ciffnet.evaluation.digits import signed
+from ciffnet.evaluation.formatting import signed
 
 NAMES = {
     "model": "the model",
@@ -24,7 +24,7 @@ NAMES = {
     "masked": "the model, context masked",
     "swapped": "the model, another patient's context",
 }
-FEWEST_OF_A_KIND = 10  # A sex or a site with fewer images is too rare to get a weight of its own.
+FEWEST_IN_CATEGORY = 10  # A sex or a site with fewer images is too rare to get its own weight.
 _WITH_METADATA = ("model_plus_metadata", "no_context_plus_metadata")
 # A model can gain without reading a sibling. In this order, these rule out a gain from more training, from
 # how the data was collected, from the context layers' capacity, and from a control that got worse.
@@ -78,7 +78,7 @@ def with_metadata(rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray | None:
 
 
 def _without_rare_values(column: pd.Series) -> pd.Series:
-    return column.where(column.map(column.value_counts()) >= FEWEST_OF_A_KIND)
+    return column.where(column.map(column.value_counts()) >= FEWEST_IN_CATEGORY)
 
 
 def plus_metadata(rows: pd.DataFrame, model: np.ndarray, no_context: np.ndarray) -> dict[str, np.ndarray]:
@@ -89,7 +89,18 @@ def plus_metadata(rows: pd.DataFrame, model: np.ndarray, no_context: np.ndarray)
 
 
 def compare(rows: pd.DataFrame, scores: dict[str, np.ndarray], resamples: int, seed: int) -> dict[str, Any]:
-    """Each one's AUC and the model's gain over it. Where it has count and metadata, so has the model."""
+    """Measure the model and its controls on the same resamples of patients.
+
+    Args:
+        rows: The images, as `score_files` describes them.
+        scores: The scores of the `model` and of each control, with a row for each seed.
+        resamples: The number of resamples.
+        seed: The seed of the resamples.
+
+    Returns:
+        By name, each one's AUCs and the model's `gain` over it. Where a control is given lesion count and
+        metadata, the gain is that of the model with them too.
+    """
     compared = Comparison(rows, scores, resamples, seed)
     found = {}
     for name in scores:

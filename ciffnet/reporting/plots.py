@@ -1,4 +1,4 @@
-"""The report's plots, which a page holds as pictures and a paper as files."""
+"""The plots, which the HTML pages embed and `evaluate --out` writes as files."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from ciffnet.evaluation.controls import NAMES, TO_BEAT
-from ciffnet.evaluation.digits import bounded
+from ciffnet.evaluation.formatting import bounded
 from ciffnet.evaluation.intervals import Interval, share_interval
 from ciffnet.evaluation.metrics import mean_curve
 from ciffnet.runs.folder import Run
@@ -27,15 +27,15 @@ class Plot(NamedTuple):
 
     @property
     def svg(self) -> str:
-        """In base 64."""
+        """The plot as an SVG file, in base 64."""
         buffer = io.BytesIO()
         self.figure.savefig(buffer, format="svg", metadata={"Date": None})
         return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _axes(across: str, up: str, height: float = 3.4) -> Axes:
+def _axes(xlabel: str, ylabel: str, height: float = 3.4) -> Axes:
     axes = Figure(figsize=(4.4, height), layout="constrained").subplots()
-    axes.set(xlabel=across, ylabel=up)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
@@ -119,16 +119,16 @@ class _Gain(NamedTuple):
 
 def _forest(axes: Axes, gains: Sequence[_Gain], title: str) -> Plot:
     """A forest plot: from the top down, each gain as a dot on its interval, under its name."""
-    for place, gain in enumerate(gains):
+    for index, gain in enumerate(gains):
         if gain.bounds:
-            axes.plot(gain.bounds, [place, place], color=gain.colour)
+            axes.plot(gain.bounds, [index, index], color=gain.colour)
         if gain.value is None:
-            axes.plot(0, place)  # This draws nothing, but keeps 0 inside the axis if no gain is defined.
+            axes.plot(0, index)  # This draws nothing, but keeps 0 inside the axis if no gain is defined.
         else:
-            axes.plot(gain.value, place, "o", color=gain.colour)
+            axes.plot(gain.value, index, "o", color=gain.colour)
         # A name can be a user's file name, in which dollar signs are not mathematics.
         transform = axes.get_yaxis_transform()
-        axes.text(0.02, place - 0.2, gain.name, transform=transform, fontsize="small", parse_math=False)
+        axes.text(0.02, index - 0.2, gain.name, transform=transform, fontsize="small", parse_math=False)
     axes.axvline(0, color="lightgrey", zorder=0)
     # Small gains have long labels, of which the plot's width holds only a few.
     axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10], min_n_ticks=3))
@@ -169,7 +169,7 @@ def context_sizes(sizes: Sequence[Mapping[str, Any]]) -> Plot:
     return _finish(axes, title)
 
 
-def training(run: Run, phase: int) -> Plot:
+def training_loss(run: Run, phase: int) -> Plot:
     axes = _axes("epoch", "loss")
     histories = {fold: run.history(fold, phase) for fold in run.folds if run.summary(fold, phase)}
     for fold, history in histories.items():
