@@ -1,12 +1,17 @@
-"""The commands as functions. Each takes its command's flags as arguments; see docs/reference.md."""
+"""The commands as functions, which take their flags as arguments. Each one's docstring lists them.
 
-from ciffnet.dataset import dataset as _dataset
-from ciffnet import export as exporting, predict as prediction, train as training
+They log their progress to the logger `ciffnet`, and warn with `CiffnetWarning`.
+"""
+
+from ciffnet import blend as _blend
+from ciffnet import compare as _compare
+from ciffnet import dataset as _dataset
+from ciffnet import evaluate as _evaluate
+from ciffnet import export as _export
+from ciffnet import predict as _predict
+from ciffnet import train as _train
 from ciffnet.baselines import on_folds, ph2_tables
-from ciffnet.blending import job as blending
-from ciffnet.reporting import comparing
-from ciffnet.reporting import job as reporting
-from ciffnet.runs.named_files import takes_data_by_model
+from ciffnet.evaluation.model_scores import takes_data_by_model
 from tfrecords_tools import preparation
 from tfrecords_tools._support.arguments import checks_paths
 from tfrecords_tools._support.errors import InputError, RunError
@@ -15,21 +20,21 @@ from tfrecords_tools.in_memory import takes_data
 
 __all__ = [
     "CiffnetWarning", "InputError", "RunError",
-    "baselines", "blend", "compare", "dataset", "evaluate", "export", "load", "model_inputs", "ph2_baselines",
-    "predict", "prepare", "train",
+    "baselines", "blend", "compare", "dataset", "evaluate", "export", "load", "model_inputs",
+    "ph2_baselines", "predict", "prepare", "train",
 ]  # fmt: skip
 
-train = checks_paths(training.train)
-dataset = checks_paths(_dataset)
-export = checks_paths(exporting.export)
-load = checks_paths(exporting.load)
+train = checks_paths(_train.train)
+dataset = checks_paths(_dataset.dataset)
+export = checks_paths(_export.export)
+load = checks_paths(_export.load)
 baselines = checks_paths(on_folds.baselines)
 ph2_baselines = checks_paths(ph2_tables.ph2_baselines)
 
 # In the place of files, these also take tables, arrays and images that are in memory.
 prepare = takes_data(preparation.prepare)
-predict = takes_data(prediction.predict, table_is_optional=True)
-model_inputs = takes_data(prediction.model_inputs, table_is_optional=True)
-evaluate = takes_data(reporting.evaluate)
-compare = takes_data_by_model(comparing.compare)
-blend = takes_data_by_model(blending.blend)
+predict = takes_data(_predict.predict, table_is_optional=True)
+model_inputs = takes_data(_predict.model_inputs, table_is_optional=True)
+evaluate = takes_data(_evaluate.evaluate)
+compare = takes_data_by_model(_compare.compare)
+blend = takes_data_by_model(_blend.blend)

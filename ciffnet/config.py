@@ -71,7 +71,9 @@ class Config(BaseModel):
     )
     backbone: str = _structure("efficientnet-b3", "every phase", "One of the [backbones](#backbones)")
     weights: str = _structure(
-        "imagenet", "every phase", "The backbone's: `imagenet`, `noisy-student`, `none` or a file. Your own backbone keeps its `own`"
+        "imagenet",
+        "every phase",
+        "The backbone's: `imagenet`, `noisy-student`, `none` or a file. Your own backbone keeps its `own`",
     )
     size: Side | None = _structure(None, "every phase", "The model's image size, if not the records'")
     freeze_backbone: bool = _structure(False, "every phase", "Never train the backbone, and cache its maps")
@@ -146,13 +148,17 @@ class Config(BaseModel):
     backbone_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on the backbone's learning rate")
     mksa_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on MKSA's learning rate")
     weight_decay: NonNegativeFloat | Literal["auto"] = _setting(
-        0.0, "every phase", "Of kernels, times the learning rate, as in AdamW. `auto` follows each fold's positives"
+        0.0,
+        "every phase",
+        "Of kernels, times the learning rate, as in AdamW. `auto` follows each fold's positives",
     )
     weight_average: Rate = _setting(0.0, "every phase", "Keep the weights' moving average, of this momentum")
     schedule: Literal["plateau", "cosine"] = _setting(
         "plateau", "every phase", "Lower the learning rate on a `plateau`, or along a `cosine` to 0"
     )
-    ramp: Rate = _setting(0.1, "every phase", "Share of the cosine schedule in which the learning rate rises from 0")
+    ramp: Rate = _setting(
+        0.1, "every phase", "Share of the cosine schedule in which the learning rate rises from 0"
+    )
     plateau_factor: float = _setting(0.5, "every phase", "Of ReduceLROnPlateau", gt=0, lt=1)
     plateau_patience: NonNegativeInt = _setting(2, "every phase", "Of ReduceLROnPlateau")
     monitor: Literal["inner", "train", "fold"] = _setting(
@@ -238,7 +244,7 @@ class Config(BaseModel):
 
     @property
     def reads_details(self) -> bool:
-        """Whether training reads the records' metadata, diagnoses or masks, besides their images and labels."""
+        """Whether training reads the records' metadata, diagnoses or masks too."""
         return self.metadata or self.needs_diagnoses or self.architecture == "mb-dcnn"
 
     @property

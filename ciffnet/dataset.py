@@ -13,7 +13,15 @@ from tfrecords_tools._support.files import PathLike
 from tfrecords_tools.records import Records
 
 # These change what `train` does with a batch, which a dataset cannot do for `fit`.
-_TRAINER_ONLY = ("inputs", "imbalance", "mixup", "diagnosis_weight", "extra_weights", "align_sources", "withhold")
+_TRAINER_ONLY = (
+    "inputs",
+    "imbalance",
+    "mixup",
+    "diagnosis_weight",
+    "extra_weights",
+    "align_sources",
+    "withhold",
+)
 
 
 def dataset(
@@ -36,8 +44,8 @@ def dataset(
             `size`, `metadata`, `seed`, `monitor`, and those of the context and the augmentation.
 
     Returns:
-        A `tf.data.Dataset` of `(inputs, labels)`, in which each lesion is a primary once. Each batch holds its
-        own context images, so batches may come in any order, but must not be split or joined.
+        A `tf.data.Dataset` of `(inputs, labels)`, in which each lesion is a primary once. Each batch holds
+        its own context images, so batches may come in any order, but must not be split or joined.
 
     Example:
         >>> model = build_ciffnet(backbone="tiny", size=64)
@@ -45,7 +53,9 @@ def dataset(
         >>> model.fit(api.dataset("records/train", fold=0, size=64), epochs=5)
     """
     of_data = {key: value for key, value in settings.items() if key not in ("backbone", *CUSTOM_PARTS)}
-    config = Config().updated(of_data | {"batch_size": batch_size} | ({"cff": True} if settings.get("fusion") else {}))
+    config = Config().updated(
+        of_data | {"batch_size": batch_size} | ({"cff": True} if settings.get("fusion") else {})
+    )
     if changed := [key for key in _TRAINER_ONLY if getattr(config, key) != getattr(Config(), key)]:
         raise InputError(f"A dataset cannot follow {listing(changed)}. Leave that out, or use `api.train`.")
     if split not in ("train", "validation", "test"):
@@ -60,9 +70,9 @@ def dataset(
     rows = {"train": parts.train, "validation": parts.validation, "test": parts.held_out}[split]
     if not len(rows):
         raise InputError(
-            f"Fold {fold} has no validation split, which needs monitor=\"inner\" and {FEWEST_INNER_POSITIVES} "
-            'positives in a seventh of the training patients. split="test" is the held-out fold, whose figures '
-            "are optimistic if you choose an epoch by them."
+            f'Fold {fold} has no validation split, which needs monitor="inner" and {FEWEST_INNER_POSITIVES} '
+            'positives in a seventh of the training patients. split="test" is the held-out fold, whose '
+            "figures are optimistic if you choose an epoch by them."
         )
     if not find_spec("tensorflow"):
         raise InputError("A tf.data.Dataset needs TensorFlow, under JAX too: pip install tensorflow")

@@ -5,6 +5,10 @@ if __name__ == "__main__":  # This comes before the imports, so that `--help` is
 
     run_alone("export")
 
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -12,14 +16,8 @@ from typing import Any, Literal
 from ciffnet import backend
 from ciffnet.evaluation.operating_point import calibration_at
 from ciffnet.inference import saved_model
-import json
-import os
-import subprocess
-import sys
-from collections.abc import Mapping
-from tfrecords_tools._support.errors import RunError
 from ciffnet.runs.folder import Run, describe_choice
-from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.errors import InputError, RunError, listing
 from tfrecords_tools._support.files import PathLike, atomic_write
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools._support.outputs import Output, guard_outputs, holds
@@ -74,7 +72,13 @@ def export(
     chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)
     if backend.load() != "tensorflow":
-        flags = {"fold": fold, "phase": phase, "format": format, "sensitivity": sensitivity, "prevalence": prevalence}
+        flags = {
+            "fold": fold,
+            "phase": phase,
+            "format": format,
+            "sensitivity": sensitivity,
+            "prevalence": prevalence,
+        }
         _export_under_tensorflow(opened, path, flags)
     elif format == "onnx":
         from ciffnet.inference import onnx_file
@@ -136,7 +140,11 @@ def _export_under_tensorflow(run: Run, out: Path, flags: Mapping[str, Any]) -> N
             "Move them into a module, or use --format keras."
         )
     logger.info(f"Only TensorFlow can write the {kind}, so it does this in a process of its own.")
-    arguments = [f"--{name}={value}" for name, value in {"run": run.path, "out": out, **flags}.items() if value is not None]
+    arguments = [
+        f"--{name}={value}"
+        for name, value in {"run": run.path, "out": out, **flags}.items()
+        if value is not None
+    ]
     environment = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"}
     if plugins:
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)

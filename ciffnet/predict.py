@@ -15,12 +15,9 @@ import pandas as pd
 
 from ciffnet import backend
 from ciffnet.checks import drift
-from ciffnet.checks.image_check import PictureCheck, check_for, unchecked
-from ciffnet.config import LARGEST_CONTEXT, Precision
-from ciffnet.config import MOST_TEST_TIME_VIEWS
-from ciffnet.evaluation.operating_point import calibration_at, in_words
-from ciffnet.checks.image_check import about_doubtful
-from ciffnet.checks.image_check import served_by
+from ciffnet.checks.image_check import ImageCheck, check_for, describe_warnings, served_by, unchecked
+from ciffnet.config import LARGEST_CONTEXT, MOST_TEST_TIME_VIEWS, Precision
+from ciffnet.evaluation.operating_point import calibration_at, describe_calibration
 from ciffnet.inference.submission import (
     Inputs,
     check_overlap,
@@ -75,7 +72,8 @@ def predict(
     Args:
         run: A trained run.
         records: What to score. Or give `images` or `features`.
-        images: A folder, zip file or TFRecords, or PIL images or arrays. Without a table they are one patient's.
+        images: A folder, zip file or TFRecords, or PIL images or arrays. Without a table they are one
+            patient's.
         features: Vectors, for a run on features.
         table: Their patients and metadata, as files or frames.
         out: Where to write the scores, if anywhere.
@@ -149,7 +147,7 @@ def predict(
         warnings = check.warnings()
         scores = pd.DataFrame({name_column: rows["image_name"], "target": by_fold.mean(axis=0)})
         if details and calibration:
-            logger.info(in_words(calibration))
+            logger.info(describe_calibration(calibration))
             scores = pd.concat([scores, with_details(rows, by_fold, calibration, warnings)], axis=1)
         submission = scores.iloc[order].reset_index(drop=True)
         if out:
@@ -183,22 +181,22 @@ def _warn_of_idle_flags(
 
 
 def _score_all(
-    ensemble: "Ensemble", siblings: int, check: PictureCheck, keep_vectors: bool
+    ensemble: "Ensemble", siblings: int, check: ImageCheck, keep_vectors: bool
 ) -> tuple[np.ndarray, list[list[np.ndarray]]]:
     """Each fold's probabilities of all rows and, if they are to be kept, each part's vectors by fold.
 
-    It warns of the pictures that `check` doubts.
+    It warns of the images in which `check` finds a fault.
     """
     probabilities, vectors = [], []
     contexts: dict[int, np.ndarray] = {}
     for part in ensemble.in_parts(siblings, check=check):
-        doubtful = part.rows[check.doubts.loc[part.rows].any(axis=1)]
-        contexts |= served_by(doubtful, part.rows, part.siblings)
+        faulty = part.rows[check.faults.loc[part.rows].any(axis=1)]
+        contexts |= served_by(faulty, part.rows, part.siblings)
         probabilities.append(part.probabilities["score"])
         if keep_vectors:
             vectors.append(part.vectors)
     if contexts:
-        warn(about_doubtful(ensemble.records.rows["image_name"], check.warnings(), contexts))
+        warn(describe_warnings(ensemble.records.rows["image_name"], check.warnings(), contexts))
     return np.hstack(probabilities), vectors
 
 
@@ -242,7 +240,11 @@ def model_inputs(
     inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
     with inputs.opened_for(opened) as scored_records:
         chosen = opened.trained(fold, phase)
-        warn(*drift.about_scoring(opened, scored_records, "these inputs", opened.uses_context(chosen), inputs.have_a_table))
+        warn(
+            *drift.about_scoring(
+                opened, scored_records, "these inputs", opened.uses_context(chosen), inputs.have_a_table
+            )
+        )
         backend.load()
         from ciffnet.inference.keras_model import patient_inputs
         from ciffnet.runs.networks import load_networks

@@ -101,7 +101,9 @@ def train(
     last_phase = max(folder.choose(phase, planned.phases, "--phase"))
     sets, uses_context = [request.records, *request.extras], planned.config.has_context and last_phase > 1
 
-    starts = fine_tuning.choose_starts(planned, request.parent, request.records, chosen) if request.parent else {}
+    starts = (
+        fine_tuning.choose_starts(planned, request.parent, request.records, chosen) if request.parent else {}
+    )
     warn(*drift.about_training(planned, request.parent, sets, uses_context))
     if columns := planned.description.inputs:
         logger.info(f"Inputs: {in_words(columns)}.")
@@ -126,15 +128,25 @@ def train(
 
     if control_start is not None:
         logger.info("Training the no-context control: the same recipe without the siblings.")
-        its_own = trained.config.model_dump() | WITHOUT_CONTEXT | control_start
+        its_own: dict[str, Any] = trained.config.model_dump() | WITHOUT_CONTEXT | control_start
         extras = [one.path for one in sets[1:]]
-        train(sets[0].path, trained.control, phase=last_phase, fold=fold, extra=extras, tensorboard=tensorboard, **its_own)
+        train(
+            sets[0].path,
+            trained.control,
+            phase=last_phase,
+            fold=fold,
+            extra=extras,
+            tensorboard=tensorboard,
+            **its_own,
+        )
     elif controls:
         logger.info("No control to train: this run uses no context so far.")
     return trained
 
 
-def _read_config(config: PathLike | None, run: Path, fine_tune: PathLike | None, architecture: str | None) -> dict[str, Any]:
+def _read_config(
+    config: PathLike | None, run: Path, fine_tune: PathLike | None, architecture: str | None
+) -> dict[str, Any]:
     if not config:
         return {}
     known = existing(run) or (Run(fine_tune) if fine_tune else None)
@@ -148,12 +160,18 @@ def _is_object(key: str, value: Any) -> bool:
 def _optimizers_learning_rate(
     plain: Mapping[str, Any], from_file: Mapping[str, Any], keywords: Mapping[str, Any]
 ) -> float | None:
-    """A user's optimiser sets the learning rate, unless `learning_rates` is given beside it or overrides it."""
-    overridden = "learning_rates" in keywords or ("learning_rates" in from_file and "optimizer" not in keywords)
-    return plain["optimizer"]["config"]["learning_rate"] if plain.get("optimizer") and not overridden else None
+    """A user's optimiser sets the learning rate, unless `learning_rates` is given beside or over it."""
+    overridden = "learning_rates" in keywords or (
+        "learning_rates" in from_file and "optimizer" not in keywords
+    )
+    return (
+        plain["optimizer"]["config"]["learning_rate"] if plain.get("optimizer") and not overridden else None
+    )
 
 
-def _earlier_runs(path: Path, init_from: PathLike | None, fine_tune: PathLike | None) -> tuple[Run | None, Run | None]:
+def _earlier_runs(
+    path: Path, init_from: PathLike | None, fine_tune: PathLike | None
+) -> tuple[Run | None, Run | None]:
     origin = Run(init_from) if init_from else None
     parent = Run(fine_tune) if fine_tune else None
     if origin and parent:
@@ -186,8 +204,8 @@ def _require_annotations(config: Config, sets: Sequence[Records], splits: Mappin
             with_masks(split, all_rows(sets[0], sets[1:]), fold)
     if config.needs_diagnoses and not any(has_diagnoses(one.rows) for one in sets):
         raise InputError(
-            "This model learns from diagnoses, and the records have none but their labels. Prepare them into a "
-            "new folder from a table with a diagnosis column, or add --extra records that have them."
+            "This model learns from diagnoses, and the records have none but their labels. Prepare them "
+            "into a new folder from a table with a diagnosis column, or add --extra records that have them."
         )
 
 

@@ -8,3 +8,7 @@
 - `benchmark`, `accelerator` and `scale`: speed and memory.
 - `settings_table`: the table of settings in docs/reference.md.
 """
+
+from ciffnet.backend import process
+
+process.take_over()  # Each experiment is a command, and is measured as the commands run.

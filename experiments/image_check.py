@@ -66,7 +66,7 @@ def _flags(run: Run, records: Records) -> pd.DataFrame:
 
     for _ in load_ensemble(run, chosen, records, "auto").in_parts(0, check=check):
         pass
-    return check.doubts
+    return check.faults
 
 
 def _write_corrupted(records: Records, count: int, corruption: str, folder: Path) -> None:

@@ -7,10 +7,10 @@ import pandas as pd
 from typer import Option
 
 from ciffnet import api
-from ciffnet.blending.stacking import ranked
-from ciffnet.evaluation.digits import signed
-from ciffnet.evaluation.metrics import auc, shown
-from ciffnet.runs.members import read_members
+from ciffnet.evaluation.blending import ranked
+from ciffnet.evaluation.formatting import shown, signed
+from ciffnet.evaluation.metrics import auc
+from ciffnet.evaluation.model_scores import read_models
 from tfrecords_tools._support.files import write_text
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools._support.program import run_command
@@ -31,7 +31,7 @@ def public_scores(
     seeds: Annotated[int, Option(min=1)] = 3,
 ) -> None:
     """Train on the models that share the commonest folds, and on the weakest alone. Repeating it resumes."""
-    models = read_members([], sorted(scores.glob("oof_*.csv")), [table], None, None, None, True)
+    models = read_models([], sorted(scores.glob("oof_*.csv")), [table], None, None, None, True)
     names = _sharing_folds(models.folds)
     rows = models.rows.assign(fold=models.folds[names[0]]).rename(columns={"label": "target"})
     # Each fold's scores come from a model of its own. Their ranks within the fold share one scale.

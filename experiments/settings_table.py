@@ -3,7 +3,7 @@
 from typing import Any
 
 from ciffnet.config import Config
-from ciffnet.runs.sweeps import as_typed
+from ciffnet.evaluation.sweeps import as_typed
 from tfrecords_tools.delimited import to_markdown
 
 
@@ -14,7 +14,7 @@ def settings_table() -> str:
         value = list(field.default) if isinstance(field.default, tuple) else field.default
         default = "" if value in (None, [], "") else f"`{as_typed(value)}`"
         scope = f"{declared['scope']}, may change" if declared["resumable"] else declared["scope"]
-        scope = scope.replace("every stage", "all").replace("each its own", "all")
+        scope = scope.replace("every phase", "all").replace("each its own", "all")
         rows.append([f"`{name}`", default, scope, field.description])
     return to_markdown(["Setting", "Default", "Affects", "Meaning"], rows)
 

@@ -11,9 +11,8 @@ import pandas as pd
 from ciffnet import api, backend
 from ciffnet.config import Config
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, Comparison
-from ciffnet.evaluation.digits import bounded, signed
-from ciffnet.evaluation.folds import fold_aucs
-from ciffnet.evaluation.metrics import confusion, shown
+from ciffnet.evaluation.formatting import bounded, shown, signed
+from ciffnet.evaluation.metrics import confusion, fold_aucs
 from ciffnet.runs.folder import Run
 from tfrecords_tools._support.files import write_text
 from tfrecords_tools._support.messages import logger
@@ -49,10 +48,10 @@ class Study:
             kind = f"{Path(config.backbone).name} {config.comparator} mksa {config.mksa}"
             first, row = self.out / "phase1" / _slug(kind), self.out / _slug(name)
             backend.load()
-            from ciffnet.runs.planning import inherited_settings
+            from ciffnet.training.phases import settings_of_phase_1
 
             shared = self.settings | {
-                key: settings[key] for key in (*inherited_settings(config), "cache_dir") if key in settings
+                key: settings[key] for key in (*settings_of_phase_1(config), "cache_dir") if key in settings
             }
             run = api.train(self.records, first, phase=1, fold=self.fold, extra=self.extra, **shared)
             if phase != 1:

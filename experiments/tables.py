@@ -24,9 +24,9 @@ RIVALS = {"CI-Net": "ci-net", "Taxonomies": "taxonomies", "L-CNN-style": "l-cnn"
 
 def _phase_count(architecture: str) -> int:
     backend.load()
-    from ciffnet.models.architectures import stages_of
+    from ciffnet.training.phases import phases_of
 
-    return len(stages_of(Config(architecture=architecture)))
+    return len(phases_of(Config(architecture=architecture)))
 
 
 def modules(row: str) -> dict[str, Any]:

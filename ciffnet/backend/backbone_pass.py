@@ -4,7 +4,7 @@ That is how a step saves memory: see `memory.py`. Each engine's subclass adds th
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -12,12 +12,6 @@ from keras import ops
 
 from ciffnet.backend import graph
 from ciffnet.backend.graph import Block, Node, TensorRef
-from ciffnet.layers.base import Tensor
-
-from collections.abc import Sequence
-
-import keras
-
 from ciffnet.layers.base import Tensor
 
 Values = dict[int, Tensor]  # by the variable's, or for a mask the layer's, place in the backbone
@@ -150,8 +144,6 @@ def run_alone(node: Node, x: Tensor) -> Tensor:
 
 def _drops_whole_images(layer: Any) -> bool:
     return type(layer) is keras.layers.Dropout and tuple(layer.noise_shape or ()) == (None, 1, 1, 1)
-
-
 
 
 class GivenValues(keras.StatelessScope):

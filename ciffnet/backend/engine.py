@@ -45,7 +45,9 @@ class Engine(ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, accelerators: list[Accelerator], replicas: int, local: range, chief: bool = True) -> None:
+    def __init__(
+        self, accelerators: list[Accelerator], replicas: int, local: range, chief: bool = True
+    ) -> None:
         self.accelerators, self.replicas, self.local, self.chief = accelerators, replicas, local, chief
         self.workers = replicas // len(local)
         if accelerators:
@@ -151,7 +153,9 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def compile_step(self, function: Callable[..., Tensor], variables: Variables, config: Config) -> CompiledStep:
+    def compile_step(
+        self, function: Callable[..., Tensor], variables: Variables, config: Config
+    ) -> CompiledStep:
         """Compile one replica's training step, which reads and assigns only `variables`."""
 
     def with_xla(self, function: Callable[..., Any], variables: Variables) -> Callable[..., Any]:

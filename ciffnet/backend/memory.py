@@ -7,8 +7,8 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from ciffnet.models.network import is_backbone
 from ciffnet.backend.backbone_pass import BackbonePass, Plan
+from ciffnet.models.network import is_backbone
 from tfrecords_tools._support.errors import InputError
 
 # The first four are fitted to peaks measured on a CPU, and lie a little above them.

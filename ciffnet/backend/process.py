@@ -14,7 +14,10 @@ _is_ours = False
 
 
 def take_over() -> None:
-    """Declare that this process runs a ciffnet command and nothing else. Call it before importing an engine."""
+    """Declare that this process runs a ciffnet command and nothing else.
+
+    Call it before importing an engine.
+    """
     global _is_ours
     _is_ours = True
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -42,7 +45,8 @@ def is_ours() -> bool:
 def importing_an_engine() -> Iterator[None]:
     """Hide TensorFlow's start-up notices, some of which no log level silences.
 
-    Keras imports TensorFlow under JAX too, if it is installed. Each engine gives its own warnings about devices.
+    Keras imports TensorFlow under JAX too, if it is installed. Each engine gives its own warnings about
+    devices.
     """
     if not _is_ours:
         yield
@@ -56,7 +60,7 @@ def importing_an_engine() -> Iterator[None]:
     finally:
         os.dup2(screen, 2)
         os.close(screen)
-        gc.freeze()  # The libraries' own objects never die. Left among the others, they slow every collection.
+        gc.freeze()  # The libraries' own objects never die, and would slow every collection down.
         gc.enable()
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
 

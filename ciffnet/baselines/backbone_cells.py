@@ -9,10 +9,11 @@ from keras import ops
 
 from ciffnet.backend.engine import Engine
 from ciffnet.config import Config
-from ciffnet.inference.passes import Passes
+from ciffnet.inference.predictor import Predictor
 from ciffnet.layers.base import Tensor
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.models.backbones.depths import summaries
+from ciffnet.models.builders import seeded
 
 
 class BackboneCells:
@@ -22,15 +23,12 @@ class BackboneCells:
         self.engine = engine
         self.grid = grid
         self._batch_size = 0
-        with engine.building():
-            keras.utils.set_random_seed(config.seed)
-            backbone, _ = fetch_backbone(
-                config.backbone, config.weights, config.size or 0, depths=config.depths, pooling=["mean"]
-            )
+        with engine.building(), seeded(config.seed):
+            backbone, _ = fetch_backbone(config.updated({"pooling": ["mean"]}))
         self._pools = summaries(backbone)
         self._maps = keras.Model(backbone.input, [pool.input for pool in self._pools])
-        passes = Passes(engine, config.updated({"precision": "float32"}))
-        self._pass = passes.of("cells", {"backbone": backbone}, self._cells)
+        predictor = Predictor(engine, config.updated({"precision": "float32"}))
+        self._pass = predictor.compiled("cells", {"backbone": backbone}, self._cells)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         # A last, smaller batch is padded to the size of the others, so that nothing is compiled again.

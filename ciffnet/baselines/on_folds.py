@@ -14,9 +14,8 @@ from ciffnet.baselines.cross_validation import METHODS, Fold, FoldResult, cross_
 from ciffnet.baselines.features import LabelledImages, make_extractor
 from ciffnet.config import Config
 from ciffnet.data.splits import all_rows, make_split
-from ciffnet.runs.folder import Run, out_of_fold
+from ciffnet.runs.folder import Run, out_of_fold, own_records
 from ciffnet.runs.record_sets import labelled_records
-from ciffnet.runs.folder import own_records
 from tfrecords_tools import pixels
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.files import PathLike, as_paths, write_json, write_text
@@ -141,7 +140,7 @@ def _folds(main: Records, more: list[Records], config: Config, group: np.ndarray
     folds = []
     for number in range(main.manifest.folds):
         split = make_split(main, more, number, config)
-        for message in split.remarks:
+        for message in split.messages:
             if "--extra" in message:  # The others concern only networks.
                 logger.info(f"Fold {number}: {message}")
         used = np.concatenate([split.single_images, split.train, split.validation])

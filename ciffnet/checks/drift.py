@@ -1,9 +1,9 @@
 """Checks new data for drift from a run's training data. All that scores or trains on records calls it."""
 
 import shlex
+from collections.abc import Sequence
 
 from ciffnet.runs.folder import Run, profile_of
-from collections.abc import Sequence
 from tfrecords_tools import input_columns, input_guard, label_guard, metadata
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools.profile import Profile
@@ -26,7 +26,7 @@ def about_scoring(
 
 
 def about_training(run: Run, parent: Run | None, sets: Sequence[Records], uses_context: bool) -> list[str]:
-    """Return warnings about a run's records, alone and beside those of its parent, and about its `--extra`."""
+    """Return warnings about a run's records and its `--extra`, also beside its parent's records."""
     (records, *extras), columns = sets, run.description.inputs
     parents = parent.profile if parent else None
     found = _against(parents, records, f"the records {records.path}", run, uses_context)

@@ -1,21 +1,15 @@
-"""Holding each scored picture against a run's profiles, with the pixels and vectors that scoring has made."""
+"""Checks each scored image for poor quality and for drift, against a run's profiles of its images."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
-from ciffnet.checks.image_profile import PictureProfile, command_that_adds
+from ciffnet.checks.image_profile import ImageProfile, command_that_adds
 from ciffnet.checks.image_quality import Quality, measure_quality
 from ciffnet.runs.folder import Run
-from tfrecords_tools.records import Records
-
-from collections.abc import Mapping
-
-import numpy as np
-import pandas as pd
-
 from tfrecords_tools._support.errors import counted, listing
+from tfrecords_tools.records import Records
 
 # The reasons in words, by their keys in JSON.
 REASONS = {
@@ -27,17 +21,17 @@ REASONS = {
 }
 
 
-class PictureCheck:
-    """`Ensemble.in_parts` gives it each picture's pixels to `measure`, and then its vectors to `add`.
+class ImageCheck:
+    """`Ensemble.in_parts` gives it each image's pixels to `measure`, and then its vectors to `add`.
 
     Attributes:
-        doubts: For each row of the records, a column of booleans for each of REASONS.
+        faults: For each row of the records, a column of booleans for each of REASONS.
     """
 
-    def __init__(self, profiles: Sequence[PictureProfile | None], records: Records) -> None:
+    def __init__(self, profiles: Sequence[ImageProfile | None], records: Records) -> None:
         """`profiles` are those of the ensemble's first networks, with None for one that has none."""
         self.profiles = {place: one for place, one in enumerate(profiles) if one is not None}
-        self.doubts = pd.DataFrame(False, records.rows.index, list(REASONS))
+        self.faults = pd.DataFrame(False, records.rows.index, list(REASONS))
         self._sides = records.rows["original_side"].to_numpy()
         self._pixels = next((one.pixels for one in self.profiles.values()), None)
         self._qualities: dict[int, Quality] = {}
@@ -53,7 +47,7 @@ class PictureCheck:
         qualities = [self._qualities.pop(row) for row in rows.tolist()]
         sharpness, contrast, textures, colours = map(np.array, zip(*qualities, strict=True))
         blank, soft = contrast < usual.least_contrast, sharpness < usual.least_sharpness
-        # A blank or blurred picture has another texture too, which needs no second reason.
+        # A blank or blurred image has another texture too, which needs no second reason.
         other_texture = usual.has_other_texture(textures) & ~(blank | soft)
         found = {
             "unlike": (self._relative_distances(vectors) > 1) | other_texture,
@@ -62,7 +56,7 @@ class PictureCheck:
             "blank": blank,
             "small": (self._sides[rows] > 0) & (self._sides[rows] < usual.least_side),
         }
-        self.doubts.loc[rows, list(found)] = np.column_stack(list(found.values()))
+        self.faults.loc[rows, list(found)] = np.column_stack(list(found.values()))
 
     def _relative_distances(self, vectors: Sequence[np.ndarray]) -> np.ndarray:
         """Each network's distance over its own limit, averaged as the networks' scores are."""
@@ -76,35 +70,34 @@ class PictureCheck:
         return np.asarray(np.mean(relative, axis=0))
 
     def warnings(self) -> dict[int, str]:
-        """The reasons to doubt each doubtful picture, by its row."""
-        doubtful, words = self.doubts[self.doubts.any(axis=1)], np.array(list(REASONS.values()))
-        return {
-            row: "; ".join(words[own]) for row, own in zip(doubtful.index, doubtful.to_numpy(), strict=True)
-        }
+        """Return the faults of each image that has any, in words, by its row."""
+        faulty, words = self.faults[self.faults.any(axis=1)], np.array(list(REASONS.values()))
+        return {row: "; ".join(words[own]) for row, own in zip(faulty.index, faulty.to_numpy(), strict=True)}
 
 
-def check_for(run: Run, chosen: Mapping[int, int], records: Records) -> PictureCheck:
-    """One that doubts nothing, if the run takes no pictures or has no profile of them."""
-    return PictureCheck([PictureProfile.read(run, fold, phase) for fold, phase in chosen.items()], records)
+def check_for(run: Run, chosen: Mapping[int, int], records: Records) -> ImageCheck:
+    """Make the check for some models. It finds nothing if the run has no profile of images."""
+    return ImageCheck([ImageProfile.read(run, fold, phase) for fold, phase in chosen.items()], records)
 
 
-def unchecked(run: Run, chosen: Mapping[int, int], check: PictureCheck) -> list[str]:
-    """A note, if there are pictures and nothing to hold them against."""
+def unchecked(run: Run, chosen: Mapping[int, int], check: ImageCheck) -> list[str]:
+    """Return a message if there are images, and no profile to check them against."""
     if check.profiles or not run.description.records.size:
         return []
     return [
-        f"{run.path} has no profile of its pictures, so blurred, blank, small or unfamiliar ones go "
+        f"{run.path} has no profile of its images, so blurred, blank, small or unfamiliar ones go "
         f"unnoticed. This adds one from its records, and trains nothing: {command_that_adds(run, chosen)}"
     ]
-
 
 
 _MOST_NAMED = 20
 _MOST_SIBLINGS_NAMED = 4
 
 
-def about_doubtful(names: pd.Series, warnings: Mapping[int, str], contexts: Mapping[int, np.ndarray]) -> str:
-    """All three are by the records' rows. `contexts` has the rows for which each was context."""
+def describe_warnings(
+    names: pd.Series, warnings: Mapping[int, str], contexts: Mapping[int, np.ndarray]
+) -> str:
+    """Warn of faulty images. `contexts` has, by row, the lesions that each was context for."""
     lines = []
     for row, reasons in list(warnings.items())[:_MOST_NAMED]:
         line = f"{names[row]}: {reasons}."
@@ -116,13 +109,13 @@ def about_doubtful(names: pd.Series, warnings: Mapping[int, str], contexts: Mapp
         lines.append(
             f"And {len(warnings) - _MOST_NAMED:,} more, which --details marks in its column warning."
         )
-    verb, scores = ("is", "its score") if len(warnings) == 1 else ("are", "their scores")
-    opening = f"{len(warnings):,} of {counted(len(names), 'picture')} {verb} doubtful, and so {verb}"
+    scores = "its score" if len(warnings) == 1 else "their scores"
+    opening = f"{len(warnings):,} of {counted(len(names), 'image')} failed the image check"
     if any(map(len, contexts.values())):
-        lines.append("A doubtful picture can move its siblings' scores too. Replace it, or leave it out.")
-    return "\n  ".join([f"{opening} {scores}:", *lines])
+        lines.append("Such an image can move its siblings' scores too. Replace it, or leave it out.")
+    return "\n  ".join([f"{opening}, so {scores} may be wrong:", *lines])
 
 
-def served_by(doubtful: np.ndarray, rows: np.ndarray, siblings: np.ndarray) -> dict[int, np.ndarray]:
-    """For each of the `doubtful` rows, those of `rows` that have it among their `siblings`."""
-    return {row: rows[(siblings == row).any(axis=1)] for row in doubtful.tolist()}
+def served_by(faulty: np.ndarray, rows: np.ndarray, siblings: np.ndarray) -> dict[int, np.ndarray]:
+    """For each of the `faulty` rows, those of `rows` that have it among their `siblings`."""
+    return {row: rows[(siblings == row).any(axis=1)] for row in faulty.tolist()}

@@ -1,4 +1,4 @@
-"""What a trained phase's pictures were like, and the limits beyond which another picture is doubtful.
+"""What a trained phase's images were like, and the limits beyond which another image is doubtful.
 
 Each fold and phase has its own, since each may have its own space of vectors.
 """
@@ -13,18 +13,18 @@ import pandas as pd
 
 from ciffnet.checks.image_quality import Quality
 from ciffnet.runs import weights
-from ciffnet.runs.folder import PICTURES, Run
+from ciffnet.runs.folder import IMAGE_PROFILE, Run
 from tfrecords_tools._support.errors import InputError
 
 SAMPLE = 512
-_FEWEST_FOR_A_LIMIT = 20  # pictures of the sample
+_FEWEST_FOR_A_LIMIT = 20  # images of the sample
 _NEIGHBOURS = 5
 _SKETCH_WIDTH = 1024
 _ROUNDING = 1e-3  # A distance under this may be float16's alone.
 _DEVIATION_FLOOR = 0.05  # of the mean deviation, so that a feature that hardly varied cannot decide alone
 _LEAST_TEXTURE_DEVIATION = 0.1
 _LEAST_WHITENED_VARIANCE = 0.5
-# A limit is the sample's extreme percentile, times a margin. Without one, 1% of good pictures would fail it.
+# A limit is the sample's extreme percentile, times a margin. Without one, 1% of good images would fail it.
 _PERCENTILE = 1
 _DISTANCE_MARGIN = 1.25
 _TEXTURE_MARGIN = 1.15
@@ -38,7 +38,7 @@ def sample_rows(table: pd.DataFrame) -> np.ndarray:
     """Rows of `splits.all_rows`, in equal parts from each class of each record set, as far as they go.
 
     Melanomas are rare and varied, so limits from a plain sample would doubt them. Within a part, each
-    patient gives one picture before any gives two. The order is that of checksums, so names play no part.
+    patient gives one image before any gives two. The order is that of checksums, so names play no part.
     """
     rows = table.sort_values("jpeg_hash", kind="stable").drop_duplicates("jpeg_hash")
     for within in ["record_set", "target", "group"], ["record_set", "target"]:
@@ -47,7 +47,7 @@ def sample_rows(table: pd.DataFrame) -> np.ndarray:
 
 
 class PixelProfile(NamedTuple):
-    """What a picture's own pixels must be like. It is the same for all folds and phases of a run.
+    """What an image's own pixels must be like. It is the same for all folds and phases of a run.
 
     Fine-tuning can leave a backbone blind to all that is not skin, so textures are held against the
     sample's as the vectors are.
@@ -70,7 +70,7 @@ class PixelProfile(NamedTuple):
         sharpness, contrast, textures, colours = map(np.array, zip(*qualities, strict=True))
         least_sharpness = _SHARPNESS_MARGIN * float(np.percentile(sharpness, _PERCENTILE))
         sides = sample["original_side"][sample["original_side"] > 0]
-        # A model that was trained on enlarged pictures is used to them.
+        # A model that was trained on enlarged images is used to them.
         usual_side = min(size, float(np.percentile(sides, _PERCENTILE))) if len(sides) else size
         deviation = np.maximum(textures.std(axis=0), _LEAST_TEXTURE_DEVIATION)
         standardised = (textures - textures.mean(axis=0, dtype=float)) / deviation
@@ -107,13 +107,13 @@ class PixelProfile(NamedTuple):
         return _to_nearest(textures @ self.whitening, self.textures) > self.furthest_texture
 
 
-class PictureProfile(NamedTuple):
-    """It holds no picture, name or label, but it does hold a shortened vector of each picture of a sample.
+class ImageProfile(NamedTuple):
+    """It holds no image, name or label, but it does hold a shortened vector of each image of a sample.
 
     Attributes:
         scale: For each feature, one over its deviation, with a random sign.
         sketches: The sample's vectors as `_sketch` shortens them.
-        furthest: The distance beyond which a picture is unlike them.
+        furthest: The distance beyond which an image is unlike them.
     """
 
     pixels: PixelProfile
@@ -142,8 +142,8 @@ class PictureProfile(NamedTuple):
 
     @classmethod
     def read(cls, run: Run, fold: int, phase: int) -> Self | None:
-        """None for a run that takes no pictures, or a phase that an earlier release trained."""
-        path = run.phase(fold, phase) / PICTURES
+        """None for a run that takes no images, or a phase that an earlier release trained."""
+        path = run.phase(fold, phase) / IMAGE_PROFILE
         if not path.exists():
             return None
         try:
@@ -226,7 +226,7 @@ def _to_nearest(points: np.ndarray, sample: np.ndarray, left_out: np.ndarray | N
 
 
 def _as_if_unseen(distances: np.ndarray, sample: pd.DataFrame, fold: int) -> np.ndarray:
-    """Training may draw its own pictures together, so theirs are stretched to the held-out ones' median."""
+    """Training may draw its own images together, so theirs are stretched to the held-out ones' median."""
     own = (sample["record_set"] == 0).to_numpy() & np.isfinite(distances)
     held_out = own & (sample["fold"] == fold).to_numpy()
     trained = own & ~held_out

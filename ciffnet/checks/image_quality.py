@@ -1,4 +1,4 @@
-"""How sharp a picture is, how much it shows, and what grain it has."""
+"""How sharp an image is, how much it shows, and what grain it has."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from PIL import Image
 
 LARGEST_SIDE = 128  # Finer detail than this tells more of the camera than of the focus.
 _COARSER = 4
-# Rounding and JPEG give even a smooth picture about this variance of the Laplacian, before any shrinking.
+# Rounding and JPEG give even a smooth image about this variance of the Laplacian, before any shrinking.
 _STORAGE_NOISE = 2.5
 _QUANTILES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 _GREY_UNIT = 64  # In these, brightness varies about as much as the logarithms do.
@@ -34,15 +34,15 @@ class Quality(NamedTuple):
 
 
 def measure_quality(pixels: np.ndarray, side: int) -> Quality:
-    """Of a square RGB picture, which is first brought to `side` so that all sizes compare."""
-    picture = Image.fromarray(pixels)
-    grey = picture.convert("L").convert("F").resize((side, side), Image.Resampling.BILINEAR)
+    """Of a square RGB image, which is first brought to `side` so that all sizes compare."""
+    image = Image.fromarray(pixels)
+    grey = image.convert("L").convert("F").resize((side, side), Image.Resampling.BILINEAR)
     coarse_grey = np.asarray(grey.reduce(_COARSER))
     fine, coarse = _laplacian(np.asarray(grey)), _laplacian(coarse_grey)
     fine_detail = max(float(fine.var()) - _STORAGE_NOISE * side / len(pixels), 0)
     coarse_detail = float(coarse.var())
     sharpness = (fine_detail / coarse_detail) ** 0.5 if coarse_detail else 0.0
-    colours = np.asarray(picture.resize(coarse_grey.shape, Image.Resampling.BOX, reducing_gap=1), np.float32)
+    colours = np.asarray(image.resize(coarse_grey.shape, Image.Resampling.BOX, reducing_gap=1), np.float32)
     edges = fine[::2, ::2], coarse, *np.moveaxis(_laplacian(np.diff(colours, axis=-1)), -1, 0)
     grain = [np.log(_quantiles(np.abs(one)) + _FAINTEST) for one in edges]
     texture = np.concatenate([_quantiles(coarse_grey) / _GREY_UNIT, *grain])

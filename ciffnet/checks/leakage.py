@@ -4,16 +4,15 @@ A run stores the ids and signatures of all its training images, so that this nee
 """
 
 import io
-from functools import cache
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import numpy as np
 import pandas as pd
 
 from ciffnet.runs import migrations, weights
 from ciffnet.runs.folder import Run
-from ciffnet.runs.record_sets import RecordsNote
-from tfrecords_tools._support.errors import InputError
+from ciffnet.runs.record_sets import RecordsInfo
 from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.links import overlap
 from tfrecords_tools.links.overlap import ID_COLUMNS, Identities, Overlap
@@ -51,7 +50,7 @@ def store_identities(run: Run, sets: Sequence[Records], earlier: Run | None) -> 
             weights.save(run.identities(info), arrays)
 
 
-def _identities(run: Run, info: RecordsNote) -> Identities | None:
+def _identities(run: Run, info: RecordsInfo) -> Identities | None:
     if (path := run.identities(info)).exists():
         arrays = weights.load(path)
         numbers = pd.DataFrame(arrays["numbers"], columns=arrays["columns"]) if "numbers" in arrays else None

@@ -29,7 +29,7 @@ def baselines(
 ) -> None:
     """Fit DC-SMIL, MIL-RL and the SVM baselines."""
     from ciffnet.baselines import on_folds, ph2_tables
-    from ciffnet.reporting.tables import out_of_fold_table, show_run
+    from ciffnet.reporting.terminal import show_out_of_fold, show_run
     from ciffnet.runs.folder import Run
 
     if ph2:
@@ -49,7 +49,7 @@ def baselines(
     if run:
         show_run(Run(run))
     else:
-        show_table(*out_of_fold_table(predictions, "Out-of-fold AUC"))
+        show_out_of_fold(predictions, "Out-of-fold AUC")
 
 
 def _show_ph2(results: "pd.DataFrame", out: Path) -> None:

@@ -16,7 +16,7 @@ from tfrecords_tools._support.terminal import brief, say
 from tfrecords_tools.command import prepare
 
 _SYNTHETIC = "The data is synthetic: these figures show that the code works, and say nothing about skin."
-# This patient has a melanoma of each kind, and the blurred picture.
+# This patient has a melanoma of each kind, and the blurred image.
 _SHOWN, _BLURRED = "SYNTHETIC_TEST_P0006", 63
 
 
@@ -33,7 +33,7 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
         write_text(notice, _SYNTHETIC + "\n")
     say(_SYNTHETIC)
     say("Some of its melanomas look atypical. The rest are odd only for their patient, so they need context.")
-    say("One test picture is blurred, for `predict` to find.")
+    say("One test image is blurred, for `predict` to find.")
     say("This takes a few minutes. Run by themselves, these commands also print each epoch and more tables.")
     if not (out / "train/table.csv").exists():
         synthetic.generate(out / "train", 300, prefix="SYNTHETIC_TRAIN")

@@ -24,7 +24,9 @@ def export(
     from ciffnet.inference import saved_model
 
     flags.import_plugins(plugin)
-    api.export(run, out, fold=fold, phase=phase, format=format, sensitivity=sensitivity, prevalence=prevalence)
+    api.export(
+        run, out, fold=fold, phase=phase, format=format, sensitivity=sensitivity, prevalence=prevalence
+    )
     if format == "keras":
         say(f"The model is in {out}. After `import ciffnet`, keras.saving.load_model opens it.")
     elif format == "onnx":

@@ -2,12 +2,13 @@
 
 import sys
 from importlib import import_module
-from ciffnet import backend
-from tfrecords_tools._support.errors import InputError
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from ciffnet import backend
+from tfrecords_tools._support.errors import InputError
 
 # The flag is spelt out, since Typer 0.27 would take it from the metavar, as --RUN.
 Runs = Annotated[
@@ -51,7 +52,9 @@ def import_plugins(plugins: list[str] | None) -> None:
     """Import the modules of `--plugin`, which may lie in the current folder."""
     for plugin in plugins or ():
         backend.load()
-        folder, name = (Path(plugin).parent, Path(plugin).stem) if plugin.endswith(".py") else (Path(), plugin)
+        folder, name = (
+            (Path(plugin).parent, Path(plugin).stem) if plugin.endswith(".py") else (Path(), plugin)
+        )
         sys.path.insert(0, str(folder.resolve()))
         try:
             import_module(name)

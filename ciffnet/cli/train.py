@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Annotated
 
 from typer import Option
-from ciffnet.cli import flags
 
+from ciffnet.cli import flags
 from tfrecords_tools._support.stopping import writes_nothing
 from tfrecords_tools._support.terminal import say
 
@@ -66,7 +66,7 @@ def train(
         writes_nothing()
     from ciffnet import api
     from ciffnet.config import Config, parse_settings
-    from ciffnet.reporting.tables import show_run
+    from ciffnet.reporting.terminal import show_run
 
     pairs = list(settings or [])
     if epochs is not None:

@@ -4,9 +4,8 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.config import Config
+from ciffnet.data.loading import Loaded, Source
 from ciffnet.data.siblings import values_of
-from ciffnet.data.loading import Loaded
-from ciffnet.data.loading import Source
 
 _SAMPLE = 320  # of each class of each record set
 _AT_ONCE = 32

@@ -2,24 +2,23 @@
 
 A view is one augmented form of an image. It is named by one integer, so any process can draw it again.
 Keras's augmentation layers keep seeds of their own, and so could not. The numbers are drawn in NumPy by the
-loader's threads. `model_input` applies them to one image in `keras.ops`, and each engine maps it over a batch.
+loader's threads. `model_input` applies them to one image in `keras.ops`, and each engine maps it over a
+batch.
 """
 
-from functools import cache
-
-import numpy as np
-
-from ciffnet.config import MOST_TEST_TIME_VIEWS, Config
-
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 from keras import ops
 
+from ciffnet.config import MOST_TEST_TIME_VIEWS, Config
 from ciffnet.layers.base import Tensor
 
 PLAIN = 0  # the view that leaves an image as it is
-DIHEDRAL = MOST_TEST_TIME_VIEWS  # Views below this are the flips and quarter turns. Others seed a random warp.
+DIHEDRAL = (
+    MOST_TEST_TIME_VIEWS  # Views below this are the flips and quarter turns. Others seed a random warp.
+)
 _CELLS = 8  # along each side, for coarse dropout
 _LUMA = np.array([0.299, 0.587, 0.114])
 _FLIPS_AND_TURNS = np.array(
@@ -71,8 +70,6 @@ def resizing(side: int, size: int, largest_side: int) -> tuple[np.ndarray, np.nd
     weights[(pixels < 0) | (pixels >= side)] = 0
     weights /= weights.sum(axis=1, keepdims=True)
     return pixels.clip(0, side - 1).astype(np.int32), weights.astype(np.float32)
-
-
 
 
 def only_casts(loaded: Mapping[str, Tensor]) -> bool:

@@ -27,7 +27,8 @@ from tfrecords_tools.schema import order_by_name
 Loaded = dict[str, np.ndarray]  # arrays with one row for each input, of which `stored` holds the values
 Placed = Any  # arrays on the devices, in a form that only their engine reads
 CHECKSUM_BITS = 31  # of an image's key, below its sum of pixels
-# Every replica gets the whole of these. It needs all the pool's labels, since replicas exchange their vectors.
+# Every replica gets the whole of these. It needs all the pool's labels, since replicas exchange their
+# vectors.
 _WHOLE = ("context_label", "class_weights")
 _ROLES = ("primary", "context", "partner")
 
@@ -44,7 +45,9 @@ class Source(ABC):
         loaded = self.load(rows, views)
         if augmentation.only_casts(loaded):
             return loaded["stored"].astype(np.float32, copy=False)
-        each = ({name: ops.convert_to_tensor(one[n]) for name, one in loaded.items()} for n in range(len(rows)))
+        each = (
+            {name: ops.convert_to_tensor(one[n]) for name, one in loaded.items()} for n in range(len(rows))
+        )
         return np.stack([ops.convert_to_numpy(augmentation.model_input(one)) for one in each])
 
 
@@ -85,7 +88,10 @@ class RecordSource(Source):
 
 
 class Vectors(Arrays, RecordSource):
-    """A user's own features. Zeros stand for the black image, and a single 0 for the rows of a table alone."""
+    """A user's own features.
+
+    Zeros stand for the black image, and a single 0 for the rows of a table alone.
+    """
 
     merge_copies = False
 
@@ -130,7 +136,9 @@ class Images(RecordSource):
                 image[:side, :side] = self._decode(row, records, place)
         loaded = {"stored": stored}
         if self._sides != {self.size}:
-            each = [augmentation.resizing(records.manifest.size, self.size, largest) for records, _ in located]
+            each = [
+                augmentation.resizing(records.manifest.size, self.size, largest) for records, _ in located
+            ]
             loaded["taps"], loaded["tap_weights"] = map(np.stack, zip(*each, strict=True))
         if views.any():
             loaded["warp"] = augmentation.transforms(views, self.size, self.config)
@@ -169,7 +177,8 @@ def source_of(sets: Sequence[Records], config: Config) -> RecordSource:
 def decode_jpeg(jpeg: bytes, into: np.ndarray | None = None) -> np.ndarray:
     """Decode to uint8 RGB, in the memory of `into` if that is given. Other threads run meanwhile.
 
-    The pixels equal those of TensorFlow's decoder, which the SavedModel uses. Pillow's differ by up to 10 levels.
+    The pixels equal those of TensorFlow's decoder, which the SavedModel uses. Pillow's differ by up to 10
+    levels.
     """
     return np.asarray(simplejpeg.decode_jpeg(jpeg, "RGB", fastdct=True, buffer=into))
 

@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from ciffnet.config import Config
 from tfrecords_tools import input_columns, metadata
-from tfrecords_tools.input_columns import InputColumn
-from tfrecords_tools.records import Records
-
-import numpy as np
-import pandas as pd
-
 from tfrecords_tools.diagnoses import CLASSES
+from tfrecords_tools.input_columns import InputColumn
 from tfrecords_tools.labels import Positive
+from tfrecords_tools.records import Records
 
 
 class Metadata:
@@ -47,7 +44,6 @@ class Metadata:
     def only(self, known: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         """The inputs with zeros for the fields that `draw_known` dropped."""
         return np.asarray(inputs * known[:, self.fields])
-
 
 
 # The other codes, and no code, leave the class open.

@@ -1,18 +1,18 @@
 """Drawing an epoch's batches, as row numbers. `loading.py` then loads the rows.
 
-All of an epoch's randomness is drawn here, from one seed, which is why training resumes exactly. A batch has P
-primaries and, where there is context, a pool of C context images:
+All of an epoch's randomness is drawn here, from one seed, which is why training resumes exactly. A batch has
+P primaries and, where there is context, a pool of C context images:
 
     primary, primary_view   (P,)  rows of the table, and the numbers that pick their augmented views
     label                   (P,)
-    sample_weight           (P,)  0 in the padding, which repeats other rows so that all batches have one shape
+    sample_weight           (P,)  0 in the padding, which repeats other rows to keep the shape fixed
     context, context_view   (C,)  the pool
     context_label           (C,)
     index                   (P, slots)  each primary's siblings as places in the pool, or EMPTY
     slot                    (P,)  in patient groups, each primary's own place in the pool
 
-Some settings add `primary_known` and `context_known` (the metadata that dropout leaves), `mix` (mixup's shares),
-`loss_weight` (that of the row's record set) and `diagnosis`.
+Some settings add `primary_known` and `context_known` (the metadata that dropout leaves), `mix` (mixup's
+shares), `loss_weight` (that of the row's record set) and `diagnosis`.
 """
 
 from abc import ABC, abstractmethod
@@ -83,13 +83,18 @@ class Sampler(ABC):
             batch |= {name: values[batch["primary"]] for name, values in self.per_row.items()}
             for role in self.roles if self.metadata else ():
                 assert self.metadata
-                batch[f"{role}_known"] = self.metadata[0].draw_known(len(batch[role]), config.metadata_dropout, rng)
+                batch[f"{role}_known"] = self.metadata[0].draw_known(
+                    len(batch[role]), config.metadata_dropout, rng
+                )
             if config.mixup and not self.whole_patients:
                 batch["mix"] = rng.beta(config.mixup, config.mixup, len(batch["label"])).astype(np.float32)
         return batches
 
     def with_values(self, drawn: Batch) -> Batch:
-        """Add the class weights and the metadata to a batch. A whole epoch's metadata could take gigabytes."""
+        """Add the class weights and the metadata to a batch.
+
+        A whole epoch's metadata could take gigabytes.
+        """
         batch = drawn | {"class_weights": np.array(self.class_weights, np.float32)}
         if self.metadata:
             metadata, values = self.metadata
@@ -112,19 +117,26 @@ class SingleImages(Sampler):
         positives = rows[labels[rows] == 1]
         if config.imbalance == "oversample" and len(positives):
             wanted = round((len(rows) - len(positives)) * config.positive_share / (1 - config.positive_share))
-            rows = np.concatenate([rows, np.resize(rng.permutation(positives), max(wanted - len(positives), 0))])
+            rows = np.concatenate(
+                [rows, np.resize(rng.permutation(positives), max(wanted - len(positives), 0))]
+            )
         order = rng.permutation(rows)
         shape = -(-len(order) // config.batch_size), config.batch_size
         weights = (np.arange(np.prod(shape)).reshape(shape) < len(order)).astype(np.float32)
         views = np.resize(random_views(rng, len(order)), shape)
         return [
-            {"primary": own, "primary_view": view, "label": labels[own].astype(np.float32), "sample_weight": weight}
+            {
+                "primary": own,
+                "primary_view": view,
+                "label": labels[own].astype(np.float32),
+                "sample_weight": weight,
+            }
             for own, view, weight in zip(np.resize(order, shape), views, weights, strict=True)
         ]
 
 
 class CachedFeatures(SingleImages):
-    """Phase 2: shuffled lesions, each with random siblings of its own, since a sibling costs only a look-up."""
+    """Phase 2: shuffled lesions, each with random siblings of its own, which cost only a look-up."""
 
     whole_patients = True
     cached_features = True
@@ -167,7 +179,9 @@ class PatientGroups(Sampler):
     @property
     def roles(self) -> dict[str, int]:
         primaries, pool = self.shape
-        if self.uses_context and self.one_extractor:  # The primaries are in the pool, and need no second pass.
+        if (
+            self.uses_context and self.one_extractor
+        ):  # The primaries are in the pool, and need no second pass.
             return {"context": pool}
         return {"primary": primaries, "context": pool} if self.uses_context else {"primary": primaries}
 
@@ -177,7 +191,10 @@ class PatientGroups(Sampler):
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        """The (P, C) near `batch_size` with the fewest extractor passes. It is chosen for all folds at once."""
+        """The (P, C) near `batch_size` with the fewest extractor passes.
+
+        It is chosen for all folds at once.
+        """
         rows, size = np.flatnonzero(self.table["record_set"] == 0), self.config.batch_size
         needs = _needs(self.groups(rows, np.random.default_rng(0)))
         largest_group, only_pool = int(needs[:, 1].max()), self.uses_context and self.one_extractor
@@ -262,7 +279,10 @@ def _with_context(
 
 
 def _following(rows: np.ndarray, lesion: np.ndarray, count: int) -> np.ndarray:
-    """For each of `rows`, up to `count` of those after it that show another lesion. The first follow the last."""
+    """For each of `rows`, up to `count` of those after it that show another lesion.
+
+    The first follow the last.
+    """
     steps = np.arange(min(count, len(rows) - 1))
     chosen = rows[(np.arange(len(rows))[:, None] + 1 + steps) % len(rows)]
     own_lesion = lesion[rows]
@@ -280,7 +300,7 @@ def _needs(groups: Sequence[Group]) -> np.ndarray:
 
 
 def _first_fit(needs: np.ndarray, capacity: tuple[int, int]) -> np.ndarray:
-    """Put each (primaries, images) pair into the first batch that has room, and return the batches' numbers."""
+    """Put each (primaries, images) pair into the first batch with room, and return their numbers."""
     free = np.tile(np.array(capacity)[:, None], len(needs))
     bins, used = np.zeros(len(needs), int), 0
     for number, (scored, images) in enumerate(needs):

@@ -5,7 +5,7 @@ taken along their order of brightness or, for vectors, of a fixed weighted sum. 
 neither names nor row order, and saving an image again hardly ever changes it.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -41,7 +41,8 @@ def fewer_siblings(limit: int) -> list[int]:
     return [count for count in _FEWER_SIBLINGS if count < limit]
 
 
-class Siblings(NamedTuple):
+@dataclass(frozen=True)
+class Siblings:
     """The images of some whole patients. The indices that it gives hold positions among them.
 
     Attributes:
@@ -77,7 +78,7 @@ class Siblings(NamedTuple):
         return index
 
     def controls(self, limit: int, seed: int) -> dict[str, np.ndarray]:
-        """Return, by name, the indices that show what a model relies on: none, another patient's, and fewer."""
+        """Return indices that show what a model relies on: no siblings, another patient's, and fewer."""
         index = self.index(limit)
         return {
             "masked": np.full_like(index[:, :1], EMPTY),
@@ -95,7 +96,9 @@ class Siblings(NamedTuple):
         The donor is the next patient in size, so that few images repeat. The draw depends on no name.
         """
         rng, sums = np.random.default_rng(seed), weighted_sums(self.metadata)
-        patients = sorted(self._patients_in_order(), key=lambda own: (self.keys[own].tolist(), sums[own].tolist()))
+        patients = sorted(
+            self._patients_in_order(), key=lambda own: (self.keys[own].tolist(), sums[own].tolist())
+        )
         if len(patients) < 2:
             return np.full_like(index, EMPTY)
         by_size = sorted((patients[n] for n in rng.permutation(len(patients))), key=len)
@@ -107,6 +110,6 @@ class Siblings(NamedTuple):
 
 
 def _even_sample(count: int, limit: int) -> np.ndarray:
-    """All of `count` places or, if they are more than `limit`, the middle of each of that many equal parts."""
+    """All of `count` places or, beyond `limit`, the middle of each of that many equal parts."""
     taken = min(count, limit)
     return (2 * np.arange(taken) + 1) * count // (2 * max(taken, 1))

@@ -34,7 +34,10 @@ class Split:
 
 
 def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
-    """Join the sets' rows, numbered one after another. `record_set` is 0 for the records, and counts the extra sets from 1."""
+    """Join the sets' rows, numbered one after another.
+
+    `record_set` is 0 for the records, and counts the extra sets from 1.
+    """
     parts, start = [], 0
     for number, one in enumerate([records, *extras]):
         # Each set numbers these from 0, and so below its own length.

@@ -8,7 +8,7 @@ import pandas as pd
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL
 from ciffnet.evaluation.metrics import are_probabilities
 from ciffnet.evaluation.sweeps import share_phase_1
-from ciffnet.runs.controls import Lack
+from ciffnet.runs.controls import MissingControl
 from ciffnet.runs.folder import Run
 from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import counted, listing
@@ -73,9 +73,9 @@ def about_runs(result: dict[str, Any], rows: pd.DataFrame, runs: Sequence[Run]) 
     return notes
 
 
-def about_control(lack: Lack) -> str:
+def about_control(lack: MissingControl) -> str:
     """The note on a control that was not trained as its model was."""
-    return f"No gain over the control is given, since {lack.reason}. {lack.cure}"
+    return f"No gain over the control is given, since {lack.reason}. {lack.hint}"
 
 
 def _about_data(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:

@@ -189,13 +189,16 @@ def calibration_at(
 
 def _score_column(run: Run, chosen: Mapping[int, int], context: int | None) -> str:
     """The column of the out-of-fold predictions that holds the scores with so many siblings."""
-    if context in (None, run.config.context) or not run.uses_context(chosen):
+    if context in (None, run.config.scoring_context) or not run.uses_context(chosen):
         return "target"
-    columns = {0: "masked"} | {count: f"context_{count}" for count in fewer_siblings(run.config.context)}
+    columns = {0: "masked"} | {
+        count: f"context_{count}" for count in fewer_siblings(run.config.scoring_context)
+    }
     if context not in columns:
         raise InputError(
             f"{run.path} has no held-out scores with --context {context}, so it cannot give risks for them. "
-            f"Give --context {listing([*columns, run.config.context])}, or leave out --details and --report."
+            f"Give --context {listing([*columns, run.config.scoring_context])}, or leave out --details "
+            "and --report."
         )
     return columns[context]
 

@@ -102,7 +102,7 @@ def of_runs(
         decisions = [Decisions.cross_fitted(own, wanted) for own in each]
     rows = each[0]
     by_columns = subgroups.parse_columns(cells, rows)
-    by_context_size = run_scores.by_context_size(each, first.config.context) if uses_context else {}
+    by_context_size = run_scores.by_context_size(each, first.config.scoring_context) if uses_context else {}
 
     names, indices = folder_names([run.path for run in given]), [runs.index(run) for run in given]
     points = [point._asdict() if point else None for point in calibrations]
@@ -124,7 +124,7 @@ def of_runs(
     why_no_control = ""
     if lack:
         # The hint for an unequal control is long, so it gets a note of its own below.
-        why_no_control = lack.reason if lack.is_unequal else f"{lack.reason}. {lack.cure.removesuffix('.')}"
+        why_no_control = lack.reason if lack.is_unequal else f"{lack.reason}. {lack.hint.removesuffix('.')}"
     result["verdict"] = controls.verdict(result["controls"], uses_context, why_no_control, len(runs))
 
     if external:

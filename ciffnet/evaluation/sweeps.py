@@ -6,20 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from ciffnet.config import Config
-from ciffnet.runs import course
+from ciffnet.runs import controls
 from ciffnet.runs.controls import records_identity
-from ciffnet.runs.folder import Run, describe_choice
-from ciffnet.runs.record_sets import RecordsNote
-from ciffnet.runs.folder import existing
+from ciffnet.runs.folder import Run, describe_choice, existing
+from ciffnet.runs.record_sets import RecordsInfo
 from tfrecords_tools._support.errors import InputError, listing
 
-_HARDWARE = set(Config.names(resumable=True, scopes=["hardware"])) - set(course.BATCHING)
+_HARDWARE = set(Config.names(resumable=True, scopes=["hardware"])) - set(controls.BATCHING)
 
 
 def recipe_of(run: Run, phase: int | None = None) -> dict[str, Any]:
     """Collect all that decides a run's scores, but for the hardware: settings, data and phases trained."""
 
-    def identity(note: RecordsNote) -> str:
+    def identity(note: RecordsInfo) -> str:
         return "/".join(part[:8] for part in records_identity(run.config, note) if part)
 
     described = run.description

@@ -1,26 +1,22 @@
-"""What an export says about itself: the facts that a program reads, its arguments' names, and its model card."""
+"""What an export says about itself: facts for programs, its arguments' names, and its model card."""
 
 import json
+import keyword
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader
 
 from ciffnet import __version__
+from ciffnet.evaluation.calibration import Calibration
 from ciffnet.evaluation.comparison import Comparison
-from ciffnet.evaluation.digits import bounded
-from ciffnet.evaluation.risk import Calibration
+from ciffnet.evaluation.formatting import bounded
 from ciffnet.runs.folder import Run, describe_choice
 from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import counted
-
-import keyword
-import re
-import unicodedata
-from collections.abc import Sequence
-
 from tfrecords_tools.input_columns import InputColumn
 
 FORMAT_VERSION = 3
@@ -119,7 +115,6 @@ def _held_out_aucs(predictions: pd.DataFrame) -> str:
         by_fold = [f"{bounded(measured(own))} in fold {fold}" for fold, own in predictions.groupby("fold")]
         words += f". It is {', '.join(by_fold)}"
     return words
-
 
 
 _TAKEN = ("images", "jpegs", "features", "age", "sex", "site")

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from ciffnet import backend
-from ciffnet.checks.image_check import PictureCheck
+from ciffnet.checks.image_check import ImageCheck
 from ciffnet.data import augmentation
 from ciffnet.data.loading import Images, Placed, source_of
 from ciffnet.data.siblings import EMPTY
@@ -39,22 +39,29 @@ class Ensemble:
     of `predictor`, in its precision.
     """
 
-    def __init__(self, predictor: Predictor, networks: Sequence[Network], records: Records, tta: int = 1) -> None:
+    def __init__(
+        self, predictor: Predictor, networks: Sequence[Network], records: Records, tta: int = 1
+    ) -> None:
         self.predictor, self.networks, self.records = predictor, networks, records
         config, engine, frozen = networks[0].config, predictor.engine, networks[0].frozen_backbone
         self.stored, self.metadata = source_of([records], config), networks[0].metadata.of(records)
         self.scorers = [predictor.scorer(network) for network in networks]
         self._extractors = [predictor.extractor(one, role) for one in networks for role in one.extractors]
         self._shared_backbone = predictor.maps(frozen) if frozen else None
-        self._batch_size = min(config.batch_size, power_of_two(len(records)) if predictor.config.xla else len(records))
+        self._batch_size = min(
+            config.batch_size, power_of_two(len(records)) if predictor.config.xla else len(records)
+        )
         own_rows = -(-self._batch_size // engine.replicas) * len(engine.local)
         self._views: list[list[Placed]] = [[]]  # what each view adds to a loaded batch
         if isinstance(self.stored, Images):
-            warps = (augmentation.transforms(np.full(own_rows, view), self.stored.size, config) for view in range(1, tta))
+            warps = (
+                augmentation.transforms(np.full(own_rows, view), self.stored.size, config)
+                for view in range(1, tta)
+            )
             self._views += [[engine.put({"warp": warp}, {})] for warp in warps]
 
     def in_parts(
-        self, context: int, controls: bool = False, check: PictureCheck | None = None
+        self, context: int, controls: bool = False, check: ImageCheck | None = None
     ) -> Iterator[Scored]:
         """Score all the records' rows, in their order. One with a `check` must be the first scoring."""
         if isinstance(self.stored, Images):
@@ -75,7 +82,9 @@ class Ensemble:
         with_context = [network for network in self.networks if network.uses_context]
         encoded = with_black(rows, with_context[0]) if with_context else rows
         label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
-        by_view = self._vectors(encoded, label)  # This comes first, since decoding also gives the images' keys.
+        by_view = self._vectors(
+            encoded, label
+        )  # This comes first, since decoding also gives the images' keys.
         siblings = self.stored.siblings(self.records.rows, self.metadata, rows)
         index = siblings.index(context if with_context else 0)
         contexts = {"score": index} | (siblings.controls(context, seed=0) if controls else {})
@@ -94,7 +103,9 @@ class Ensemble:
 
     def _vectors(self, rows: np.ndarray, label: str) -> list[list[np.ndarray]]:
         """For each view and each network, an array of shape (rows, roles, features)."""
-        batches = list(self.predictor.batches(self._encode, self.stored, rows, 0 * rows, label, self._batch_size))
+        batches = list(
+            self.predictor.batches(self._encode, self.stored, rows, 0 * rows, label, self._batch_size)
+        )
         in_order = map(np.concatenate, zip(*batches, strict=True))
         return [
             [np.stack([next(in_order) for _ in network.extractors], axis=1) for network in self.networks]
@@ -119,7 +130,7 @@ def load_ensemble(
     tta: int = 1,
     controls: bool = False,
 ) -> Ensemble:
-    """Load the chosen phase of each fold, and any `controls` as in `load_networks`, on this machine's devices."""
+    """Load the chosen phase of each fold, and any `controls` as in `load_networks`."""
     engine = backend.start()
     predictor = Predictor(engine, run.config.updated({"precision": precision}))
     engine.announce(predictor.config)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ciffnet import backend
 from ciffnet.checks import drift
-from ciffnet.checks.image_check import REASONS, PictureCheck, check_for, unchecked
+from ciffnet.checks.image_check import REASONS, ImageCheck, check_for, unchecked
 from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.evaluation.run_scores import Attention, ExternalScores
 from ciffnet.evaluation.score_files import with_lesion_counts
@@ -50,7 +50,7 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
     check = check_for(run, chosen, records)
     scores, attention = _score(run, chosen, records, check)
     new, labels = ~overlap, records.rows["target"]
-    quality = _quality_summary(check.doubts[new], labels[new]) if check.profiles else None
+    quality = _quality_summary(check.faults[new], labels[new]) if check.profiles else None
     notes += [_quality_note(quality)] if quality else unchecked(run, chosen, check)
     rows = records.rows[["image_name", "patient_id", "group", "sex", "age", "site"]].join(scores)
     rows = with_lesion_counts(rows.assign(label=labels))[new].reset_index(drop=True)
@@ -108,7 +108,7 @@ def _find_overlap(run: Run, chosen: Mapping[int, int], records: Records) -> tupl
 
 
 def _score(
-    run: Run, chosen: Mapping[int, int], records: Records, check: PictureCheck
+    run: Run, chosen: Mapping[int, int], records: Records, check: ImageCheck
 ) -> tuple[pd.DataFrame, dict[int, Attention]]:
     """The chosen models' mean scores, with a column for each context, for phase 1 and for the control."""
     backend.start()
@@ -119,7 +119,7 @@ def _score(
     own = len(chosen)  # In the ensemble, the control's networks and phase 1's follow the run's own.
     scores = []
     attention: dict[int, Attention] = {}
-    for part in ensemble.in_parts(run.config.context, uses_context, check):
+    for part in ensemble.in_parts(run.config.scoring_context, uses_context, check):
         means = {name: each[:own].mean(axis=0) for name, each in part.probabilities.items()}
         if len(ensemble.networks) > own:
             _, means["no_context"], means["phase_1"] = (

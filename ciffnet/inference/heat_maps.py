@@ -46,10 +46,15 @@ class Cut(NamedTuple):
 
 def has_heat_maps(network: Network) -> bool:
     """Whether its feature maps lie over the whole image. Those that follow a zoom do not."""
-    return not (network.spec.takes_features or any(isinstance(one, Zoom) for one in network.extractor("primary").layers))
+    return not (
+        network.spec.takes_features
+        or any(isinstance(one, Zoom) for one in network.extractor("primary").layers)
+    )
 
 
-def heat_maps(predictor: Predictor, networks: Sequence[Network], records: Records, rows: np.ndarray) -> np.ndarray:
+def heat_maps(
+    predictor: Predictor, networks: Sequence[Network], records: Records, rows: np.ndarray
+) -> np.ndarray:
     """Return maps of shape (rows, SIDE, SIDE), from 0 to each one's peak at 1, of lesions judged alone."""
     engine, metadata = predictor.engine, networks[0].metadata.of(records)
     each = [Evidence(engine, network) for network in networks]
@@ -69,13 +74,15 @@ def heat_maps(predictor: Predictor, networks: Sequence[Network], records: Record
 class Evidence:
     """Each place's share of the logit, to first order, beyond that of the image's average place.
 
-    Features count from those of a blank image. Otherwise padding and position embeddings draw the same pattern
-    on every lesion.
+    Features count from those of a blank image. Otherwise padding and position embeddings draw the same
+    pattern on every lesion.
     """
 
     def __init__(self, engine: Engine, network: Network) -> None:
         self.engine, self.network = engine, network
-        self.layers = network.layers | ({"backbone": network.frozen_backbone} if network.frozen_backbone else {})
+        self.layers = network.layers | (
+            {"backbone": network.frozen_backbone} if network.frozen_backbone else {}
+        )
         self.cuts = {name: Cut.of(layer) for name, layer in self.layers.items() if is_backbone(name)}
 
     def __call__(self, batch: Mapping[str, Tensor]) -> Tensor:
@@ -84,7 +91,10 @@ class Evidence:
         blank: dict[str, list[Tensor]] = {}
 
         def recording(backbone: keras.Model, x: Tensor) -> Tensor:
-            cut, nothing_to_see = self.cuts[backbone.name], ops.broadcast_to(ops.mean(ops.cast(x, "float32"), (1, 2), keepdims=True), x.shape)
+            cut, nothing_to_see = (
+                self.cuts[backbone.name],
+                ops.broadcast_to(ops.mean(ops.cast(x, "float32"), (1, 2), keepdims=True), x.shape),
+            )
             maps[backbone.name], blank[backbone.name] = cut.maps(x), cut.maps(nothing_to_see)
             return cut.after(maps[backbone.name])
 
@@ -92,16 +102,26 @@ class Evidence:
             outputs = {name: self.cuts[name].after(own) for name, own in zip(maps, given, strict=True)}
             features = self._features(images, lambda backbone, _: outputs[backbone.name])
             vectors = ops.concatenate([features, batch["metadata"]], axis=-1)
-            alone = {"primary": vectors, "context": vectors, "index": ops.full((images.shape[0], 1), EMPTY, "int32")}
-            return self.network.head({name: alone[name] for name in self.network.head.input}, training=False)["logit"]
+            alone = {
+                "primary": vectors,
+                "context": vectors,
+                "index": ops.full((images.shape[0], 1), EMPTY, "int32"),
+            }
+            return self.network.head({name: alone[name] for name in self.network.head.input}, training=False)[
+                "logit"
+            ]
 
         self._features(images, recording)
         heat = 0
         for name, gradients in zip(maps, self.engine.gradient(logits, list(maps.values())), strict=True):
-            for as_grid, *tensors in zip(self.cuts[name].as_grids, maps[name], blank[name], gradients, strict=True):
+            for as_grid, *tensors in zip(
+                self.cuts[name].as_grids, maps[name], blank[name], gradients, strict=True
+            ):
                 own, of_blank, gradient = (ops.cast(as_grid(one), "float32") for one in tensors)
                 features = own - of_blank
-                shares = ops.sum(gradient * (features - ops.mean(features, (1, 2), keepdims=True)), -1, keepdims=True)
+                shares = ops.sum(
+                    gradient * (features - ops.mean(features, (1, 2), keepdims=True)), -1, keepdims=True
+                )
                 # Each depth counts by its total, whatever its number of places.
                 heat += ops.image.resize(shares, (SIDE, SIDE))[..., 0] * shares.shape[1] * shares.shape[2]
         return heat

@@ -8,7 +8,7 @@ from keras import ops
 
 from ciffnet.data.loading import source_of
 from ciffnet.data.siblings import patient_rows, values_of
-from ciffnet.evaluation.risk import LARGEST_LOGIT, Calibration
+from ciffnet.evaluation.calibration import LARGEST_LOGIT, Calibration
 from ciffnet.inference.predictor import black_in_gaps, with_black
 from ciffnet.layers.base import Tensor
 from ciffnet.models.network import Network, compose_mean
@@ -19,7 +19,9 @@ from tfrecords_tools.records import Records
 def compose(networks: Sequence[Network], calibration: Calibration | None) -> keras.Model:
     """Return one network's own model, or one that averages several, with probabilities, risks and flags."""
     model = compose_mean(networks)
-    return PatientModel(model.input, model.output | from_logit(model.output["logit"], calibration), name="ciffnet")
+    return PatientModel(
+        model.input, model.output | from_logit(model.output["logit"], calibration), name="ciffnet"
+    )
 
 
 def from_logit(logit: Tensor, calibration: Calibration | None) -> dict[str, Tensor]:

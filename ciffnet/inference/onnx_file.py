@@ -3,44 +3,27 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import keras
+import numpy as np
 import onnx
-
-from ciffnet.evaluation.risk import Calibration
-from ciffnet.inference.description import NOTICE, onnx_metadata
-from ciffnet.inference.keras_model import compose
-from ciffnet.runs.folder import Run
-from ciffnet.runs.networks import load_networks
-from tfrecords_tools._support.errors import InputError, listing
-
-from collections.abc import Mapping, Sequence
-
-import keras
+import onnxruntime
 from keras import ops
 
 from ciffnet.data.siblings import EMPTY
-from ciffnet.evaluation.risk import Calibration
-from ciffnet.inference.keras_model import from_logit
+from ciffnet.data.synthetic import draw_lesion
+from ciffnet.evaluation.calibration import Calibration
+from ciffnet.inference.description import NOTICE, onnx_metadata
+from ciffnet.inference.keras_model import compose
 from ciffnet.inference.predictor import fills_with_black
 from ciffnet.layers.base import Tensor
-from ciffnet.models.network import Network, mean_probability
-
-from collections.abc import Sequence
-from pathlib import Path
-
-import keras
-import numpy as np
-import onnxruntime
-
-from ciffnet.data.siblings import EMPTY
-from ciffnet.data.synthetic import draw_lesion
-from ciffnet.inference.predictor import fills_with_black
 from ciffnet.models.network import Network
-from tfrecords_tools._support.errors import InputError
+from ciffnet.runs.folder import Run
+from ciffnet.runs.networks import load_networks
+from tfrecords_tools._support.errors import InputError, listing
 
 OPSET = 17
 _LARGEST_BYTES = 2**31 - 1  # An ONNX file is one protocol buffer, which cannot be larger.
@@ -153,8 +136,6 @@ def _name_lengths(graph: onnx.GraphProto) -> None:
             axis.dim_param = length
 
 
-
-
 class _AddingBlack(keras.Model):
     """A model that was trained with black images in its empty slots, which puts them there itself.
 
@@ -179,7 +160,6 @@ def _with_black_in_gaps(given: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if name in given:
             filled[name] = ops.concatenate([ops.zeros_like(given[name][:1]), given[name]], axis=0)
     return filled
-
 
 
 Arrays = dict[str, np.ndarray]
@@ -228,7 +208,9 @@ def _keras_scores(model: keras.Model, inputs: Arrays) -> Arrays:
 
 def _compare(name: str, found: np.ndarray, expected: np.ndarray) -> None:
     if found.shape != expected.shape:
-        raise _refusal(f"its {name} has the shape {found.shape} in onnxruntime, and {expected.shape} in Keras")
+        raise _refusal(
+            f"its {name} has the shape {found.shape} in onnxruntime, and {expected.shape} in Keras"
+        )
     allowed = _LOGIT_TOLERANCE * (1 + np.abs(expected)) if name == "logit" else _TOLERANCE
     gaps = np.abs(found - expected)
     if not (gaps <= allowed).all():  # NaN fails this too.

@@ -40,8 +40,10 @@ class Predictor:
         self._backbone_pass = cache(lambda backbone: engine.backbone_pass(backbone, self.config))
         self.with_fast_backbones = cache(lambda model: with_backbone_call(model, self._run_backbone))
 
-    def compiled(self, purpose: Hashable, layers: Mapping[str, keras.Layer], function: Callable[..., Any]) -> Forward:
-        """Compile a function that calls only `layers`, unless one with this purpose and such layers has been."""
+    def compiled(
+        self, purpose: Hashable, layers: Mapping[str, keras.Layer], function: Callable[..., Any]
+    ) -> Forward:
+        """Compile a function that calls only `layers`, or reuse one with this purpose and such layers."""
         named = weights.named(layers, seeds=True)
         key = purpose, tuple((name, tuple(variable.shape)) for name, variable in named.items())
         variables = list(named.values())
@@ -67,7 +69,9 @@ class Predictor:
     def scorer(self, network: Network) -> "Scorer":
         def head(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
             outputs = network.head({name: batch[name] for name in network.head.input}, training=False)
-            return {name: ops.cast(outputs[name], "float32") for name in ("logit", "attention") if name in outputs}
+            return {
+                name: ops.cast(outputs[name], "float32") for name in ("logit", "attention") if name in outputs
+            }
 
         return Scorer(self.engine, network, self.compiled("scores", layers_of(network.head), head))
 
@@ -83,16 +87,21 @@ class Predictor:
         label: str,
         batch_size: int | None = None,
     ) -> Iterator[list[np.ndarray]]:
-        """Load each row once, in batches of one shape, and yield the results that `work` gives for each batch."""
+        """Load each row once, in batches of one shape, and yield what `work` gives for each."""
         size = batch_size or self.config.batch_size
         starts, most_pending = range(0, len(rows), size), self.engine.batches_between_waits
         batches = (
-            {"primary": np.resize(rows[s : s + size], size), "primary_view": np.resize(views[s : s + size], size)}
+            {
+                "primary": np.resize(rows[s : s + size], size),
+                "primary_view": np.resize(views[s : s + size], size),
+            }
             for s in starts
         )
         pending: deque[tuple[int, list[Placed]]] = deque()
         with progress(label, len(rows)) as advance:
-            for start, batch in zip(starts, load_ahead(batches, source, ["primary"], self.engine), strict=True):
+            for start, batch in zip(
+                starts, load_ahead(batches, source, ["primary"], self.engine), strict=True
+            ):
                 pending.append((min(size, len(rows) - start), work(batch)))
                 is_last = start == starts[-1]
                 if is_last or len(pending) >= most_pending:
@@ -102,9 +111,13 @@ class Predictor:
                         yield [self.engine.fetch(result)[:count] for result in results]
                         advance(count)
 
-    def stream(self, forward: Forward, source: Source, rows: np.ndarray, views: np.ndarray, label: str) -> Iterator[np.ndarray]:
+    def stream(
+        self, forward: Forward, source: Source, rows: np.ndarray, views: np.ndarray, label: str
+    ) -> Iterator[np.ndarray]:
         """Yield the results of one pass over these rows' inputs, batch by batch."""
-        for [found] in self.batches(lambda batch: [forward(self.engine.inputs(batch))], source, rows, views, label):
+        for [found] in self.batches(
+            lambda batch: [forward(self.engine.inputs(batch))], source, rows, views, label
+        ):
             yield found
 
     def feature_batches(
@@ -119,8 +132,12 @@ class Predictor:
 
         return (np.stack(by_role, axis=1) for by_role in self.batches(encode, source, rows, views, label))
 
-    def features(self, network: Network, source: Source, rows: np.ndarray, label: str = "Scoring", view: int = 0) -> np.ndarray:
-        return np.concatenate(list(self.feature_batches(network, source, rows, np.full(len(rows), view), label)))
+    def features(
+        self, network: Network, source: Source, rows: np.ndarray, label: str = "Scoring", view: int = 0
+    ) -> np.ndarray:
+        return np.concatenate(
+            list(self.feature_batches(network, source, rows, np.full(len(rows), view), label))
+        )
 
 
 class Scorer(NamedTuple):

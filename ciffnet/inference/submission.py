@@ -12,7 +12,7 @@ import pandas as pd
 from ciffnet.checks import drift
 from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.config import Config
-from ciffnet.evaluation.risk import Calibration
+from ciffnet.evaluation.calibration import Calibration
 from ciffnet.runs.folder import Run, describe_choice
 from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools._support.files import PathLike, as_paths

@@ -1,14 +1,11 @@
 """What the layers share: their base class, their registration with Keras, and a safe maximum."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import keras
-
-from collections.abc import Sequence
-
 from keras import ops
-
 
 Tensor = Any  # a tensor of whichever Keras backend is in use
 Shape = tuple[Any, ...]
@@ -36,8 +33,6 @@ class Module(keras.layers.Layer):
         for name, value in values.items():
             if value < 1:
                 raise ValueError(f"{type(self).__name__} needs {name} of 1 or more, not {value}.")
-
-
 
 
 def peak(values: Tensor, axes: Sequence[int]) -> Tensor:

@@ -1,8 +1,7 @@
 import keras
 from keras import ops
 
-from ciffnet.layers.base import Shape, Tensor, serialisable
-from ciffnet.layers.base import peak
+from ciffnet.layers.base import Shape, Tensor, peak, serialisable
 from ciffnet.layers.se import SE
 
 

@@ -1,7 +1,3 @@
-import numpy as np
-from keras import ops
-
-from ciffnet.layers.base import Module, Shape, Tensor, serialisable
 from typing import Any
 
 import numpy as np
@@ -48,7 +44,6 @@ class Standardise(Module):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
-
 
 
 MOST_DEVIATIONS = 8.0

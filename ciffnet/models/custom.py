@@ -116,7 +116,9 @@ def serialise(part: Any, name: str) -> Serialised:
     _renumber_names(stored)
     if name == "fusion":
         stored["config"]["name"] = name
-    if getattr(part, "_exclude_from_weight_decay", None) or getattr(part, "_exclude_from_weight_decay_pattern", None):
+    if getattr(part, "_exclude_from_weight_decay", None) or getattr(
+        part, "_exclude_from_weight_decay_pattern", None
+    ):
         raise InputError("Keras does not serialise an optimiser's exclude_from_weight_decay. Leave that out.")
     copy = rebuild(stored)
     arguments = set(_constructor_arguments(type(part))) - {"name", "dtype", "learning_rate"}
@@ -132,29 +134,38 @@ def rebuild(stored: Serialised) -> Any:
     classes = {}
     for one in _objects_in(stored):
         name, module = one["class_name"], one.get("module")
-        registered = one["config"] if name == "function" else one.get("registered_name")
+        registered = str(one["config"] if name == "function" else one.get("registered_name") or name)
         if name in _HOLDING_CODE:
             raise InputError(
                 f"A run holds no code, so it cannot hold a {name.strip('_')}. Write that as a subclass of "
                 "keras.Layer."
             )
         is_data = name.startswith("__")  # a tuple, a slice or a symbolic tensor
-        if is_data or _is_of_keras(module) or module == "builtins" or keras.saving.get_registered_object(registered):
+        if (
+            is_data
+            or _is_of_keras(module)
+            or module == "builtins"
+            or keras.saving.get_registered_object(registered)
+        ):
             continue
-        classes[registered or name] = _imported_class(module, registered if name == "function" else name)
+        classes[registered] = _imported_class(module, registered if name == "function" else name)
     try:
         return keras.saving.deserialize_keras_object(stored, custom_objects=classes, safe_mode=True)
     except (TypeError, ValueError) as error:
         if missing := re.search(r"Could not locate function '([^']+)'", str(error)):
             raise _not_imported(None, missing[1]) from None
-        raise InputError(f"Keras cannot rebuild {stored['class_name']} from its config: {_reason(error)}") from None
+        raise InputError(
+            f"Keras cannot rebuild {stored['class_name']} from its config: {_reason(error)}"
+        ) from None
 
 
 def modules_needed(*parts: Serialised | None) -> list[str]:
     """Name the imported modules that define these parts' own classes, for another process to import."""
     own = (one for part in parts for one in _objects_in(part) if not one["class_name"].startswith("__"))
     found = set()
-    for one in (one for one in own if not _is_of_keras(one.get("module")) and one.get("module") != "builtins"):
+    for one in (
+        one for one in own if not _is_of_keras(one.get("module")) and one.get("module") != "builtins"
+    ):
         registered = keras.saving.get_registered_object(one.get("registered_name"))
         found.add((registered or _imported_class(one.get("module"), one["class_name"])).__module__)
     return sorted(found)
@@ -175,11 +186,12 @@ def _not_imported(module: str | None, name: str) -> InputError:
     where = f"the module {module}" if module else "the module that defines it"
     return InputError(
         f"The model needs your {name}, which is not imported. Import {where}, or give --plugin "
-        f"{module or 'MODULE'}. A function must also be decorated with keras.saving.register_keras_serializable."
+        f"{module or 'MODULE'}. A function must also be decorated with "
+        "keras.saving.register_keras_serializable."
     )
 
 
-def _subclasses(*bases: type) -> Iterator[type]:
+def _subclasses(*bases: Any) -> Iterator[type]:
     for base in bases:
         for subclass in base.__subclasses__():
             yield subclass
@@ -204,7 +216,10 @@ def _objects_in(data: Any) -> Iterator[Serialised]:
 
 
 def _renumber_names(stored: Serialised) -> None:
-    """Keras numbers unnamed layers by a counter of the process. Number them from 0, so that models compare."""
+    """Keras numbers unnamed layers by a counter of the process.
+
+    Number them from 0, so that models compare.
+    """
     names: dict[str, str] = {}
     configs = [(one, one["config"]) for one in _objects_in(stored) if isinstance(one.get("config"), dict)]
     for one, config in configs:
@@ -217,7 +232,9 @@ def _renumber_names(stored: Serialised) -> None:
     def renamed(reference: Any) -> Any:
         if isinstance(reference, dict):
             return {key: renamed(inner) for key, inner in reference.items()}
-        return list(map(renamed, reference)) if isinstance(reference, list) else names.get(reference, reference)
+        return (
+            list(map(renamed, reference)) if isinstance(reference, list) else names.get(reference, reference)
+        )
 
     for _, config in configs:
         for key in {"keras_history", "input_layers", "output_layers"} & set(config):
@@ -278,14 +295,20 @@ def _check_fusion(fusion: keras.Layer, width: int) -> None:
         given = map(ops.convert_to_tensor, (primary, context[:, :slots], present[:, :slots]))
         vectors, attention = _tried(expected, lambda: call_fusion(fusion, *given))
         shape = tuple(getattr(vectors, "shape", ()))
-        if len(shape) != 2 or shape[0] != 3 or (attention is not None and tuple(attention.shape) != (3, slots)):
+        if (
+            len(shape) != 2
+            or shape[0] != 3
+            or (attention is not None and tuple(attention.shape) != (3, slots))
+        ):
             found = _shapes([one for one in (vectors, attention) if one is not None])
             raise InputError(f"{expected}. With P = 3 and {slots} slots, it gives {found}.")
         return np.asarray(ops.convert_to_numpy(ops.cast(vectors, "float32")))
 
     padded, unpadded = fused(5), fused(2)
     if not np.isfinite(padded).all():
-        raise InputError("The fusion gives NaN or infinity where a lesion has no siblings. Guard its division.")
+        raise InputError(
+            "The fusion gives NaN or infinity where a lesion has no siblings. Guard its division."
+        )
     if padded.shape != unpadded.shape or not np.allclose(padded, unpadded, atol=1e-3, rtol=1e-3):
         raise InputError(
             "The fusion's result changes with the number of empty slots, so a score would depend on how its "
@@ -326,4 +349,7 @@ def _shapes(tensors: Any) -> str:
 def _reason(error: Exception) -> str:
     """Keras wraps an error in several paragraphs, of which the last before the arguments has the cause."""
     text = re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received by")[0]
-    return " ".join(text.rpartition("Exception encountered")[2].lstrip(":").split())[:400] or type(error).__name__
+    return (
+        " ".join(text.rpartition("Exception encountered")[2].lstrip(":").split())[:400]
+        or type(error).__name__
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import keras
 from keras import ops
@@ -86,7 +87,9 @@ class Network:
         if self.uses_context:
             vectors["index"] = inputs["index"] = keras.Input((None,), dtype="int32", name="index")
         outputs = _inline(self.head, vectors)
-        return PatientModel(inputs, {key: outputs[key] for key in _SCORING_OUTPUTS if key in outputs}, name=name)
+        return PatientModel(
+            inputs, {key: outputs[key] for key in _SCORING_OUTPUTS if key in outputs}, name=name
+        )
 
 
 def compose_mean(networks: Sequence[Network]) -> PatientModel:
@@ -138,10 +141,10 @@ class _StandIn(keras.Layer):
         super().__init__(name=backbone.name, autocast=False)
         self._run, self._maps = partial(call, backbone), backbone.output
 
-    def call(self, images: Tensor) -> Tensor:
+    def call(self, images: Tensor, training: bool | None = None, mask: Any = None) -> Tensor:
         return self._run(images)
 
-    def compute_output_spec(self, images: Tensor) -> Tensor:
+    def compute_output_spec(self, images: Tensor, **kwargs: Any) -> Tensor:
         return keras.KerasTensor(self._maps.shape, self._maps.dtype)
 
 

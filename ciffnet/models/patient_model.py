@@ -30,7 +30,12 @@ class PatientModel(keras.Model):
         super().compile(optimizer, loss, *args, **kwargs)
 
     def compute_loss(
-        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
     ) -> Tensor:
         if not isinstance(self.loss, CompoundLoss):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
@@ -112,7 +117,13 @@ class _WholeBatches(keras.utils.PyDataset):
     """Batches of primaries, each with its own rows of the context and an index into those."""
 
     def __init__(
-        self, x: Any = None, y: Any = None, sample_weight: Any = None, *, batch_size: int, shuffle: bool = False
+        self,
+        x: Any = None,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        batch_size: int,
+        shuffle: bool = False,
     ) -> None:
         super().__init__()
         given = (x, y) if sample_weight is None else (x, y, sample_weight)
@@ -136,7 +147,9 @@ class _WholeBatches(keras.utils.PyDataset):
         def own_rows(arrays: Any) -> Any:
             if not isinstance(arrays, dict):
                 return arrays[primaries]
-            return {name: one[pool if name.startswith("context") else primaries] for name, one in arrays.items()}
+            return {
+                name: one[pool if name.startswith("context") else primaries] for name, one in arrays.items()
+            }
 
         inputs, *targets = map(own_rows, self.arrays)
         inputs["index"] = np.where(index >= 0, np.searchsorted(pool, index), -1).astype(np.int32)

@@ -20,7 +20,7 @@ from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 
 if TYPE_CHECKING:
-    from ciffnet.inference.passes import Passes
+    from ciffnet.inference.predictor import Predictor
     from ciffnet.models.network import Network
 
 
@@ -76,14 +76,14 @@ class Gallery:
         self.heat: dict[int, str] = {}
         self.has_attention = False  # whether any sibling so far has had a weight
 
-    def add_heat(self, passes: "Passes", networks: Sequence["Network"], rows: np.ndarray) -> None:
+    def add_heat(self, predictor: "Predictor", networks: Sequence["Network"], rows: np.ndarray) -> None:
         """Render each row's heat map, as an image that is transparent where there is no heat."""
-        from ciffnet.inference.heat_maps import heat_maps
+        from ciffnet.inference.heat_maps import has_heat_maps, heat_maps
 
-        if not all(network.shows_heat for network in networks):
+        if not all(map(has_heat_maps, networks)):
             warn("--heat-maps has no effect, since this model has no maps of the whole image.")
         elif len(rows):
-            for row, heat in zip(rows, heat_maps(passes, networks, self.records, rows), strict=True):
+            for row, heat in zip(rows, heat_maps(predictor, networks, self.records, rows), strict=True):
                 self.heat[row] = _heat_png(heat)
 
     def worst(self, rows: pd.DataFrame) -> dict[str, list[Mistake]]:

@@ -11,7 +11,7 @@ from ciffnet import __version__
 from ciffnet.evaluation.results import Evaluation, Options
 from ciffnet.reporting import latex, paper_tables
 from ciffnet.runs.folder import Run
-from ciffnet.runs.records_note import RecordsNote
+from ciffnet.runs.record_sets import RecordsInfo
 from ciffnet.runs.results import has_control
 from tfrecords_tools._support.errors import listing
 from tfrecords_tools._support.files import atomic_write, file_sha256, write_text
@@ -100,7 +100,7 @@ def _provenance(evaluation: Evaluation, options: Options, inputs: Sequence[Path]
         data["extra"] = list(map(_records, described.extras))
         data["before_fine_tuning"] = list(map(_records, described.ancestors))
     if external:
-        data["test"] = _records(RecordsNote.of(external.records, runs[0].path))
+        data["test"] = _records(RecordsInfo.of(external.records, runs[0].path))
     seeds = result.get("seeds", {"values": [], "runs": [], "operating_points": []})
     by_seed = {run.config.seed: run for run in runs}
     return {
@@ -130,7 +130,7 @@ def _provenance(evaluation: Evaluation, options: Options, inputs: Sequence[Path]
     }
 
 
-def _records(note: RecordsNote) -> dict[str, Any]:
+def _records(note: RecordsInfo) -> dict[str, Any]:
     return {"name": Path(note.places[-1]).name, **note.model_dump(exclude={"places", "flow"})}
 
 

@@ -74,7 +74,7 @@ def write_patient_page(
     order = np.argsort(-found.mean(), kind="stable")[:_MOST_LESIONS]
     cards = _cards(scoring, gallery, found, warnings, order)
     if heat_maps:
-        gallery.add_heat(ensemble.passes, ensemble.networks, found.rows[order[:_MOST_HEAT_MAPS]])
+        gallery.add_heat(ensemble.predictor, ensemble.networks, found.rows[order[:_MOST_HEAT_MAPS]])
 
     changed = [index for index in order if cards[index].alone]
     changes = []

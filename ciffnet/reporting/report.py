@@ -134,15 +134,15 @@ def _gallery_content(
 def _add_heat_maps(gallery: Gallery, run: Run, evaluation: Evaluation, rows: np.ndarray) -> None:
     """Each row's map is by the models that scored it: all of them on test records, and else its fold's."""
     engine = backend.start()
-    from ciffnet.inference.passes import Passes
+    from ciffnet.inference.predictor import Predictor
     from ciffnet.runs.networks import load_networks
 
-    passes = Passes(engine, run.config.updated({"precision": "float32", "xla": False}))
+    predictor = Predictor(engine, run.config.updated({"precision": "float32", "xla": False}))
     with engine.building():
         networks = load_networks(run, evaluation.chosen)
     if evaluation.external:
-        gallery.add_heat(passes, networks, rows)
+        gallery.add_heat(predictor, networks, rows)
     else:
         folds = gallery.records.rows["fold"].to_numpy()[rows]
         for fold, network in zip(evaluation.chosen, networks, strict=True):
-            gallery.add_heat(passes, [network], rows[folds == fold])
+            gallery.add_heat(predictor, [network], rows[folds == fold])

@@ -10,9 +10,8 @@ import numpy as np
 
 from ciffnet.config import WITHOUT_CONTEXT, Config
 from ciffnet.runs import folder
-from ciffnet.runs.folder import Run, Start, describe_choice
-from ciffnet.runs.record_sets import RecordsNote
-from ciffnet.runs.folder import existing
+from ciffnet.runs.folder import Run, Start, describe_choice, existing
+from ciffnet.runs.record_sets import RecordsInfo
 from tfrecords_tools._support.errors import counted, listing
 
 # These shape each update, and yet a resumed run may change them. Like `epochs`, they are compared by phase.
@@ -51,7 +50,7 @@ def _in_settings(run: Run, control: Run) -> Iterator[str]:
             yield f"it has {name} = {theirs}, and the model {ours}"
 
 
-def records_identity(config: Config, note: RecordsNote) -> tuple[str, ...]:
+def records_identity(config: Config, note: RecordsInfo) -> tuple[str, ...]:
     """Digests of all in the records that a model with these settings reads."""
     return note.fingerprint, note.details_fingerprint if config.reads_details else "", note.inputs_fingerprint
 

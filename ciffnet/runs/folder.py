@@ -16,14 +16,12 @@ from pydantic import BaseModel, ValidationError
 from ciffnet import __version__
 from ciffnet.config import Config
 from ciffnet.runs import migrations, weights
-from tfrecords_tools._support.files import PathLike
-from ciffnet.runs.record_sets import RecordsNote
+from ciffnet.runs.record_sets import RecordsInfo
 from tfrecords_tools import kept_file
 from tfrecords_tools._support.errors import InputError, listing
-from tfrecords_tools._support.files import atomic_write, read_versioned, write_json, write_text
+from tfrecords_tools._support.files import PathLike, atomic_write, read_versioned, write_json, write_text
 from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.input_columns import InputColumn, cells_of
-from tfrecords_tools.links.groups import with_groups
 from tfrecords_tools.profile import ColumnProfile, Profile
 from tfrecords_tools.records import Records
 from tfrecords_tools.schema import content_hash
@@ -46,12 +44,12 @@ class Description(BaseModel):
     format_version: int = FORMAT_VERSION
     ciffnet_version: str = __version__
     config: Config
-    records: RecordsNote
-    extras: list[RecordsNote] = []
+    records: RecordsInfo
+    extras: list[RecordsInfo] = []
     inputs: list[InputColumn] = []  # how the model takes the columns of that setting
     init_from: str | None = None
     fine_tunes: str | None = None
-    ancestors: list[RecordsNote] = []  # what the runs that it fine-tunes were trained on
+    ancestors: list[RecordsInfo] = []  # what the runs that it fine-tunes were trained on
     changes: list[dict[str, Any]] = []
 
 
@@ -128,7 +126,7 @@ class Run:
         return kept_file.read(self.path, known.kept, known.kept_sha256, self.images["image_name"], wanted)
 
     def find(
-        self, known: RecordsNote, given: str | os.PathLike[str] | None = None, flag: str = "--records"
+        self, known: RecordsInfo, given: str | os.PathLike[str] | None = None, flag: str = "--records"
     ) -> Records:
         """Open the records that `known` describes, at the `given` place or where they were last seen."""
         places = [Path(given)] if given else [self.path / place for place in known.places]
@@ -144,7 +142,7 @@ class Run:
                     )
         raise InputError(f"The records of {self.path} are no longer in {known.places[-1]}. Give {flag}.")
 
-    def identities(self, known: RecordsNote) -> Path:
+    def identities(self, known: RecordsInfo) -> Path:
         """The file by which the run recognises the images of one of its record sets."""
         named_by = known.fingerprint, known.inputs_fingerprint, known.feature_names
         return self._links / f"{content_hash(repr(named_by).encode())}.npz"
@@ -191,7 +189,9 @@ class Run:
         for phase in range(1, last_phase + 1):
             later = self.phase_weights(fold, phase)
             replaced = set(map(weights.layer_of, later))
-            arrays = {key: one for key, one in arrays.items() if weights.layer_of(key) not in replaced} | later
+            arrays = {
+                key: one for key, one in arrays.items() if weights.layer_of(key) not in replaced
+            } | later
         return arrays
 
     def starting_weights(self, fold: int) -> weights.Arrays:

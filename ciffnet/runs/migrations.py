@@ -54,7 +54,9 @@ def summary(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     added = {"epochs_trained": stored.get("epochs")}
     if "uses_context" not in stored:  # Only a model with context has scores without it.
         predictions = folder / "predictions.csv"
-        added["uses_context"] = predictions.exists() and b",masked" in predictions.read_bytes().partition(b"\n")[0]
+        added["uses_context"] = (
+            predictions.exists() and b",masked" in predictions.read_bytes().partition(b"\n")[0]
+        )
     return added | stored
 
 
@@ -89,7 +91,10 @@ def has_all_patients(run: Run, images: pd.DataFrame) -> bool:
 
 
 def with_group_column(run: Run, images: pd.DataFrame) -> pd.DataFrame:
-    """Add each image's group. Such a run stored no lesion ids, so its records must tell, if they are there."""
+    """Add each image's group.
+
+    Such a run stored no lesion ids, so its records must tell, if they are there.
+    """
     try:
         rows = run.find(run.description.records).rows
     except InputError:
@@ -98,7 +103,7 @@ def with_group_column(run: Run, images: pd.DataFrame) -> pd.DataFrame:
 
 
 def identities_from_records(run: Run, records: Any) -> Identities | None:
-    """Compute what a run would now store to recognise a record set's images, if the records are still there."""
+    """Compute what a run now stores to recognise its images, if their records are still there."""
     try:
         return run.find(records).identities(run.config.inputs).compact()
     except (InputError, OSError):
@@ -149,11 +154,19 @@ def named_by_position(arrays: Arrays, names: Sequence[str]) -> Arrays:
         "context_backbone": ("context_backbone",),
     }
     in_order = {
-        part: [name for layer in own for name in names if name.startswith(f"{layer}/")] for part, own in parts.items()
+        part: [name for layer in own for name in names if name.startswith(f"{layer}/")]
+        for part, own in parts.items()
     }
-    moments = [f"optimizer/{name}/{kind}" for own in in_order.values() for name in own for kind in ("momentum", "velocity")]
-    in_order["optimizer"] = [name for name in ("optimizer/iterations", "optimizer/learning_rate", *moments) if name in names]
-    found = {}
+    moments = [
+        f"optimizer/{name}/{kind}"
+        for own in in_order.values()
+        for name in own
+        for kind in ("momentum", "velocity")
+    ]
+    in_order["optimizer"] = [
+        name for name in ("optimizer/iterations", "optimizer/learning_rate", *moments) if name in names
+    ]
+    found: Arrays = {}
     for part, own in in_order.items():
         if f"{part}/{len(own)}" not in arrays:  # With more arrays than variables, none fits.
             found |= {name: arrays[f"{part}/{n}"] for n, name in enumerate(own) if f"{part}/{n}" in arrays}

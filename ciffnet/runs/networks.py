@@ -62,8 +62,12 @@ def starting_backbone(run: Run, name: str = "backbone") -> keras.Model:
 def load_network(run: Run, fold: int, phase: int) -> Network:
     """Load a finished phase's network. Under `freeze_backbone` it has no backbone, and takes feature maps."""
     spec = read_spec(run)
-    network = build_network(run.config, spec, run.description.inputs, lambda name: rebuild_backbone(spec, name), phase)
-    weights.restore(weights.named(network.layers), run.weights_after(fold, phase), run.phase(fold, phase) / WEIGHTS)
+    network = build_network(
+        run.config, spec, run.description.inputs, lambda name: rebuild_backbone(spec, name), phase
+    )
+    weights.restore(
+        weights.named(network.layers), run.weights_after(fold, phase), run.phase(fold, phase) / WEIGHTS
+    )
     return network
 
 

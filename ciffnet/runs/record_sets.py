@@ -19,7 +19,7 @@ from tfrecords_tools.records import Records
 from tfrecords_tools.schema import what_records_hold
 
 
-class RecordsNote(BaseModel):
+class RecordsInfo(BaseModel):
     """What a run knows of a record set, so that it can score and export without it."""
 
     places: list[str]  # relative to the run, and absolute: either folder may move
@@ -42,7 +42,7 @@ class RecordsNote(BaseModel):
     flow: list[Step] = []
 
     @classmethod
-    def of(cls, records: Records, run: Path, inputs: Sequence[InputColumn] = ()) -> "RecordsNote":
+    def of(cls, records: Records, run: Path, inputs: Sequence[InputColumn] = ()) -> "RecordsInfo":
         copied = records.manifest.model_dump(include=set(cls.model_fields))
         return cls(
             places=_places(records.path, run),
@@ -52,7 +52,7 @@ class RecordsNote(BaseModel):
             **copied,
         )
 
-    def moved(self, origin: Path, run: Path) -> "RecordsNote":
+    def moved(self, origin: Path, run: Path) -> "RecordsInfo":
         """Describe the same records for another run than that in `origin`."""
         place = next((origin / one for one in self.places if (origin / one).is_dir()), Path(self.places[-1]))
         return self.model_copy(update={"places": _places(place, run)})
@@ -101,7 +101,7 @@ def labelled_records(main: Records, extras: Sequence[Path]) -> tuple[Records, li
         if not one.labelled:
             raise InputError(f"{one.path} has no labels to train on. Its table needs a target column.")
     require_sound_folds(main)
-    known = RecordsNote.of(main, main.path)
+    known = RecordsInfo.of(main, main.path)
     more = [known.conformed(one) for one in more]
     if (
         not known.feature_names

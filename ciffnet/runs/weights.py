@@ -15,7 +15,9 @@ from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.files import atomic_write
 
 Arrays = dict[str, np.ndarray]
-Variables = dict[str, Any]  # Keras variables. A name starts with that of a top-level layer, or with `optimizer`.
+Variables = dict[
+    str, Any
+]  # Keras variables. A name starts with that of a top-level layer, or with `optimizer`.
 
 
 def named(layers: Mapping[str, Any], seeds: bool = False) -> Variables:
@@ -65,7 +67,9 @@ def of_layers(variables: Variables, layers: Collection[str]) -> Variables:
 
 def stored_layers(variables: Variables, arrays: Arrays) -> set[str]:
     """Return the names of the layers among `variables` for which there are arrays."""
-    return set(map(layer_of, migrations.named_by_position(arrays, list(variables)))) & set(map(layer_of, variables))
+    return set(map(layer_of, migrations.named_by_position(arrays, list(variables)))) & set(
+        map(layer_of, variables)
+    )
 
 
 def matched(variables: Variables, arrays: Arrays, origin: Path) -> Arrays:
@@ -74,7 +78,9 @@ def matched(variables: Variables, arrays: Arrays, origin: Path) -> Arrays:
     for layer in dict.fromkeys(map(layer_of, variables)):
         stored = {name: array.shape for name, array in arrays.items() if layer_of(name) == layer}
         if stored != {name: tuple(one.shape) for name, one in variables.items() if layer_of(name) == layer}:
-            raise InputError(f"The weights in {origin} do not fit the {layer} that the run's config describes.")
+            raise InputError(
+                f"The weights in {origin} do not fit the {layer} that the run's config describes."
+            )
     return {name: arrays[name] for name in variables}
 
 

@@ -1,7 +1,7 @@
 """Making a user's Keras callbacks act on a fold's phases as they would on one training history.
 
-Each phase is a `fit` of its own, so EarlyStopping ends only that phase. Its epochs are numbered on from those of
-the fold's earlier phases, as with `fit(initial_epoch=...)`.
+Each phase is a `fit` of its own, so EarlyStopping ends only that phase. Its epochs are numbered on from those
+of the fold's earlier phases, as with `fit(initial_epoch=...)`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -57,11 +57,15 @@ def tensorboard_in(folder: Path) -> TensorBoard:
 
 
 def follows_batches(callback: Callback) -> bool:
-    """Whether a callback does anything for each batch. Only then is it worth waiting for each batch's loss."""
+    """Whether a callback does anything for each batch.
+
+    Only then is it worth waiting for each batch's loss.
+    """
     if type(callback) is TensorBoard:
         return callback.update_freq != "epoch" or callback._should_trace
     return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook) for hook in _BATCH_HOOKS
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+        for hook in _BATCH_HOOKS
     )
 
 

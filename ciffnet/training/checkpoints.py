@@ -54,7 +54,9 @@ def load(path: Path, architecture: str) -> tuple[Progress, weights.Arrays]:
     return Progress(**state, best=best), arrays
 
 
-def restore(path: Path, arrays: weights.Arrays, variables: weights.Variables, trained: Collection[str]) -> None:
+def restore(
+    path: Path, arrays: weights.Arrays, variables: weights.Variables, trained: Collection[str]
+) -> None:
     """Assign a checkpoint's arrays. It must have the optimiser's and those of the `trained` layers.
 
     It may lack others: the loss scale is absent if the precision has changed.

@@ -44,7 +44,7 @@ class TrainingData:
 
     @cached_property
     def source(self) -> Source:
-        """What the extractors take: what the records hold, or a frozen backbone's maps, which all folds share."""
+        """The extractors' inputs: what the records hold, or a frozen backbone's maps for all folds."""
         if not self.caches_maps:
             return self.stored
         shape, dtype = cached_form(self.spec.output_shape, self.config)
@@ -60,7 +60,7 @@ class TrainingData:
         return Arrays(parts)
 
     def cached_features(self, network: Network, fold: int, rows: np.ndarray) -> Source:
-        """Return a source of these rows' vectors, from the extractor as this fold's earlier phases left it."""
+        """Return a source of these rows' vectors, from the extractor as earlier phases left it."""
         rows = np.append(rows, BLACK)
         earlier = [(self.run.summary(fold, n) or {})["weights_digest"] for n in range(1, network.phase)]
         identity = "vectors", self.sets[0].fingerprint, fold, earlier, self._backbone_identity
@@ -74,7 +74,9 @@ class TrainingData:
         with self.engine.building(self.config.precision):
             return networks.starting_backbone(self.run)
 
-    def encode_maps(self, images: Source, rows: np.ndarray, views: np.ndarray, label: str) -> Iterator[np.ndarray]:
+    def encode_maps(
+        self, images: Source, rows: np.ndarray, views: np.ndarray, label: str
+    ) -> Iterator[np.ndarray]:
         shape, _ = cached_form(self.spec.output_shape, self.config)
         forward = self.predictor.maps(self.frozen_backbone, averaged=shape != self.spec.output_shape)
         return self.predictor.stream(forward, images, rows, views, label)

@@ -48,7 +48,11 @@ class _WithoutCaches(TrainingData):
 
     @cached_property
     def source(self) -> Source:
-        return _Zeros(cache.cached_form(self.spec.output_shape, self.config)[0]) if self.caches_maps else self.stored
+        return (
+            _Zeros(cache.cached_form(self.spec.output_shape, self.config)[0])
+            if self.caches_maps
+            else self.stored
+        )
 
     def cached_features(self, network: Network, fold: int, rows: np.ndarray) -> Source:
         return _Zeros((network.feature_size,))
@@ -86,10 +90,14 @@ def estimate(
     for number, phase in enumerate(phases_of(config)[:last_phase], 1):
         logger.info(f"Timing phase {number}.")
         with engine.building(config.precision):
-            network = build_network(config, spec, run.description.inputs, lambda name: rebuild_backbone(spec, name), number)
+            network = build_network(
+                config, spec, run.description.inputs, lambda name: rebuild_backbone(spec, name), number
+            )
         trainer = (phase.trainer or Trainer)(data, split, fold, number, {} if len(splits) > 1 else None)
         trainer.prepare(network)
-        costs.append(_phase_cost(trainer, split) if phase.epochs else _Cost([f"phase {number}", "", "", ""], 0, 0))
+        costs.append(
+            _phase_cost(trainer, split) if phase.epochs else _Cost([f"phase {number}", "", "", ""], 0, 0)
+        )
         del trainer, network
         process.release_memory()
     size = f" at {spec.size} px" if spec.size else ""
@@ -109,7 +117,12 @@ def _cache_cost(data: TrainingData, forward: Forward) -> _Cost:
     shape, dtype = cache.cached_form(data.spec.output_shape, data.config)
     count = cache.view_count(data.config) * len(data.table)
     seconds = count * _seconds_per_image(data, data.stored, forward)
-    return _Cost(["cache, for all folds", "", "", ""], seconds, count * math.prod(shape) * np.dtype(dtype).itemsize, shared=True)
+    return _Cost(
+        ["cache, for all folds", "", "", ""],
+        seconds,
+        count * math.prod(shape) * np.dtype(dtype).itemsize,
+        shared=True,
+    )
 
 
 def _phase_cost(trainer: Trainer, split: Split) -> _Cost:
@@ -147,7 +160,9 @@ def _seconds(work: Callable[[], Any]) -> tuple[float, float]:
 
 def _seconds_per_image(data: TrainingData, source: Source, forward: Forward) -> float:
     rows = np.resize(np.arange(len(data.sets[0])), data.config.batch_size * data.engine.batches_between_waits)
-    return _seconds(lambda: list(data.predictor.stream(forward, source, rows, 0 * rows, "Timing")))[1] / len(rows)
+    return _seconds(lambda: list(data.predictor.stream(forward, source, rows, 0 * rows, "Timing")))[1] / len(
+        rows
+    )
 
 
 def _epoch_seconds(trainer: Trainer) -> tuple[float, float]:

@@ -6,17 +6,19 @@ import numpy as np
 
 from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.config import Config
-from ciffnet.runs import weights
-from ciffnet.runs.folder import Run, Start
 from ciffnet.models.backbones import freeze_statistics
 from ciffnet.models.network import Network, is_backbone, layers_of
-from tfrecords_tools._support.files import write_json
+from ciffnet.runs import weights
+from ciffnet.runs.folder import Run, Start
 from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools._support.files import write_json
 from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 
-_HIGHEST_LEARNING_RATE = 1e-4  # Adam's first steps move every weight by the whole learning rate, however well it fits.
+_HIGHEST_LEARNING_RATE = (
+    1e-4  # Adam's first steps move every weight by the whole learning rate, however well it fits.
+)
 _OF_ITS_OWN_DATA = ("extra_weights", "withhold", "warmup_epochs", "cache_dir")
 
 
@@ -27,9 +29,7 @@ def starting_config(parent: Run) -> Config:
     )
 
 
-def choose_starts(
-    run: Run, parent: Run, records: Records, folds: Sequence[int]
-) -> dict[int, Start]:
+def choose_starts(run: Run, parent: Run, records: Records, folds: Sequence[int]) -> dict[int, Start]:
     """Choose, for each fold yet to begin, a model of `parent` that saw none of its held-out patients."""
     overlap, trained, starts = TrainingOverlap(parent, records), parent.trained(), {}
     warn(*overlap.gaps)
@@ -52,7 +52,9 @@ def choose_starts(
         has_begun = run.start(fold).exists() and any(run.fold(fold).glob("phase*"))
         if not has_begun:
             starts[fold] = start
-        elif weights.digest(run.starting_weights(fold)) != weights.digest(parent.weights_after(start.fold, start.phase)):
+        elif weights.digest(run.starting_weights(fold)) != weights.digest(
+            parent.weights_after(start.fold, start.phase)
+        ):
             raise InputError(
                 f"{run.path} started from other weights than those of {parent.path}. Leave --fine-tune "
                 "out to go on with it, or choose a new --run."

@@ -56,11 +56,15 @@ def train_folds(
 
     def train_phase(fold: int, number: int) -> None:
         data, profiler = opened()
-        trainer = (phases_of(run.config)[number - 1].trainer or Trainer)(data, splits[fold], fold, number, kept_steps)
+        trainer = (phases_of(run.config)[number - 1].trainer or Trainer)(
+            data, splits[fold], fold, number, kept_steps
+        )
         with _callbacks_for(trainer, callbacks, tensorboard, len(splits) > 1) as own:
             found = trainer.train(own)
         if len(set(engine.exchange(int(found.summary["weights_digest"][:15], 16)))) > 1:
-            raise RunError(f"{trainer.label}: the workers' weights differ. Do they have the same flags and records?")
+            raise RunError(
+                f"{trainer.label}: the workers' weights differ. Do they have the same flags and records?"
+            )
         profile = profiler.of_trained(trainer.network, fold) if found.predictions is not None else None
         if engine.chief:
             found.save(run, fold, number, profile)
@@ -113,7 +117,9 @@ def _is_done(run: Run, fold: int, phase: int) -> bool:
         return True
     if summary["epochs"] and not run.checkpoint(fold, phase).exists():
         raise InputError(f"{run.checkpoint(fold, phase)} is not there, so the phase cannot be extended.")
-    logger.info(f"Fold {fold} phase {phase}: going on to {wanted} epochs. What it replaces moves to superseded/.")
+    logger.info(
+        f"Fold {fold} phase {phase}: going on to {wanted} epochs. What it replaces moves to superseded/."
+    )
     return False
 
 
@@ -132,7 +138,9 @@ def _callbacks_for(
     run, fold = trainer.run, f"fold{trainer.fold}"
     given = list(callbacks(trainer.fold, trainer.number) if callable(callbacks) else callbacks)
     ours = [tensorboard_in(run.tensorboard / fold)] if tensorboard and trainer.engine.chief else []
-    with continuing(given, folder.has_results(run.path), fold if several_folds and not callable(callbacks) else ""):
+    with continuing(
+        given, folder.has_results(run.path), fold if several_folds and not callable(callbacks) else ""
+    ):
         yield [*given, *ours]
 
 
@@ -140,7 +148,9 @@ def _repeat_previous(run: Run, fold: int, phase: int, engine: Engine) -> None:
     if engine.chief:
         results.repeat_previous(run, fold, phase)
     engine.exchange()
-    logger.info(f"Fold {fold} phase {phase} has nothing more to train, and keeps the result of phase {phase - 1}.")
+    logger.info(
+        f"Fold {fold} phase {phase} has nothing more to train, and keeps the result of phase {phase - 1}."
+    )
 
 
 def _forget_steps(kept_steps: dict[Hashable, TrainStep], phase: int) -> None:

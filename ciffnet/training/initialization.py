@@ -85,14 +85,18 @@ def _training_vectors(trainer: "Trainer") -> np.ndarray:
     """Of shape (views, rows, vector size), as the head gets them, with metadata dropped as in training."""
     config, network, data, rows = trainer.config, trainer.network, trainer.data, trainer.sampler.rows
     metadata, features, views = network.metadata, network.feature_size, 1
-    if data.caches_maps and config.probe and not trainer.sampler.cached_features:  # More cost only the pooling.
+    if (
+        data.caches_maps and config.probe and not trainer.sampler.cached_features
+    ):  # More cost only the pooling.
         views = min(view_count(config), max(_MOST_VALUES // (len(rows) * features), 1))
     found, rng = np.empty((views, len(rows), features + metadata.width), np.float32), np.random.default_rng(0)
     for view, vectors in enumerate(found):
         if trainer.sampler.cached_features:  # The last view is an augmented one, as most in training are.
             vectors[:, :features] = trainer.source.take(rows, np.full(len(rows), -1))
         else:
-            vectors[:, :features] = data.predictor.features(network, trainer.source, rows, "Standardising", view)[:, 0]
+            vectors[:, :features] = data.predictor.features(
+                network, trainer.source, rows, "Standardising", view
+            )[:, 0]
         if metadata.width:
             known = metadata.draw_known(len(rows), config.metadata_dropout, rng)
             vectors[:, features:] = metadata.only(known, data.metadata[rows])

@@ -1,31 +1,28 @@
 """The last steps before training: checking the user's parts, claiming the folds, and storing the run."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import keras
 from filelock import FileLock, Timeout
 
 from ciffnet.checks.leakage import store_identities
-from ciffnet.runs import folder
-from ciffnet.runs.folder import Run
-from collections.abc import Mapping
-import keras
-import numpy as np
 from ciffnet.config import CUSTOM_BACKBONE
 from ciffnet.models import custom
-from ciffnet.runs import weights
-from ciffnet.runs.folder import Start, existing
+from ciffnet.runs import folder, weights
+from ciffnet.runs.folder import Run, Start, existing
 from ciffnet.training import fine_tuning
 from ciffnet.training.planning import Request, plan
-from tfrecords_tools._support.messages import warn
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.files import atomic_write, is_unused, remove_drafts
-from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.messages import logger, warn
 
 
-def checked_backbone(request: Request, planned: Run, given: keras.Model | None, needs_it: bool) -> keras.Model | None:
+def checked_backbone(
+    request: Request, planned: Run, given: keras.Model | None, needs_it: bool
+) -> keras.Model | None:
     """Refuse any of the user's parts that cannot be trained, before anything is written.
 
     Args:
@@ -46,9 +43,11 @@ def checked_backbone(request: Request, planned: Run, given: keras.Model | None, 
         given = custom.load_backbone_file(config.backbone)
     custom.check_parts(config, given)
     if given is not None and holder and holder.backbone_weights.exists() and config.weights == "own":
-        sums = [sum(np.abs(one).sum(dtype=float) for one in arrays) for arrays in (given.get_weights(), weights.load(holder.backbone_weights).values())]
-        if not np.isclose(*sums, rtol=1e-9):
-            warn(f"the backbone has other weights than {holder.path} started from, and the run keeps to those.")
+        stored = weights.load(holder.backbone_weights).values()
+        if {one.tobytes() for one in stored} != {one.tobytes() for one in given.get_weights()}:
+            warn(
+                f"the backbone has other weights than {holder.path} started from, and the run keeps to those."
+            )
     return given
 
 

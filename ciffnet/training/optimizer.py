@@ -17,8 +17,9 @@ _FIRST_LOSS_SCALE, _UPDATES_BEFORE_DOUBLING = 2.0**15, 2000  # those of Keras's 
 class Optimizer(keras.optimizers.Optimizer):
     """Turns gradients into updates. It is a Keras optimiser so that callbacks find the learning rate on it.
 
-    Keras's own options would not do. Its weight decay ignores factors on the learning rate, its average lingers
-    on the first weights, and its accumulation weighs batches alike and carries an epoch's last into the next.
+    Keras's own options would not do. Its weight decay ignores factors on the learning rate, its average
+    lingers on the first weights, and its accumulation weighs batches alike and carries an epoch's last into
+    the next.
 
     Args:
         weights: The variables to train, by name.
@@ -26,6 +27,8 @@ class Optimizer(keras.optimizers.Optimizer):
         config: The resolved settings.
         adam_kernel: The engine's faster form of `adam`, if it has one.
     """
+
+    trained: tuple[keras.Variable, ...]
 
     def __init__(
         self,
@@ -37,8 +40,7 @@ class Optimizer(keras.optimizers.Optimizer):
         super().__init__(learning_rate=0.0)
         self.names, self.factors = list(weights), factors
         # A plain assignment would make Keras count the model's weights among the optimiser's own variables.
-        self.trained: tuple[keras.Variable, ...]
-        vars(self)["trained"] = tuple(weights.values())
+        object.__setattr__(self, "trained", tuple(weights.values()))
         self.config, self._adam = config, adam_kernel or adam
         self.build(self.trained)
         wanted = {
@@ -47,7 +49,9 @@ class Optimizer(keras.optimizers.Optimizer):
             "average": config.weight_average,
             "pending": config.accumulate > 1,  # the sum of the gradients since the last update
         }
-        self.slots = {kind: self.add_optimizer_variables(self.trained, kind) for kind in wanted if wanted[kind]}
+        self.slots = {
+            kind: self.add_optimizer_variables(self.trained, kind) for kind in wanted if wanted[kind]
+        }
         # It is a variable, since it may differ between the folds that share a compiled step.
         self.decay = self.add_variable((), dtype="float32", name="decay")
         self.scales_loss = config.precision == "mixed_float16"
@@ -87,7 +91,10 @@ class Optimizer(keras.optimizers.Optimizer):
             moves = ops.logical_and(apply_update, finite)
         iterations = self.iterations.value + ops.cast(moves, self.iterations.dtype)
         self.iterations.assign(iterations)
-        age, learning_rate = ops.maximum(ops.cast(iterations, "float32"), 1.0), ops.where(moves, learning_rate, 0.0)
+        age, learning_rate = (
+            ops.maximum(ops.cast(iterations, "float32"), 1.0),
+            ops.where(moves, learning_rate, 0.0),
+        )
 
         for weight, factor in zip(self.trained, self.factors, strict=True):
             if self.config.weight_decay and weight.ndim > 1:
@@ -96,15 +103,21 @@ class Optimizer(keras.optimizers.Optimizer):
             self._custom.update(gradients, self.factors, learning_rate, moves)
         else:
             self._adam_update(gradients, learning_rate, age, moves)
-        if "average" in self.slots:  # A young average forgets quickly, and does not linger on the first weights.
+        if (
+            "average" in self.slots
+        ):  # A young average forgets quickly, and does not linger on the first weights.
             kept = ops.where(moves, ops.minimum(self.config.weight_average, (age - 1) / (age + 9)), 1.0)
             for weight, average in zip(self.trained, self.slots["average"], strict=True):
                 average.assign(average.value + (1 - kept) * (weight.value - average.value))
 
-    def _adam_update(self, gradients: Sequence[Tensor], learning_rate: Tensor, age: Tensor, moves: Tensor) -> None:
+    def _adam_update(
+        self, gradients: Sequence[Tensor], learning_rate: Tensor, age: Tensor, moves: Tensor
+    ) -> None:
         step_size = learning_rate * ops.sqrt(1 - ops.power(_BETA_2, age)) / (1 - ops.power(_BETA_1, age))
         betas = ops.where(moves, _BETA_1, 1.0), ops.where(moves, _BETA_2, 1.0)
-        each = zip(self.trained, self.slots["momentum"], self.slots["velocity"], gradients, self.factors, strict=True)
+        each = zip(
+            self.trained, self.slots["momentum"], self.slots["velocity"], gradients, self.factors, strict=True
+        )
         for weight, momentum, velocity, gradient, factor in each:
             self._adam(weight, momentum, velocity, gradient, step_size * factor, betas, _EPSILON)
             if weight.constraint:
@@ -119,7 +132,7 @@ class Optimizer(keras.optimizers.Optimizer):
         return totals
 
     def _unscaled(self, gradients: Sequence[Tensor], apply_update: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The true gradients, or zeros after an overflow, which halves the scale; and whether all were finite."""
+        """Also say whether all were finite. An overflow gives zeros, and halves the scale."""
         scale, streak = self.loss_scale.value, self.finite_updates.value
         finite = ops.all(ops.stack([ops.all(ops.isfinite(gradient)) for gradient in gradients]))
         unscaled = [ops.where(finite, gradient / scale, 0.0) for gradient in gradients]
@@ -139,7 +152,10 @@ class Optimizer(keras.optimizers.Optimizer):
         """Return the variables that a checkpoint holds, by their names there."""
         found = {"optimizer/iterations": self.iterations, "optimizer/learning_rate": self.learning_rate}
         for kind in (kind for kind in self.slots if kind != "pending"):  # Each epoch ends with an update.
-            found |= {f"optimizer/{name}/{kind}": one for name, one in zip(self.names, self.slots[kind], strict=True)}
+            found |= {
+                f"optimizer/{name}/{kind}": one
+                for name, one in zip(self.names, self.slots[kind], strict=True)
+            }
         if self._custom:
             found |= {f"optimizer/custom/{n}": variable for n, variable in enumerate(self._custom.variables)}
         if self.scales_loss:
@@ -167,7 +183,11 @@ class _CustomOptimizer:
     def update(
         self, gradients: Sequence[Tensor], factors: Sequence[float], learning_rate: Tensor, moves: Tensor
     ) -> None:
-        scaled = [(one, factor, ops.copy(one.value)) for one, factor in zip(self._weights, factors, strict=True) if factor != 1]
+        scaled = [
+            (one, factor, ops.copy(one.value))
+            for one, factor in zip(self._weights, factors, strict=True)
+            if factor != 1
+        ]
         kept = [(one, ops.copy(one.value)) for one in (*self._weights, *self.variables) if self._may_skip]
         self._optimizer.learning_rate.assign(learning_rate)
         self._optimizer.apply(list(gradients), self._weights)
@@ -195,6 +215,6 @@ def adam(
 
 
 def cosine_schedule(epoch: int, epochs: int, steps: int, ramp: float) -> np.ndarray:
-    """Return the factor on the learning rate for each of an epoch's steps, which rises and then falls to 0."""
+    """Return the factor on the learning rate for each of an epoch's steps: it rises, then falls."""
     done = (epoch + (np.arange(steps) + 0.5) / steps) / epochs
     return np.where(done < ramp, done / (ramp or 1), (1 + np.cos(np.pi * (done - ramp) / (1 - ramp))) / 2)

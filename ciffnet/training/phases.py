@@ -41,7 +41,9 @@ class Phase:
 
 PHASES = (
     # 1. The feature extractor learns from single images.
-    Phase(SingleImages, epochs=15, learning_rate=1e-3, reads=("extractor",), initialize=initialize_classifier),
+    Phase(
+        SingleImages, epochs=15, learning_rate=1e-3, reads=("extractor",), initialize=initialize_classifier
+    ),
     # 2. The fusion learns from the frozen extractor's cached features.
     Phase(
         CachedFeatures,
@@ -52,7 +54,9 @@ PHASES = (
         initialize=initialize_fusion,
     ),
     # 3. Everything is fine-tuned on groups of one patient's images.
-    Phase(PatientGroups, epochs=5, learning_rate=1e-5, reads=("fusion", "fine-tuning"), copy_prefix="context_"),
+    Phase(
+        PatientGroups, epochs=5, learning_rate=1e-5, reads=("fusion", "fine-tuning"), copy_prefix="context_"
+    ),
 )
 
 

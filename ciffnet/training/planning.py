@@ -12,7 +12,7 @@ from typing import Any
 from ciffnet.config import Config, check_backbone
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Description, Run, existing, own_records
-from ciffnet.runs.record_sets import RecordsNote, labelled_records
+from ciffnet.runs.record_sets import RecordsInfo, labelled_records
 from ciffnet.training import fine_tuning
 from ciffnet.training.phases import settings_of_phase_1
 from ciffnet.training.settings import resolve_settings, with_inputs_listed
@@ -53,7 +53,7 @@ class Request:
         return same and self.records.fingerprint == run.description.records.fingerprint
 
     def fine_tuning(self, parent: Run | None) -> "Request":
-        """Return this request as one that starts from a parent's weights, which take the features in the parent's order."""
+        """Return this request with a parent, and with its records' features in the parent's order."""
         if parent is None:
             return self
         known = parent.description.records
@@ -114,8 +114,8 @@ def plan(request: Request, bound: bool) -> Run:
     columns = _input_columns(config, request.records, old if bound and old else earlier)
     described = Description(
         config=config,
-        records=RecordsNote.of(request.records, request.path, columns),
-        extras=[RecordsNote.of(extra, request.path, columns) for extra in request.extras],
+        records=RecordsInfo.of(request.records, request.path, columns),
+        extras=[RecordsInfo.of(extra, request.path, columns) for extra in request.extras],
         inputs=columns,
         init_from=str(request.origin.path) if request.origin else None,
         fine_tunes=str(request.parent.path.resolve()) if request.parent else None,
@@ -167,7 +167,7 @@ def _input_columns(config: Config, records: Records, earlier: Run | None) -> lis
     return columns
 
 
-def _ancestors(request: Request, resumed: Run | None) -> list[RecordsNote]:
+def _ancestors(request: Request, resumed: Run | None) -> list[RecordsInfo]:
     """The other records that a run's weights have been trained on."""
     notes = []
     if resumed:
@@ -238,7 +238,9 @@ def _fingerprints(description: Description) -> list[str]:
 def _refuse_differences(run: Run, config: Config, keys: Sequence[str], advice: str) -> None:
     pairs = {key: (getattr(run.config, key), getattr(config, key)) for key in keys}
     differences = [
-        f"{key} = {_briefly(ours, asked)}, not {_briefly(asked, ours)}" for key, (ours, asked) in pairs.items() if ours != asked
+        f"{key} = {_briefly(ours, asked)}, not {_briefly(asked, ours)}"
+        for key, (ours, asked) in pairs.items()
+        if ours != asked
     ]
     if differences:
         raise InputError(f"{run.path} has {listing(differences, 20, '; ')}. {advice}")
@@ -248,5 +250,10 @@ def _briefly(value: Any, other: Any) -> str:
     """A user's part is shown as its class, with the arguments in which it differs from the other."""
     if not isinstance(value, dict):
         return repr(value)
-    theirs = other["config"] if isinstance(other, dict) and other["class_name"] == value["class_name"] else value["config"]
-    return f"{value['class_name']}({listing(f'{k}={v!r}' for k, v in value['config'].items() if theirs.get(k) != v)})"
+    theirs = (
+        other["config"]
+        if isinstance(other, dict) and other["class_name"] == value["class_name"]
+        else value["config"]
+    )
+    arguments = listing(f"{key}={one!r}" for key, one in value["config"].items() if theirs.get(key) != one)
+    return f"{value['class_name']}({arguments})"

@@ -21,7 +21,11 @@ from tfrecords_tools._support.messages import logger
 def lacks_profile(run: Run, fold: int, phase: int) -> bool:
     """Whether a finished phase scores images, and yet has no complete profile of them."""
     stored = ImageProfile.read(run, fold, phase)
-    return bool(run.description.records.size and run.scores(fold, phase) and not (stored and len(stored.pixels.colours)))
+    return bool(
+        run.description.records.size
+        and run.scores(fold, phase)
+        and not (stored and len(stored.pixels.colours))
+    )
 
 
 class Profiler:
@@ -57,7 +61,9 @@ class Profiler:
 
     def _made(self, network: Network, fold: int, source: Source) -> ImageProfile:
         predictor, rows = self.data.predictor, self._rows
-        batches = predictor.stream(predictor.extractor(network, "primary"), source, rows, 0 * rows, "Profiling the images")
+        batches = predictor.stream(
+            predictor.extractor(network, "primary"), source, rows, 0 * rows, "Profiling the images"
+        )
         return ImageProfile.of(self._pixels, np.concatenate(list(batches)), self.data.table.iloc[rows], fold)
 
     @cached_property

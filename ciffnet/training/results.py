@@ -10,8 +10,7 @@ import keras
 import pandas as pd
 
 from ciffnet.checks.image_profile import ImageProfile
-from ciffnet.evaluation.digits import decimals_for
-from ciffnet.evaluation.metrics import shown
+from ciffnet.evaluation.formatting import decimals_for, shown
 from ciffnet.reporting.training_curves import plot_history
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
@@ -68,7 +67,8 @@ class Results:
             figures.append(f"AUC {shown(summary['auc'], digits)}")
         if "dice" in summary:
             figures.append(f"Dice {shown(summary['dice'])}")
-        return f"epoch {summary['chosen_epoch']} kept, held-out {' and '.join(figures)}, weights {summary['weights_digest'][:12]}"
+        digest = summary["weights_digest"][:12]
+        return f"epoch {summary['chosen_epoch']} kept, held-out {' and '.join(figures)}, weights {digest}"
 
     def save(self, run: Run, fold: int, phase: int, profile: ImageProfile | None) -> None:
         """Make the phase's folder appear, whole. Any phases that it replaces move to `superseded/`."""

@@ -79,9 +79,14 @@ class WithMasks(Source):
 
 
 def with_masks(split: Split, table: pd.DataFrame, fold: int) -> Split:
-    """Keep the rows that have masks. If the held-out fold has none, a tenth of the training rows' stand in."""
+    """Keep the rows that have masks.
+
+    If the held-out fold has none, a tenth of the training rows' stand in.
+    """
     masked = table["mask_hash"].to_numpy() != ""
-    train, validation, held_out = (rows[masked[rows]] for rows in (split.single_images, split.validation, split.held_out))
+    train, validation, held_out = (
+        rows[masked[rows]] for rows in (split.single_images, split.validation, split.held_out)
+    )
     if not len(train):
         raise InputError(
             f"This model learns from lesion masks, and fold {fold} has none to train on. Prepare the records "
@@ -106,7 +111,11 @@ class SegmentationTrainer(Trainer):
         return {"val_loss": 1 - (self._dice(self.split.validation) or 0)}
 
     def evaluate(self, chosen_epoch: int) -> Results:
-        results, masked, scores = Results.of(self, chosen_epoch), self.split.held_out, bool(self.network.extractors)
+        results, masked, scores = (
+            Results.of(self, chosen_epoch),
+            self.split.held_out,
+            bool(self.network.extractors),
+        )
         if scores:  # An earlier phase has trained the classifier.
             self.split = replace(self.split, held_out=self.whole_split.held_out)
             results = super().evaluate(chosen_epoch)
@@ -129,7 +138,9 @@ class SegmentationTrainer(Trainer):
             return ops.where(both > 0, 2 * shared / both, 1)
 
         forward = predictor.compiled("dice", layers_of(segmenter), each_dice)
-        return float(np.concatenate(list(predictor.stream(forward, self.source, rows, 0 * rows, "Segmenting"))).mean())
+        return float(
+            np.concatenate(list(predictor.stream(forward, self.source, rows, 0 * rows, "Segmenting"))).mean()
+        )
 
 
 def _mark_positives(trainer: Trainer) -> None:

@@ -1,4 +1,4 @@
-"""A run's complete settings: the given ones over the defaults for its kind of records and its architecture."""
+"""A run's complete settings: the given ones over the defaults for its records and its architecture."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -35,8 +35,8 @@ def resolve_settings(
         records: The run's records.
         base: The settings of the run that it resumes or starts from, which take the place of the defaults.
         settings: Those that the command gives.
-        first_learning_rate: That of a user's optimiser. The first phase that has epochs gets it, and the others
-            keep their proportion to that phase's.
+        first_learning_rate: That of a user's optimiser. The first phase that has epochs gets it, and the
+            others keep their proportion to that phase's.
 
     Returns:
         A config with a size for any images, and with a number of epochs and a learning rate for each phase.
@@ -46,7 +46,9 @@ def resolve_settings(
         config = config.updated({"size": config.size or records.manifest.size})
     elif idle := [key for key, value in _WITHOUT_IMAGES.items() if getattr(config, key) != value]:
         held = "features" if records.manifest.features else "no images"
-        raise InputError(f"{records.path} holds {held}, so these have no use: {listing(idle)}. Leave them out.")
+        raise InputError(
+            f"{records.path} holds {held}, so these have no use: {listing(idle)}. Leave them out."
+        )
     if records.manifest.is_table_only and not config.inputs:
         raise InputError(f"{records.path} holds only columns, so the setting inputs needs at least one.")
     rivals.check_settings(config)
@@ -67,7 +69,9 @@ def resolve_settings(
 def with_inputs_listed(config: Config, records: Records) -> Config:
     """Replace `inputs` by the sorted keys of the columns that it means, so that equal choices are equal."""
     try:
-        found = find_columns(config.inputs, records.manifest.kept, "inputs =", f"the kept columns of {records.path}")
+        found = find_columns(
+            config.inputs, records.manifest.kept, "inputs =", f"the kept columns of {records.path}"
+        )
     except InputError as error:
         raise InputError(f"{error} To store another, repeat `prepare` with --keep COLUMN.") from None
     return config.updated({"inputs": sorted(map(column_key, found))})
@@ -80,7 +84,9 @@ def _defaults(records: Records, settings: Mapping[str, Any]) -> Config:
     inputs: tuple[str, ...] = ()
     if manifest.is_table_only:
         inputs = Config().updated(settings).inputs or tuple(manifest.kept)
-    dimensions = manifest.features or len({name for wanted in inputs for name in matching(wanted, manifest.kept)})
+    dimensions = manifest.features or len(
+        {name for wanted in inputs for name in matching(wanted, manifest.kept)}
+    )
     return Config(
         **_WITHOUT_IMAGES,
         inputs=inputs,

@@ -68,8 +68,12 @@ class TrainStep:
             if variable.trainable and not (warm_up and is_backbone(weights.layer_of(name)))
         }
         with engine.scope():
-            self.optimizer = Optimizer(trained, list(map(self._factor, trained)), config, engine.adam_kernel(config))
-        self._variables = list({id(one): one for one in (*named.values(), *self.optimizer.all_variables)}.values())
+            self.optimizer = Optimizer(
+                trained, list(map(self._factor, trained)), config, engine.adam_kernel(config)
+            )
+        self._variables = list(
+            {id(one): one for one in (*named.values(), *self.optimizer.all_variables)}.values()
+        )
 
         self._trained_backbones = set(filter(is_backbone, map(weights.layer_of, trained)))
         self._backbone_pass = cache(lambda backbone: engine.backbone_pass(backbone, config))
@@ -205,7 +209,13 @@ class TrainStep:
         layer = weights.layer_of(weight_name)
         if "extractor" not in self.phase.reads:
             return 1.0
-        return self.config.backbone_rate if is_backbone(layer) else self.config.mksa_rate if layer in POOLING_LAYERS else 1.0
+        return (
+            self.config.backbone_rate
+            if is_backbone(layer)
+            else self.config.mksa_rate
+            if layer in POOLING_LAYERS
+            else 1.0
+        )
 
     def _plan_memory(self, models: list[keras.Model], beside_other_steps: bool) -> memory.MemoryPlan | None:
         if not self._trained_backbones:
@@ -229,7 +239,9 @@ class TrainStep:
                 return self._backbone_pass(backbone).predict(images)
             earlier = model.layers[: model.layers.index(backbone)]
             to_input = any(one.trainable_weights and not is_backbone(one.name) for one in earlier)
-            return self._backbone_pass(backbone).train(images, self.memory_plan.plan._replace(to_input=to_input))
+            return self._backbone_pass(backbone).train(
+                images, self.memory_plan.plan._replace(to_input=to_input)
+            )
 
         return with_backbone_call(model, call)
 
@@ -237,12 +249,14 @@ class TrainStep:
         engine, config, plan = self.engine, self.config, self.memory_plan.plan if self.memory_plan else Plan()
         self._gradients: Callable[..., tuple[Tensor, list[Tensor]]] = self.loss_and_gradients
         self._update: Callable[..., None] = self.optimizer.update
-        # Under TensorFlow, XLA can neither exchange the pool between replicas nor loop over uneven chunks. Such
-        # a step still has its augmentation and its backbones compiled, each by itself.
+        # Under TensorFlow, XLA can neither exchange the pool between replicas nor loop over uneven chunks.
+        # Such a step still has its augmentation and its backbones compiled, each by itself.
         if config.xla and plan.chunks == 1 and not ("context" in self.roles and engine.runs_replicas_apart):
             self._gradients = engine.with_xla(self.loss_and_gradients, self._variables)
         if config.xla and not config.optimizer:
-            self._update = engine.with_xla(self.optimizer.update, [*self.optimizer.trained, *self.optimizer.variables])
+            self._update = engine.with_xla(
+                self.optimizer.update, [*self.optimizer.trained, *self.optimizer.variables]
+            )
 
         def counting_traces(*arguments: Tensor) -> Tensor:
             self.traces += 1

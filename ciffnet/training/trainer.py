@@ -1,7 +1,7 @@
 """The trainer of one phase of one fold. Its methods are the steps of training, in their order.
 
-Variables are made in the engine's scope, which under TensorFlow is that of a MirroredStrategy. The loop is our
-own, since Keras 3's `fit` neither exchanges siblings between replicas nor runs on several workers.
+Variables are made in the engine's scope, which under TensorFlow is that of a MirroredStrategy. The loop is
+our own, since Keras 3's `fit` neither exchanges siblings between replicas nor runs on several workers.
 """
 
 import math
@@ -52,7 +52,12 @@ class Trainer:
     """
 
     def __init__(
-        self, data: TrainingData, split: Split, fold: int, number: int, kept_steps: dict[Hashable, TrainStep] | None
+        self,
+        data: TrainingData,
+        split: Split,
+        fold: int,
+        number: int,
+        kept_steps: dict[Hashable, TrainStep] | None,
     ) -> None:
         self.data, self.split, self.fold, self.number, self.kept_steps = data, split, fold, number, kept_steps
         self.run, self.engine, self.config = data.run, data.engine, data.config
@@ -76,15 +81,25 @@ class Trainer:
         stored = set(map(weights.layer_of, earlier))
 
         def new_backbone(name: str) -> keras.Model:
-            is_replaced = name in stored or (self.phase.copy_prefix and name.startswith(self.phase.copy_prefix))
-            return rebuild_backbone(self.data.spec, name) if is_replaced else networks.starting_backbone(run, name)
+            is_replaced = name in stored or (
+                self.phase.copy_prefix and name.startswith(self.phase.copy_prefix)
+            )
+            return (
+                rebuild_backbone(self.data.spec, name)
+                if is_replaced
+                else networks.starting_backbone(run, name)
+            )
 
         seed = np.random.default_rng([self.config.seed, self.fold, self.number]).integers(2**31)
         with self.engine.building(self.config.precision), seeded(int(seed)):
-            network = build_network(self.config, self.data.spec, run.description.inputs, new_backbone, self.number)
+            network = build_network(
+                self.config, self.data.spec, run.description.inputs, new_backbone, self.number
+            )
         variables = weights.named(network.layers)
         old = weights.stored_layers(variables, earlier)
-        weights.restore(weights.of_layers(variables, old), earlier, run.phase(self.fold, self.number - 1) / WEIGHTS)
+        weights.restore(
+            weights.of_layers(variables, old), earlier, run.phase(self.fold, self.number - 1) / WEIGHTS
+        )
         if self.phase.copy_prefix:
             network.copy_weights(self.phase.copy_prefix)
         if run.description.fine_tunes:
@@ -104,7 +119,9 @@ class Trainer:
         if config.needs_diagnoses and self.number == 1:
             per_row["diagnosis"] = allowed_classes(table, data.sets[0].manifest.positive)
         metadata = (network.metadata, data.metadata) if network.metadata.width else None
-        self.sampler = kind(rows, table, config, network.uses_context, len(network.extractors) < 2, metadata, per_row)
+        self.sampler = kind(
+            rows, table, config, network.uses_context, len(network.extractors) < 2, metadata, per_row
+        )
 
         self.step = self._step_for(network)
         self.network = self.step.network
@@ -119,31 +136,40 @@ class Trainer:
             self.source = data.cached_features(self.network, self.fold, rows)
 
     def _step_for(self, network: Network) -> TrainStep:
-        """An earlier fold's step is reused, with this fold's weights copied into the network that it trains."""
+        """An earlier fold's step is reused, so this fold's weights are copied into its network."""
         roles, kept = self.sampler.roles, {} if self.kept_steps is None else self.kept_steps
         # Fine-tuning may freeze other statistics in one fold than in another, and that changes the step.
-        trainable = tuple(inner.trainable for layer in network.layers.values() for inner in layer._flatten_layers())
+        trainable = tuple(
+            inner.trainable for layer in network.layers.values() for inner in layer._flatten_layers()
+        )
         key = self.number, tuple(roles.items()), trainable
         if key in kept:
             ours, theirs = (weights.named(one.layers, seeds=True) for one in (network, kept[key].network))
             weights.restore(theirs, weights.snapshot(ours), self.checkpoint)
         else:
-            kept[key] = TrainStep(self.engine, network, self.phase, roles, self.config, self.kept_steps is not None)
+            kept[key] = TrainStep(
+                self.engine, network, self.phase, roles, self.config, self.kept_steps is not None
+            )
         return kept[key]
 
     def fit(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> int:
-        """Run the epochs that are left, leave the best epoch's weights in the network, and return its number."""
+        """Run the epochs that are left, keep the best epoch's weights, and return its number."""
         config, has_validation = self.config, bool(len(self.split.validation))
         if (plan := self.step.memory_plan) and self.epochs:
             logger.info(f"{self.label}: {plan.description}; about {plan.gb:.1f} GB at the peak.")
         plateau = keras.callbacks.ReduceLROnPlateau(
-            "val_loss" if has_validation else "loss", config.plateau_factor, config.plateau_patience, mode="min"
+            "val_loss" if has_validation else "loss",
+            config.plateau_factor,
+            config.plateau_patience,
+            mode="min",
         )
         # Without callbacks of the user's, the model only has to hold the optimiser.
         self.model = self.whole_model() if user_callbacks else keras.Model()
         self.model.stop_training = False
         progress = self.progress = self._resume() if self.checkpoint.exists() else self._start()
-        earlier_epochs = sum((self.run.summary(self.fold, n) or {})["epochs_trained"] for n in range(1, self.number))
+        earlier_epochs = sum(
+            (self.run.summary(self.fold, n) or {})["epochs_trained"] for n in range(1, self.number)
+        )
         schedule = [plateau] if config.schedule == "plateau" else []
         callbacks = keras.callbacks.CallbackList(
             [*schedule, *user_callbacks], model=self.model, epochs=earlier_epochs + self.epochs, verbose=0
@@ -180,20 +206,26 @@ class Trainer:
             )
         return progress.best_epoch
 
-    def train_epoch(self, epoch: int, callbacks: keras.callbacks.CallbackList, epoch_in_fold: int) -> dict[str, Any]:
+    def train_epoch(
+        self, epoch: int, callbacks: keras.callbacks.CallbackList, epoch_in_fold: int
+    ) -> dict[str, Any]:
         """Train and validate for one epoch, add it to the history, and return its logs."""
         config, step, started = self.config, self._step_in(epoch), time.monotonic()
         label = f"{self.label} epoch {epoch + 1}/{self.epochs}"
         batches = self.sampler.epoch(np.random.default_rng([config.seed, self.fold, self.number, epoch]))
         rates = None
         if config.schedule == "cosine":
-            rates = config.learning_rates[self.number - 1] * cosine_schedule(epoch, self.epochs, len(batches), config.ramp)
+            rates = config.learning_rates[self.number - 1] * cosine_schedule(
+                epoch, self.epochs, len(batches), config.ramp
+            )
         callbacks.set_params(callbacks.params | {"steps": len(batches)})
         callbacks.on_epoch_begin(epoch_in_fold, {"fold": self.fold, "phase": self.number})
         batch_callbacks = callbacks if any(map(follows_batches, callbacks.callbacks)) else None
         logs = {"loss": step.run_epoch(self.sampler, self.source, batches, label, rates, batch_callbacks)}
 
-        finite = math.isfinite(logs["loss"]) and all(np.isfinite(one.numpy()).all() for one in self.trained_weights.values())
+        finite = math.isfinite(logs["loss"]) and all(
+            np.isfinite(one.numpy()).all() for one in self.trained_weights.values()
+        )
         if finite and len(self.split.validation):
             callbacks.on_test_begin()
             with self._averaged_weights():
@@ -204,9 +236,15 @@ class Trainer:
 
         rate, seconds = float(step.optimizer.learning_rate.numpy()), time.monotonic() - started
         figures = "  ".join(f"{name} {value:.4f}" for name, value in logs.items())
-        logger.info(f"{label}  {figures}  learning rate {rate:.2g}  {clock(seconds * (self.epochs - epoch - 1))} left")
+        logger.info(
+            f"{label}  {figures}  learning rate {rate:.2g}  {clock(seconds * (self.epochs - epoch - 1))} left"
+        )
         logs["learning_rate"] = rate
-        how = {"seconds": round(seconds, 2), "traces": step.traces, **config.model_dump(include=set(BATCHING))}
+        how = {
+            "seconds": round(seconds, 2),
+            "traces": step.traces,
+            **config.model_dump(include=set(BATCHING)),
+        }
         self.progress.history.append({"epoch": epoch + 1, **logs, **how})
         return logs
 
@@ -216,7 +254,9 @@ class Trainer:
     def evaluate(self, chosen_epoch: int) -> Results:
         """Score the held-out fold. All workers take part."""
         results = Results.of(self, chosen_epoch)
-        results.predictions, results.attention = self.validator.out_of_fold(self.split.held_out, seed=self.fold)
+        results.predictions, results.attention = self.validator.out_of_fold(
+            self.split.held_out, seed=self.fold
+        )
         results.summary["auc"] = auc(results.predictions["label"], results.predictions["target"])
         if not self.sampler.whole_patients:
             results.summary["training_auc"] = self.validator.training_auc(self.sampler.rows)
@@ -224,7 +264,9 @@ class Trainer:
 
     def whole_model(self) -> keras.Model:
         """Return the model that callbacks see, with the backbone that a run on cached maps leaves out."""
-        return replace(self.network, frozen_backbone=self.data.frozen_backbone if self.data.caches_maps else None).compose()
+        return replace(
+            self.network, frozen_backbone=self.data.frozen_backbone if self.data.caches_maps else None
+        ).compose()
 
     def _step_in(self, epoch: int) -> TrainStep:
         has_warm_up = self.step.memory_plan and "extractor" in self.phase.reads
@@ -235,7 +277,9 @@ class Trainer:
         step = self._step_in(epoch)
         step.optimizer.reset(self.config.learning_rates[self.number - 1], self.weight_decay)
         self.model.optimizer = step.optimizer
-        self.model.jax_state_sync = step.synchronize  # Under JAX, Keras calls this when a callback uses its model.
+        self.model.jax_state_sync = (
+            step.synchronize
+        )  # Under JAX, Keras calls this when a callback uses its model.
 
     def _start(self) -> Progress:
         self._begin_step(0)
@@ -274,5 +318,7 @@ class Trainer:
         hints = f"The state after epoch {epoch} is kept." if epoch else "Earlier phases are kept."
         hints += " Try precision=float32, or a new run with lower learning_rates."
         if sum(one.kind == "gpu" for one in self.engine.accelerators) > 1:
-            hints += " Or train each fold on one GPU: CUDA_VISIBLE_DEVICES=0 ciffnet train --fold 0, and so on."
+            hints += (
+                " Or train each fold on one GPU: CUDA_VISIBLE_DEVICES=0 ciffnet train --fold 0, and so on."
+            )
         return hints

@@ -27,14 +27,19 @@ class Validator:
         has_frozen_extractor: Whether the vectors cannot change, and so may be kept from one call to the next.
     """
 
-    def __init__(self, data: TrainingData, network: Network, source: Source, has_frozen_extractor: bool) -> None:
+    def __init__(
+        self, data: TrainingData, network: Network, source: Source, has_frozen_extractor: bool
+    ) -> None:
         self.data, self.network, self.source, self.config = data, network, source, data.config
         self.labels, self._lesion_loss = data.table["target"].to_numpy(), lesion_loss_of(data.config)
         self._keeps_vectors = has_frozen_extractor
         self._kept: dict[bytes, np.ndarray] = {}
 
     def logs(self, rows: np.ndarray) -> dict[str, float]:
-        """Return `val_loss` and `val_auc`. To save time, each lesion has only as many siblings as in training."""
+        """Return `val_loss` and `val_auc`.
+
+        To save time, each lesion has only as many siblings as in training.
+        """
         logits, labels = self._logits(rows), self.labels[rows]
         each = self._lesion_loss(labels, logits) * weight_of_class(labels, class_weights(labels, self.config))
         score = auc(labels, logits) if np.isfinite(logits).all() else None
@@ -42,12 +47,18 @@ class Validator:
 
     def training_auc(self, rows: np.ndarray) -> float | None:
         rng = np.random.default_rng(0)
-        sample = np.concatenate([rng.permutation(rows[self.labels[rows] == y])[:TRAINING_SAMPLE] for y in (0, 1)])
+        sample = np.concatenate(
+            [rng.permutation(rows[self.labels[rows] == y])[:TRAINING_SAMPLE] for y in (0, 1)]
+        )
         return auc(self.labels[sample], self._logits(sample))
 
     def out_of_fold(self, rows: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-        """Return the predictions, also with other contexts, and each lesion's siblings with their attention."""
-        vectors, limit, score = self._vectors(rows), self.config.scoring_context, self.data.predictor.scorer(self.network)
+        """Return the predictions, also with other contexts, and the attention over siblings."""
+        vectors, limit, score = (
+            self._vectors(rows),
+            self.config.scoring_context,
+            self.data.predictor.scorer(self.network),
+        )
         index = self._index(rows, limit)
         scores = score(vectors, index)
         columns, attention = {"target": expit(scores.logit)}, {}  # In a submission, `target` is the score.
@@ -59,7 +70,9 @@ class Validator:
         return folder.out_of_fold(self.data.table.iloc[rows], **columns), attention
 
     def _logits(self, rows: np.ndarray) -> np.ndarray:
-        return self.data.predictor.scorer(self.network)(self._vectors(rows), self._index(rows, self.config.context)).logit
+        return self.data.predictor.scorer(self.network)(
+            self._vectors(rows), self._index(rows, self.config.context)
+        ).logit
 
     def _vectors(self, rows: np.ndarray) -> np.ndarray:
         if not (self._keeps_vectors and rows.tobytes() in self._kept):
@@ -72,4 +85,6 @@ class Validator:
         return self.data.stored.siblings(self.data.table, self.data.metadata, rows)
 
     def _index(self, rows: np.ndarray, limit: int) -> np.ndarray:
-        return self._siblings(rows).index(limit) if self.network.uses_context else np.full((len(rows), 1), EMPTY)
+        return (
+            self._siblings(rows).index(limit) if self.network.uses_context else np.full((len(rows), 1), EMPTY)
+        )

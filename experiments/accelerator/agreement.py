@@ -20,7 +20,7 @@ def one_step(setup: Setup, precision: str, xla: bool) -> tuple[float, np.ndarray
     ours = Ours(setup, {"batch_size": 16, "precision": precision, "xla": xla})
     keras.utils.set_random_seed(0)
     training = ours.on_images(1)
-    for layer in training.task.network.parts["backbone"]._flatten_layers():
+    for layer in training.step.network.layers["backbone"]._flatten_layers():
         if isinstance(layer, keras.layers.Dropout):  # TensorFlow draws other masks under XLA.
             layer.rate = 0.0
     loss = training.fed(1)

@@ -93,8 +93,8 @@ def phase2(setup: Setup, precision: str) -> Row:
     """On random features. Building their cache is a prediction of each view."""
     ours = _ours(setup, precision)
     network, rows = ours.network(2), ours.rows[:256] if setup.quick else ours.rows
-    features = ours.rng.random((ours.config.views, len(rows), network.features), np.float32)
-    return _measure(ours, _fed_and_bare(Training(ours.on_features(network, rows, features), ours.rng)))
+    features = ours.rng.random((ours.config.views, len(rows), network.feature_size), np.float32)
+    return _measure(ours, _fed_and_bare(ours.on_features(network, rows, features)))
 
 
 def phase3(setup: Setup, precision: str) -> Row:
@@ -114,7 +114,7 @@ def predict(setup: Setup, precision: str) -> Row:
     ours = _ours(setup, precision)
     with peer.started(setup.pytorch, "predict", ours.config) as rival:
         ensemble, engine, size = ours.ensemble(1), ours.engine, ours.config.batch_size
-        extractor = ensemble.passes.extractor(ensemble.networks[0], "primary")
+        extractor = ensemble.predictor.extractor(ensemble.networks[0], "primary")
         plain = {"primary": np.arange(size), "primary_view": np.zeros(size, int)}
         [batch] = load_ahead([plain], ours.source, ["primary"], engine)
 

@@ -25,7 +25,8 @@ def random_siblings(patient: np.ndarray, count: int, rng: np.random.Generator) -
 def plain_epoch(network: Network, patient: np.ndarray, target: np.ndarray) -> Callable[[tf.Tensor], float]:
     """A function that trains the head for an epoch, in one graph call, on features (views, rows, width)."""
     config, rng, labels = network.config, np.random.default_rng(0), tf.constant(target, tf.float32)
-    variables, optimizer = network.parts["head"].trainable_variables, keras.optimizers.Adam(1e-4)
+    network.layers["classifier"].trainable = False
+    variables, optimizer = network.head.trainable_variables, keras.optimizers.Adam(1e-4)
     optimizer.build(variables)
     slots = np.arange(config.batch_size * config.context, dtype=np.int32).reshape(config.batch_size, -1)
 
@@ -41,7 +42,9 @@ def plain_epoch(network: Network, patient: np.ndarray, target: np.ndarray) -> Ca
             kept = (siblings[n] >= 0) & (tf.random.uniform(slots.shape) >= config.context_dropout)
             index = tf.where(kept, slots, -1)
             with tf.GradientTape() as tape:
-                out = network.classify(look_up(rows), look_up(pool), index, training=True)
+                out = network.head(
+                    {"primary": look_up(rows), "context": look_up(pool), "index": index}, training=True
+                )
                 scored = tf.gather(labels, rows), out["logit"], tf.gather(labels, pool), out["context_logit"]
                 loss = tf.reduce_mean(compound_loss(*scored, index))
             optimizer.apply(tape.gradient(loss, [v.value for v in variables]), variables)
@@ -60,7 +63,7 @@ def plain_phase(ours: Ours, network: Network) -> Work:
     """The job of `Ours.second_phase`: encode each view of some patients once, and train all the epochs."""
     table, config = ours.table[ours.table["patient"] <= ours.table["patient"][64]], network.config
     epoch = plain_epoch(network, table["patient"].to_numpy(), table["target"].to_numpy())
-    encode = tf.function(lambda images: network.encode(images, "primary", training=False), autograph=False)
+    encode = tf.function(lambda images: network.extractor("primary")(images, training=False), autograph=False)
     plain, augmented = (
         keras_baselines.images(ours.records, config, config.batch_size, views * len(table), warped)
         for views, warped in ((1, False), (config.views - 1, True))
@@ -83,11 +86,10 @@ def loops(ours: Ours, lesions: int) -> dict[str, Callable[[], Work]]:
     features = ours.rng.random((ours.config.views, len(rows), network.spec.map_shape[-1]), np.float32)
 
     def our_loop() -> Work:
-        task = ours.on_features(network, rows, features)
-        step = task.steps.fresh()
+        training = ours.on_features(network, rows, features)
 
         def work() -> float:
-            task.run_epoch(step, task.batches(ours.rng), "Timing")
+            training.epoch(ours.rng)
             return len(rows)
 
         return work

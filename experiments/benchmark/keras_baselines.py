@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ciffnet.config import Config
+from ciffnet.models.ciffnet import PHASE_1_LAYERS
 from ciffnet.models.losses import compound_loss
 from ciffnet.models.network import Network
 from experiments.benchmark.timing import Work
@@ -77,7 +78,9 @@ def literal(network: Network, records: Records, trains: int, parts: int) -> Work
     index = tf.constant(np.arange(pool, dtype=np.int32).reshape(LITERAL_PART, -1))
     data = images(records, config, LITERAL_PART + pool, parts * (LITERAL_PART + pool), bool(trains))
     data = data.prefetch(tf.data.AUTOTUNE)
-    variables = [v for part in network.trained_parts.values() for v in part.variables if v.trainable]
+    frozen = PHASE_1_LAYERS if trains == 2 else ()
+    trained = [layer for name, layer in network.layers.items() if name not in frozen]
+    variables = [v for layer in trained for v in layer.variables if v.trainable]
     optimizer = keras.optimizers.Adam(1e-5, gradient_accumulation_steps=config.batch_size // LITERAL_PART)
     optimizer.build(variables)
 

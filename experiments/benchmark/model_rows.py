@@ -9,10 +9,10 @@ import numpy as np
 from joblib import cpu_count
 
 from ciffnet import backend
-from ciffnet.checks.image_check import PictureCheck
-from ciffnet.checks.image_profile import SAMPLE, PictureProfile, PixelProfile
+from ciffnet.checks.image_check import ImageCheck
+from ciffnet.checks.image_profile import SAMPLE, ImageProfile, PixelProfile
 from ciffnet.checks.image_quality import LARGEST_SIDE, measure_quality
-from ciffnet.data.decoding import decode
+from ciffnet.data.loading import decode_jpeg
 from ciffnet.data.splits import all_rows
 from ciffnet.models.builders import new_network
 from experiments.benchmark.ours import Ours
@@ -97,27 +97,25 @@ def predict(setup: Setup) -> Row:
 
 
 def check(setup: Setup) -> Row:
-    """The check of each picture, as a share of the CPU time of the cheapest prediction: one network's.
+    """The check of each image, as a share of the CPU time of the cheapest prediction: one network's.
 
     A difference between two timings would be lost in their noise, so the check's own calls are timed.
     """
     ensemble = Ours(setup).ensemble(1)
     records, rows = ensemble.records, np.arange(len(ensemble.records))
-    side, pictures = min(LARGEST_SIDE, setup.size), [decode(records.jpeg(row)) for row in rows.tolist()]
+    side, images = min(LARGEST_SIDE, setup.size), [decode_jpeg(records.jpeg(row)) for row in rows.tolist()]
     [vectors] = ensemble.score(rows, 0).vectors
     sample = np.resize(rows, SAMPLE)  # Rows are repeated, so that the profile has its full size.
     table = all_rows(records, []).iloc[sample]
-    pixels = PixelProfile.of(
-        side, [measure_quality(pictures[row], side) for row in sample], table, setup.size
-    )
-    profile, shares = PictureProfile.of(pixels, vectors[sample], table, 0), []
+    pixels = PixelProfile.of(side, [measure_quality(images[row], side) for row in sample], table, setup.size)
+    profile, shares = ImageProfile.of(pixels, vectors[sample], table, 0), []
     for _ in range(setup.repeats):
         started = time.process_time()
         ensemble.probabilities(0)
         scored = time.process_time()
-        checking = PictureCheck([profile], records)
-        for row, picture in enumerate(pictures):
-            checking.measure(row, picture)
+        checking = ImageCheck([profile], records)
+        for row, image in enumerate(images):
+            checking.measure(row, image)
         checking.add(rows, [vectors])
         checking.warnings()
         shares.append(100 * (time.process_time() - scored) / (scored - started))
@@ -155,7 +153,7 @@ def loader(setup: Setup) -> Row:
 
     def decoding() -> float:
         with ThreadPoolExecutor(threads) as pool:
-            return sum(pool.map(lambda jpegs: sum(decode(jpeg).size > 0 for jpeg in jpegs), batches))
+            return sum(pool.map(lambda jpegs: sum(decode_jpeg(jpeg).size > 0 for jpeg in jpegs), batches))
 
     row = race({"ours": lambda: ours.input(steps, warped=False), "decoding": lambda: decoding}, setup.repeats)
     per_core = median(row["lesions_per_second"]["ours"]) / min(threads, cpu_count())

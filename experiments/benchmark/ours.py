@@ -1,7 +1,7 @@
 """The package's own code paths, as pieces of work to time."""
 
 import shutil
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, cycle, islice
 from typing import Any, cast
 
@@ -10,20 +10,16 @@ import pandas as pd
 
 from ciffnet import backend
 from ciffnet.config import Config
-from ciffnet.data.sampling import Batch
 from ciffnet.data.cache import FeatureCache
-from ciffnet.data.loading import load_ahead
-from ciffnet.data.sampling import ShuffledImages
-from ciffnet.data.loading import Images
-from ciffnet.data.loading import Loaded
+from ciffnet.data.loading import Arrays, Images, Loaded, Source, load_ahead
+from ciffnet.data.sampling import Batch, Sampler, SingleImages
 from ciffnet.data.synthetic import draw_lesion
-from ciffnet.inference.encoding import Encoder
 from ciffnet.inference.ensemble import Ensemble
-from ciffnet.inference.passes import Passes
+from ciffnet.inference.predictor import Predictor
 from ciffnet.models.builders import new_network
 from ciffnet.models.network import Network
-from ciffnet.training.steps import Steps
-from ciffnet.training.tasks import Task, cached_source, sampler_for
+from ciffnet.training.phases import PHASES
+from ciffnet.training.step import TrainStep
 from experiments.benchmark.timing import Setup, Work
 from tfrecords_tools.preparation import prepare
 from tfrecords_tools.records import Records
@@ -42,21 +38,27 @@ class Repeating(Images):
 class Training:
     """Steps of a whole epoch's plan. All have one shape, so each counts as the epoch's mean step."""
 
-    def __init__(self, task: Task, rng: np.random.Generator) -> None:
-        self.task, self.step, plan = task, task.steps.fresh(), task.batches(rng)
-        self.lesions_per_step = len(task.sampler.rows) / len(plan)
-        self.images_per_step = sum(task.sampler.roles.values())
+    def __init__(self, step: TrainStep, sampler: Sampler, source: Source, rng: np.random.Generator) -> None:
+        self.step, self.sampler, self.source, plan = step, sampler, source, sampler.epoch(rng)
+        step.optimizer.reset(step.phase.learning_rate, 0)
+        self.lesions_per_step = len(sampler.rows) / len(plan)
+        self.images_per_step = sum(sampler.roles.values())
         self._upcoming = cycle(plan)
-        [self._loaded] = load_ahead(plan[:1], task.source, task.steps.roles, task.engine)
+        [self._loaded] = load_ahead([sampler.with_values(plan[0])], source, list(sampler.roles), step.engine)
+
+    def epoch(self, rng: np.random.Generator) -> float:
+        return self.step.run_epoch(self.sampler, self.source, self.sampler.epoch(rng), "Timing")
 
     def fed(self, steps: int) -> float:
         """As `train` runs them. Return the loss."""
-        return self.task.run_epoch(self.step, list(islice(self._upcoming, steps)), "Timing")
+        return self.step.run_epoch(self.sampler, self.source, list(islice(self._upcoming, steps)), "Timing")
 
     def bare(self, steps: int) -> float:
         """On one batch that is on the devices already."""
-        losses = [self.step(self._loaded, self.task.constants, 1e-5) for _ in range(steps)]
-        self.step.settle()
+        losses = [
+            self.step.compiled(self._loaded, np.array(1e-5, np.float32), np.array(True)) for _ in range(steps)
+        ]
+        self.step.synchronize()
         return float(losses[-1])
 
 
@@ -99,14 +101,19 @@ class Ours:
             return new_network(phase, self.settings | changes)
 
     def on_images(self, phase: int, **changes: Any) -> Training:
-        network = self.network(phase, **changes)
-        sampler = sampler_for(network, self.rows, self.table)
-        return Training(Task(Steps(self.engine, network, sampler.roles), sampler, self.source), self.rng)
+        return self._training(self.network(phase, **changes), self.rows, self.source)
 
-    def on_features(self, network: Network, rows: np.ndarray, features: np.ndarray) -> Task:
-        sampler = sampler_for(network, rows, self.table)
-        steps = Steps(self.engine, network, sampler.roles)
-        return Task(steps, sampler, cached_source(steps, rows, features, len(rows)))
+    def on_features(self, network: Network, rows: np.ndarray, features: np.ndarray) -> Training:
+        return self._training(network, rows, Arrays([(rows, features)]))
+
+    def _training(self, network: Network, rows: np.ndarray, source: Source) -> Training:
+        phase, config = PHASES[network.phase - 1], self.engine.resolve(network.config)
+        for name in set(phase.frozen) & set(network.layers):
+            network.layers[name].trainable = False
+        sampler = phase.sampler(rows, self.table, config, network.uses_context, len(network.extractors) == 1)
+        return Training(
+            TrainStep(self.engine, network, phase, sampler.roles, config), sampler, source, self.rng
+        )
 
     def training(
         self, phase: int, steps: int, bare: bool = False, per_image: bool = False, **changes: Any
@@ -123,38 +130,34 @@ class Ours:
         """Build the cache of some patients, and train on it for all the epochs."""
         network, turn = self.network(2), count()
         rows = self.rows[self.table["patient"] <= self.table["patient"][lesions]]
-        encoder = Encoder(Passes(self.engine, self.config), network, self.source)
-        sampler = sampler_for(network, rows, self.table)
-        steps = Steps(self.engine, network, sampler.roles)
+        encode = partial(Predictor(self.engine, self.config).feature_batches, network, self.source)
+        training = self.on_features(network, rows, np.zeros((1, len(rows), network.feature_size), np.float32))
         cache = FeatureCache(self.setup.scratch, self.config, True, self.engine.exchange)
 
         def work() -> float:
-            vectors = cache.views(
-                next(turn), rows, encoder.stream, (1, network.features), np.float32, "Caching"
-            )
-            task = Task(steps, sampler, cached_source(steps, rows, vectors[:, :, 0], len(rows)))
-            step = steps.fresh()
+            vectors = cache.views(next(turn), rows, encode, (1, network.feature_size), np.float32, "Caching")
+            training.source = Arrays([(rows, vectors[:, :, 0])])
             for _ in range(epochs):
-                task.run_epoch(step, task.batches(self.rng), "Timing")
+                training.epoch(self.rng)
             return epochs * len(rows)
 
         return work
 
     def ensemble(self, phase: int, **changes: Any) -> Ensemble:
         network = self.network(phase, **changes)
-        return Ensemble(Passes(self.engine, network.config), [network], self.records)
+        return Ensemble(Predictor(self.engine, network.config), [network], self.records)
 
     def prediction(self, phase: int, **changes: Any) -> Work:
         ensemble = self.ensemble(phase, **changes)
 
         def work() -> float:
-            cast(Images, ensemble.stored).known_checksums.clear()
-            return len(ensemble.probabilities(self.config.context))
+            cast(Images, ensemble.stored).known_keys.clear()
+            return len(ensemble.probabilities(self.config.scoring_context))
 
         return work
 
     def plan(self, steps: int) -> list[Batch]:
-        return ShuffledImages(self.rows, self.table, self.config).draw(self.rng)[:steps]
+        return SingleImages(self.rows, self.table, self.config).epoch(self.rng)[:steps]
 
     def input(self, steps: int, warped: bool) -> Work:
         """The loader alone or, if `warped`, with all that the devices do before the model starts."""

@@ -4,8 +4,8 @@ import pytest
 
 from ciffnet.config import Config
 from ciffnet.data.alignment import Aligned, record_set_weights
-from ciffnet.data.sampling import class_weights
 from ciffnet.data.loading import Arrays
+from ciffnet.data.sampling import class_weights
 
 
 def test_alignment_undoes_each_sets_own_gain_and_shift_in_each_channel():

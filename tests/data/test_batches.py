@@ -1,11 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from ciffnet.data.sampling.shuffled import primaries
 
 from ciffnet.config import Config
-from ciffnet.data.sampling import CachedFeatures
-from ciffnet.data.sampling import PatientGroups
-from ciffnet.data.sampling.shuffled import primaries
+from ciffnet.data.sampling import CachedFeatures, PatientGroups
 from ciffnet.data.siblings import BLACK, EMPTY, from_other_patients, ring
 
 

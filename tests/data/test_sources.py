@@ -9,11 +9,10 @@ from scipy.ndimage import affine_transform
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data import augmentation
-from ciffnet.data import decoding
+from ciffnet.data import augmentation, decoding
 from ciffnet.data.augmentation import warp
-from ciffnet.data.siblings import BLACK
 from ciffnet.data.loading import Images
+from ciffnet.data.siblings import BLACK
 from tests.making import make_records
 from tfrecords_tools.records import Records
 

@@ -3,20 +3,18 @@
 import keras
 import numpy as np
 import pytest
+from ciffnet.inference.encoding import Reader
+from ciffnet.training.steps import Steps
+from ciffnet.training.tasks import Task, sampler_for
 
 from ciffnet import backend
 from ciffnet.backend.backbone_pass import Plan
 from ciffnet.config import Config
+from ciffnet.data.loading import Arrays, Images, Resident
 from ciffnet.data.siblings import BLACK
-from ciffnet.data.loading import Arrays
-from ciffnet.data.loading import Images
-from ciffnet.data.loading import Resident
 from ciffnet.data.splits import all_rows
-from ciffnet.inference.encoding import Reader
-from ciffnet.inference.passes import Passes
+from ciffnet.inference.predictor import Passes
 from ciffnet.models.builders import new_network
-from ciffnet.training.steps import Steps
-from ciffnet.training.tasks import Task, sampler_for
 from tests.making import ENGINE, SMALL, scramble
 from tfrecords_tools.records import Records
 

@@ -3,14 +3,14 @@
 import keras
 import numpy as np
 import pytest
+from ciffnet.models.stage import Stage
+from ciffnet.training.tasks import Task
 from scipy.special import expit
 
 from ciffnet import api
 from ciffnet.models import architectures
 from ciffnet.models.network import Network
-from ciffnet.models.stage import Stage
 from ciffnet.runs import weights
-from ciffnet.training.tasks import Task
 from tests.making import odd_vectors
 
 RNG = np.random.default_rng(0)

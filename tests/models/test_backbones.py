@@ -12,11 +12,7 @@ from PIL import Image
 
 from ciffnet.api import InputError
 from ciffnet.config import APPLICATIONS, Config, check_backbone, parse_settings
-from ciffnet.models.backbones import REGISTRY
-from ciffnet.models.backbones import TORCH
-from ciffnet.models.backbones import BackboneSpec
-from ciffnet.models.backbones import fetch_backbone
-from ciffnet.models.backbones import rebuild_backbone
+from ciffnet.models.backbones import REGISTRY, TORCH, BackboneSpec, fetch_backbone, rebuild_backbone
 from ciffnet.models.backbones.depths import at_depths
 from ciffnet.runs import weights as weights_by_name
 from tests.making import python, scramble

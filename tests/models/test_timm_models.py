@@ -15,10 +15,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
 from ciffnet.api import InputError
+from ciffnet.models.backbones import BackboneSpec, fetch_backbone, rebuild_backbone
 from ciffnet.models.backbones import timm as timm_models
-from ciffnet.models.backbones import BackboneSpec
-from ciffnet.models.backbones import fetch_backbone
-from ciffnet.models.backbones import rebuild_backbone
 from ciffnet.runs import weights
 from tests.making import ENGINE
 from tests.models import timm_reference

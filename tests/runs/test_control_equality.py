@@ -8,10 +8,9 @@ import pandas as pd
 import pytest
 
 from ciffnet import api
-from ciffnet.reporting.tables import show_run
+from ciffnet.reporting.terminal import show_run
 from ciffnet.runs.folder import Run
-from ciffnet.runs.results import control_predictions
-from ciffnet.runs.results import has_control
+from ciffnet.runs.results import control_predictions, has_control
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OTHER_RECORDS = {"places": ["other"], "fingerprint": "0", "size": 16, "folds": 2}

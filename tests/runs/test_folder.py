@@ -1,7 +1,7 @@
 import ntpath
 import os
 
-from ciffnet.runs.folder import RecordsNote
+from ciffnet.runs.folder import RecordsInfo
 from tfrecords_tools.records import Records
 
 
@@ -9,5 +9,5 @@ def test_records_on_another_drive_are_noted_by_their_absolute_path(cohort, tmp_p
     records = Records(cohort / "records")
     with monkeypatch.context() as patch:
         patch.setattr(os.path, "relpath", lambda *paths: ntpath.relpath("D:/records", "C:/run"))
-        note = RecordsNote.of(records, tmp_path)
+        note = RecordsInfo.of(records, tmp_path)
     assert note.places == [str(records.path.resolve())] * 2

@@ -6,7 +6,7 @@ import pytest
 from scipy.ndimage import gaussian_filter
 from sklearn.neighbors import NearestNeighbors
 
-from ciffnet.checks.image_profile import SAMPLE, PictureProfile, PixelProfile, sample_rows
+from ciffnet.checks.image_profile import SAMPLE, ImageProfile, PixelProfile, sample_rows
 from ciffnet.checks.image_quality import measure_quality
 
 
@@ -35,7 +35,7 @@ def test_the_sample_has_the_rare_class_each_record_set_and_many_patients():
 def test_distances_are_those_of_the_whole_vectors(features, tolerance):
     rng = np.random.default_rng(0)
     known, new = np.split(np.abs(rng.normal(size=(130, 8)) @ rng.normal(size=(8, features))), [100])
-    profile = PictureProfile.of(None, known, table_of(np.arange(100)), 0)
+    profile = ImageProfile.of(None, known, table_of(np.arange(100)), 0)
     deviation = known.std(axis=0) + 0.05 * known.std(axis=0).mean()
     nearest = NearestNeighbors(n_neighbors=5, metric="cosine").fit(np.arcsinh(known / deviation))
     chords = np.sqrt(2 * nearest.kneighbors(np.arcsinh(new / deviation))[0])
@@ -45,7 +45,7 @@ def test_distances_are_those_of_the_whole_vectors(features, tolerance):
 def test_near_identical_siblings_do_not_make_new_patients_doubtful():
     rng, groups = np.random.default_rng(0), np.arange(400) // 10
     vectors = 3 + rng.normal(size=(40, 32))[groups] + rng.normal(0, 0.01, (400, 32))
-    profile = PictureProfile.of(None, vectors, table_of(groups), 0)
+    profile = ImageProfile.of(None, vectors, table_of(groups), 0)
     assert (profile.distances(3 + rng.normal(size=(500, 32))) > profile.furthest).mean() < 0.05
     assert (profile.distances(rng.normal(0, 3, (500, 32))) > profile.furthest).all()
 
@@ -53,7 +53,7 @@ def test_near_identical_siblings_do_not_make_new_patients_doubtful():
 def test_the_limit_suits_unseen_pictures_where_training_drew_its_own_together():
     rng, table = np.random.default_rng(0), table_of(np.arange(500), fold=np.arange(500) // 20)
     vectors = 5 + rng.normal(size=(500, 32)) * np.where(table["fold"] == 0, 1, 0.5)[:, None]
-    aware, unaware = (PictureProfile.of(None, vectors, table, fold) for fold in (0, 99))
+    aware, unaware = (ImageProfile.of(None, vectors, table, fold) for fold in (0, 99))
     distances = aware.distances(5 + rng.normal(size=(2000, 32)))
     assert (distances > aware.furthest).mean() < 0.8 * (distances > unaware.furthest).mean()
 
@@ -62,7 +62,7 @@ def test_the_limit_suits_unseen_pictures_where_training_drew_its_own_together():
 def test_too_few_pictures_or_patients_doubt_nothing(groups):
     table, pictures = table_of(groups), [grainy(n)[:16, :16] for n in range(len(groups))]
     pixels = PixelProfile.of(16, [measure_quality(one, 16) for one in pictures], table, 16)
-    profile = PictureProfile.of(pixels, np.random.default_rng(0).random((len(groups), 4)), table, 0)
+    profile = ImageProfile.of(pixels, np.random.default_rng(0).random((len(groups), 4)), table, 0)
     assert profile.furthest == pixels.furthest_texture == np.inf
 
 

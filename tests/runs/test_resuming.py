@@ -3,9 +3,9 @@ import shutil
 
 import numpy as np
 import pytest
+from ciffnet.runs.opening import holding
 
 from ciffnet import api
-from ciffnet.runs.opening import holding
 from tests.making import make_records
 
 

@@ -4,16 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 import tensorflow as tf
+from ciffnet.training.tasks import Task
 
 from ciffnet import api, backend
-from ciffnet.backend import process
-from ciffnet.backend import devices
+from ciffnet.backend import devices, process
 from ciffnet.backend.devices import Accelerator
 from ciffnet.backend.jax import devices as on_jax
 from ciffnet.backend.tensorflow import devices as on_tensorflow
 from ciffnet.backend.tensorflow.engine import TensorFlowEngine
 from ciffnet.config import Config
-from ciffnet.training.tasks import Task
 from tests.making import SMALL
 
 P100, T4 = Accelerator("Tesla P100", (6, 0), 15.9), Accelerator("Tesla T4", (7, 5), 14.6)

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
+from experiments.heat_maps.methods import OURS, Methods
 from scipy.ndimage import zoom
 
 from ciffnet import backend
 from ciffnet.data.loading import stored_inputs
 from ciffnet.inference.heat_maps import SIDE, heat_maps
-from ciffnet.inference.passes import Passes
+from ciffnet.inference.predictor import Passes
 from ciffnet.models.builders import new_network
-from experiments.heat_maps.methods import OURS, Methods
 from tests.making import scramble
 from tfrecords_tools.records import Records
 

@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+from ciffnet.training.tasks import Task
 
 from ciffnet import api, backend
 from ciffnet.backend import memory
@@ -9,7 +10,6 @@ from ciffnet.backend.backbone_pass import Plan
 from ciffnet.config import Config
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.runs.folder import Run
-from ciffnet.training.tasks import Task
 from tests.making import ENGINE, SMALL
 
 

@@ -8,8 +8,7 @@ from keras import layers
 
 from ciffnet.backend.backbone_pass import Plan
 from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
-from ciffnet.models.backbones import fetch_backbone
-from ciffnet.models.backbones import rebuild_backbone
+from ciffnet.models.backbones import fetch_backbone, rebuild_backbone
 from tests.making import scramble
 from tests.runtime.sample_backbone import IMAGES, assert_alike, backbone
 

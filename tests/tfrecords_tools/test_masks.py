@@ -7,8 +7,7 @@ from PIL import Image
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data.loading import Images
-from ciffnet.data.loading import WithMasks
+from ciffnet.data.loading import Images, WithMasks
 
 TABLE = pd.DataFrame({"image_name": list("abcd"), "patient_id": [1, 1, 2, 2], "target": [0, 1, 0, 1]})
 

@@ -12,9 +12,8 @@ from ciffnet.backend.backbone_pass import Plan
 from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.config import Config
 from ciffnet.data.alignment import Aligned, record_set_weights
+from ciffnet.data.loading import Arrays, Images
 from ciffnet.data.metadata import allowed_classes
-from ciffnet.data.loading import Arrays
-from ciffnet.data.loading import Images
 from ciffnet.layers import Summarise
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.models.losses import diagnosis_loss

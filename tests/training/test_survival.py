@@ -6,10 +6,10 @@ import sys
 import keras
 import numpy as np
 import pytest
+from ciffnet.training.tasks import Task
 
 from ciffnet import api
 from ciffnet.runs.folder import Run
-from ciffnet.training.tasks import Task
 from experiments import faults
 from tests.making import SMALL
 from tfrecords_tools._support.program import run_command

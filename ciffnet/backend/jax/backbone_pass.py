@@ -5,7 +5,7 @@ On a CPU, depthwise convolutions are replaced too, since XLA's own take ten time
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import keras
@@ -13,15 +13,7 @@ from jax import numpy as jnp
 
 from ciffnet.backend import graph
 from ciffnet.backend.backbone_pass import MARKER, BackbonePass, BlockFunction, Mode, Plan, Values, run_alone
-from ciffnet.backend.graph import Node
-
-from typing import Any, NamedTuple
-
-import jax
-import keras
-from jax import numpy as jnp
-
-from ciffnet.backend.graph import Block
+from ciffnet.backend.graph import Block, Node
 
 _VIEWS = ("reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "stop_gradient")
 
@@ -77,8 +69,6 @@ def _made_values(jaxpr: Any) -> Iterator[int]:
     for equation in jaxpr.eqns:
         if equation.primitive.name not in _VIEWS:
             yield from (math.prod(result.aval.shape) for result in equation.outvars)
-
-
 
 
 class ShiftedSum(NamedTuple):

@@ -1,9 +1,7 @@
 """The devices that JAX can use, and what to say of devices that it cannot use."""
 
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax

@@ -41,7 +41,10 @@ class JaxEngine(Engine):
         if not accelerators and cpu_replicas == 1:
             warn(*devices.warnings_on_cpu())
         mesh = Mesh(np.array(self.devices), ("batch",))
-        self.split, self.whole = NamedSharding(mesh, PartitionSpec("batch")), NamedSharding(mesh, PartitionSpec())
+        self.split, self.whole = (
+            NamedSharding(mesh, PartitionSpec("batch")),
+            NamedSharding(mesh, PartitionSpec()),
+        )
         super().__init__(accelerators, len(self.devices), range(len(self.devices)))
 
     def resolve(self, config: Config) -> Config:
@@ -75,7 +78,9 @@ class JaxEngine(Engine):
 
     # Compiling
 
-    def compile_step(self, function: Callable[..., jax.Array], variables: Variables, config: Config) -> "_Step":
+    def compile_step(
+        self, function: Callable[..., jax.Array], variables: Variables, config: Config
+    ) -> "_Step":
         return _Step(self, function, variables, config)
 
     def compile_forward(

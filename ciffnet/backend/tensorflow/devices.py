@@ -89,7 +89,7 @@ def _has_onednn() -> bool:
 
 
 def logical_cpus(cpu_replicas: int) -> list[str]:
-    """Divide the CPU into this many devices, which lets tests use several replicas, and return their names."""
+    """Divide the CPU into this many devices, so that tests can use several replicas, and name them."""
     try:
         cpu = tf.config.list_physical_devices("CPU")[0]
         if len(tf.config.get_logical_device_configuration(cpu) or []) < cpu_replicas:

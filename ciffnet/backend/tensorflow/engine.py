@@ -36,7 +36,9 @@ def make_strategy(cpu_replicas: int, many_workers: bool) -> tf.distribute.Strate
             ) from None
     if cpu_replicas > 1:
         return tf.distribute.MirroredStrategy(devices.logical_cpus(cpu_replicas))
-    return tf.distribute.MirroredStrategy([gpu.name for gpu in tf.config.list_logical_devices("GPU")] or ["CPU:0"])
+    return tf.distribute.MirroredStrategy(
+        [gpu.name for gpu in tf.config.list_logical_devices("GPU")] or ["CPU:0"]
+    )
 
 
 class TensorFlowEngine(Engine):
@@ -111,7 +113,9 @@ class TensorFlowEngine(Engine):
         )
         return self.strategy.run(tf.autograph.experimental.do_not_convert(function), arguments)
 
-    def compile_step(self, function: Callable[..., tf.Tensor], variables: Variables, config: Config) -> "_Step":
+    def compile_step(
+        self, function: Callable[..., tf.Tensor], variables: Variables, config: Config
+    ) -> "_Step":
         def on_all_replicas(batch: Placed, learning_rate: tf.Tensor, apply_update: tf.Tensor) -> tf.Tensor:
             losses = self.run(lambda own: function(own, learning_rate, apply_update), batch)
             return self.strategy.reduce("SUM", losses, axis=None)
@@ -126,7 +130,9 @@ class TensorFlowEngine(Engine):
 
         def with_variables(own: Variables) -> Forward:
             def on_all_replicas(*placed: Placed) -> Placed:
-                return list(self.strategy.experimental_local_results(self.run(lambda *x: pure(own, *x), *placed)))
+                return list(
+                    self.strategy.experimental_local_results(self.run(lambda *x: pure(own, *x), *placed))
+                )
 
             return graphs.setdefault(tuple(map(id, own)), tf.function(on_all_replicas, autograph=False))
 
@@ -177,7 +183,11 @@ class TensorFlowEngine(Engine):
         return tf.distribute.get_replica_context().all_gather(tf.identity(rows), axis=0)
 
     def all_reduce(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-        return tf.distribute.get_replica_context().all_reduce("SUM", gradients) if self.replicas > 1 else gradients
+        return (
+            tf.distribute.get_replica_context().all_reduce("SUM", gradients)
+            if self.replicas > 1
+            else gradients
+        )
 
     def adam_kernel(self, config: Config) -> Callable[..., None] | None:
         return None if config.xla else kernels.adam

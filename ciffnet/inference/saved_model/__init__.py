@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ciffnet import backend
-from ciffnet.evaluation.risk import Calibration
+from ciffnet.evaluation.calibration import Calibration
 from ciffnet.inference.description import describe, model_card
 from ciffnet.runs.folder import Run, describe_choice
 from tfrecords_tools._support.errors import InputError, listing

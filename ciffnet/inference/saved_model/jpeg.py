@@ -5,11 +5,6 @@ TensorFlow alone. So the graph applies them itself, as Pillow does in `prepare`.
 """
 
 from functools import partial
-
-import tensorflow as tf
-
-from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +12,7 @@ import tensorflow as tf
 from PIL import ImageCms
 
 from tfrecords_tools.colour import PROBE_COLOURS
+from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
 
 _REDUCTIONS = (1, 2, 4, 8)  # at which a JPEG can be decoded
 _WEIGHT_UNIT = 2.0**22  # in Pillow's fixed-point weights
@@ -66,7 +62,6 @@ def _bicubic(length: tf.Tensor, start: tf.Tensor, span: tf.Tensor, size: int) ->
     weights = tf.where(x < 1, near, far * tf.cast(x < 2, tf.float64))
     weights /= tf.reduce_sum(weights, axis=1, keepdims=True)
     return tf.sign(weights) * tf.floor(tf.abs(weights) * _WEIGHT_UNIT + 0.5)
-
 
 
 _START_OF_SCAN, _PADDING = 0xDA, 0xFF  # markers of a JPEG's segments

@@ -6,17 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
-from ciffnet.data.siblings import EMPTY, sorting_weights
 from ciffnet.data.loading import CHECKSUM_BITS
-from ciffnet.evaluation.risk import Calibration
-from ciffnet.inference.keras_model import from_logit
-from ciffnet.inference.saved_model.jpeg import as_stored
-from ciffnet.inference.predictor import fills_with_black
+from ciffnet.data.siblings import EMPTY, sorting_weights
+from ciffnet.evaluation.calibration import Calibration
 from ciffnet.inference.description import argument_names
+from ciffnet.inference.keras_model import from_logit
+from ciffnet.inference.predictor import fills_with_black
+from ciffnet.inference.saved_model.jpeg import as_stored
 from ciffnet.models.network import Network, mean_probability
 from tfrecords_tools import metadata
 from tfrecords_tools.input_columns import InputColumn
@@ -75,7 +73,12 @@ def save(
             for name, form in forms.items()
         }
     module = tf.Module()
-    layers = [layer for network in networks for layer in (*network.layers.values(), network.frozen_backbone) if layer]
+    layers = [
+        layer
+        for network in networks
+        for layer in (*network.layers.values(), network.frozen_backbone)
+        if layer
+    ]
     used = {id(variable): variable.value for layer in layers for variable in layer.variables}
     module.weights = list(used.values())
     try:
@@ -133,7 +136,9 @@ def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor, col
     logits = []
     for network, own in zip(networks, vectors, strict=True):
         inputs = {"primary": own[:count, 0], "context": own[:, -1], "index": index}
-        logits.append(network.head({name: inputs[name] for name in network.head.input}, training=False)["logit"])
+        logits.append(
+            network.head({name: inputs[name] for name in network.head.input}, training=False)["logit"]
+        )
     return mean_probability(logits)
 
 
@@ -157,7 +162,9 @@ def _encode(networks: Sequence[Network], inputs: tf.Tensor) -> tf.Tensor:
     """The vectors of each network's extractors, as (n, extractors, features). A frozen backbone runs once."""
     if frozen := networks[0].frozen_backbone:
         inputs = frozen(inputs, training=False)
-    return tf.stack([one(inputs, training=False) for network in networks for one in network.extractors.values()], 1)
+    return tf.stack(
+        [one(inputs, training=False) for network in networks for one in network.extractors.values()], 1
+    )
 
 
 def _image_keys(images: tf.Tensor) -> tf.Tensor:

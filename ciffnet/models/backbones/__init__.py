@@ -7,19 +7,14 @@ import keras
 import numpy as np
 
 from ciffnet.config import Config
-from ciffnet.models.backbones.spec import UNSCALED
-from ciffnet.models import custom
 from ciffnet.layers import InputScaling, PatchGrid, Summarise
 from ciffnet.layers.base import Tensor
-from ciffnet.models.backbones import applications
-from ciffnet.models.backbones import timm
+from ciffnet.models import custom
+from ciffnet.models.backbones import applications, timm
 from ciffnet.models.backbones.applications import REGISTRY
-from ciffnet.models.backbones.spec import TORCH
-from ciffnet.models.backbones.spec import BackboneSpec
 from ciffnet.models.backbones.depths import at_depths
-from ciffnet.models.backbones.keras_hub import fetch_preset
-from ciffnet.models.backbones.keras_hub import hub_class
-from ciffnet.models.backbones.keras_hub import token_stride
+from ciffnet.models.backbones.keras_hub import fetch_preset, hub_class, token_stride
+from ciffnet.models.backbones.spec import TORCH, UNSCALED, BackboneSpec
 from tfrecords_tools._support.errors import InputError
 
 
@@ -154,9 +149,7 @@ def _wrap(cores: Sequence[keras.Model], spec: BackboneSpec, name: str) -> keras.
     return keras.Model(images, keras.layers.Concatenate(name="all_depths")(parts), name=name)
 
 
-def _apply(
-    core: keras.Model, spec: BackboneSpec, images: Tensor, suffix: str
-) -> tuple[Tensor, list[Tensor]]:
+def _apply(core: keras.Model, spec: BackboneSpec, images: Tensor, suffix: str) -> tuple[Tensor, list[Tensor]]:
     """Return the last map, and what is pooled at each depth. `suffix` ends the new layers' names."""
     x = InputScaling(**spec.scaling, name=f"scaling{suffix}")(images)
     side = core.inputs[0].shape[1] or spec.size

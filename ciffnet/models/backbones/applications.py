@@ -5,11 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from ciffnet.models.backbones.spec import CAFFE
-from ciffnet.models.backbones.spec import IMAGENET_DEVIATION
-from ciffnet.models.backbones.spec import TORCH
-from ciffnet.models.backbones.spec import BackboneSpec
-from ciffnet.models.backbones.spec import normalising
+from ciffnet.models.backbones.spec import CAFFE, IMAGENET_DEVIATION, TORCH, BackboneSpec, normalising
 
 
 class Application(NamedTuple):

@@ -6,11 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from ciffnet.models.backbones.spec import TORCH
-from ciffnet.models.backbones.spec import BackboneSpec
-from ciffnet.models.backbones.spec import explaining_imports
-from ciffnet.models.backbones.spec import import_extra
-from ciffnet.models.backbones.spec import normalising
+from ciffnet.models.backbones.spec import TORCH, BackboneSpec, explaining_imports, import_extra, normalising
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.messages import warn
 

@@ -1,24 +1,18 @@
 """timm's EfficientNets and ConvNeXts, from Hugging Face or a folder, built by `keras.applications`."""
 
 import json
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 from ciffnet.models.backbones import applications
-from ciffnet.models.backbones.spec import BackboneSpec
-from ciffnet.models.backbones.spec import normalising
-from tfrecords_tools._support.errors import InputError, listing
-
-import re
-from collections.abc import Iterator, Mapping
-
-import keras
-import numpy as np
-
+from ciffnet.models.backbones.spec import BackboneSpec, normalising
 from tfrecords_tools._support.errors import InputError, listing
 
 _ON_THE_HUB = "hf://timm/"
@@ -100,7 +94,6 @@ def _file(place: str, name: str) -> Path:
     if place.startswith(_ON_THE_HUB):
         return Path(hf_hub_download(place.removeprefix("hf://"), name))
     return Path(place, name)
-
 
 
 _VARIABLES = {

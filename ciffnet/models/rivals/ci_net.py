@@ -10,18 +10,15 @@ IEEE TMI 42(3); code at lzh19961031/Dermoscopy_classification. Our departures:
 """
 
 import keras
-import numpy as np
 from keras import layers, ops
 
 from ciffnet.config import Config
 from ciffnet.data.metadata import Metadata
-from ciffnet.layers import Gain, InputScaling, Zoom
+from ciffnet.layers import Gain, Zoom
 from ciffnet.layers.base import Tensor, peak
 from ciffnet.models.backbones.spec import BackboneSpec
-from ciffnet.models.losses import LesionLoss, Tensors, weight_of_class
 from ciffnet.models.network import Network, NewBackbone
 from ciffnet.models.rivals.shared import activation_map, averaging_head, linear_classifier, logit, pooled
-from tfrecords_tools.diagnoses import CLASSES
 
 
 def build(
@@ -99,5 +96,3 @@ def _compare(first: Tensor, second: Tensor, width: int) -> Tensor:
     by_position = ops.matmul(mixing("bnc,bmc->bnm", "v"), x)
     x = ops.mean(x + Gain(name="gamma")(by_channel) + Gain(name="delta")(by_position), axis=1)
     return logit(layers.Dropout(0.5, name="drop")(ops.relu(x)))
-
-

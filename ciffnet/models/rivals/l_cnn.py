@@ -6,18 +6,13 @@ have the run's backbone: for two different ones, blend two runs. There is no U-N
 """
 
 import keras
-import numpy as np
-from keras import layers, ops
+from keras import ops
 
 from ciffnet.config import Config
 from ciffnet.data.metadata import Metadata
-from ciffnet.layers import Gain, InputScaling, Zoom
-from ciffnet.layers.base import Tensor, peak
 from ciffnet.models.backbones.spec import BackboneSpec
-from ciffnet.models.losses import LesionLoss, Tensors, weight_of_class
 from ciffnet.models.network import Network, NewBackbone
-from ciffnet.models.rivals.shared import activation_map, averaging_head, linear_classifier, logit, pooled
-from tfrecords_tools.diagnoses import CLASSES
+from ciffnet.models.rivals.shared import averaging_head, linear_classifier, logit, pooled
 
 
 def build(
@@ -43,4 +38,6 @@ def build(
     }
     training = keras.Model({"primary": images, "partner": partners}, outputs)
     extractor = keras.Model(images, ops.concatenate(vectors, axis=-1))
-    return Network(config, spec, metadata, phase, {"primary": extractor}, averaging_head(*classifiers), training)
+    return Network(
+        config, spec, metadata, phase, {"primary": extractor}, averaging_head(*classifiers), training
+    )

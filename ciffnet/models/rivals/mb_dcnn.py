@@ -11,13 +11,12 @@ from keras import layers, ops
 
 from ciffnet.config import Config
 from ciffnet.data.metadata import Metadata
-from ciffnet.layers import Gain, InputScaling, Zoom
+from ciffnet.layers import InputScaling
 from ciffnet.layers.base import Tensor, peak
 from ciffnet.models.backbones.spec import BackboneSpec
-from ciffnet.models.losses import LesionLoss, Tensors, weight_of_class
+from ciffnet.models.losses import LesionLoss, Tensors
 from ciffnet.models.network import Network, NewBackbone
-from ciffnet.models.rivals.shared import activation_map, averaging_head, linear_classifier, logit, pooled
-from tfrecords_tools.diagnoses import CLASSES
+from ciffnet.models.rivals.shared import activation_map, averaging_head, linear_classifier, pooled
 
 _HARDEST, _MARGIN, _RANK_WEIGHT = 30, 0.3, 0.05
 

@@ -14,12 +14,10 @@ from keras import layers, ops
 
 from ciffnet.config import Config
 from ciffnet.data.metadata import Metadata
-from ciffnet.layers import Gain, InputScaling, Zoom
 from ciffnet.layers.base import Tensor, peak
 from ciffnet.models.backbones.spec import BackboneSpec
 from ciffnet.models.losses import LesionLoss, Tensors, weight_of_class
 from ciffnet.models.network import Network, NewBackbone
-from ciffnet.models.rivals.shared import activation_map, averaging_head, linear_classifier, logit, pooled
 from tfrecords_tools.diagnoses import CLASSES
 
 CHILDREN = {
@@ -75,14 +73,18 @@ def build(
     # Its fixed bias, which `mark_positives` sets, takes the other side's leaves out of each sum.
     sides = layers.Dense(2 * len(LEAVES), dtype="float32", trainable=False, name="sides")
     nodes = keras.Input((len(NODES),))
-    positive, negative = (ops.logsumexp(side, axis=-1) for side in ops.split(sides(leaf_logs(nodes)), 2, axis=-1))
+    positive, negative = (
+        ops.logsumexp(side, axis=-1) for side in ops.split(sides(leaf_logs(nodes)), 2, axis=-1)
+    )
     classifier = keras.Model(nodes, positive - negative, name="classifier")
     mark_positives(classifier, "melanoma")
 
     images, vectors = keras.Input(spec.input_shape), keras.Input((len(NODES),), name="primary")
     extractor = keras.Model(images, ops.cast(decoder(backbone(images)), "float32"))
     outputs = {"logit": classifier(vectors), "nodes": layers.Identity(dtype="float32")(vectors)}
-    return Network(config, spec, metadata, phase, {"primary": extractor}, keras.Model({"primary": vectors}, outputs))
+    return Network(
+        config, spec, metadata, phase, {"primary": extractor}, keras.Model({"primary": vectors}, outputs)
+    )
 
 
 def leaf_logs(nodes: Tensor) -> Tensor:
@@ -144,6 +146,4 @@ def mark_positives(classifier: keras.Model, positive: str) -> None:
     """Set which leaves count as positive: melanoma alone, or all that are malignant."""
     counts = _MALIGNANT if positive == "malignant" else _table([[leaf == "MEL" for leaf in LEAVES]])[0]
     copies = np.tile(np.eye(len(LEAVES)), 2)
-    classifier.get_layer("sides").set_weights(
-        [copies, _NEVER * np.append(1 - counts, counts)]
-    )
+    classifier.get_layer("sides").set_weights([copies, _NEVER * np.append(1 - counts, counts)])

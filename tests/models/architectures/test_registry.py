@@ -4,14 +4,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from ciffnet.data.sampling.shuffled import single_images
+from ciffnet.models.stage import Stage
 from keras import layers
 
 from ciffnet import api
 from ciffnet.data import sampling
-from ciffnet.data.sampling.shuffled import single_images
 from ciffnet.models import architectures
 from ciffnet.models.network import Network
-from ciffnet.models.stage import Stage
 from tfrecords_tools.records import Records
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from ciffnet.data.sampling.pairs import Pairs
 from PIL import Image
 from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
@@ -16,12 +17,9 @@ from ciffnet.backend.backbone_pass import Plan
 from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.config import Config
 from ciffnet.data.metadata import allowed_classes
-from ciffnet.data.sampling.pairs import Pairs
 from ciffnet.layers import Zoom
-from ciffnet.models.rivals import mb_dcnn
-from ciffnet.models.rivals import shared
-from ciffnet.models.rivals import taxonomies
 from ciffnet.models.builders import new_network
+from ciffnet.models.rivals import mb_dcnn, shared, taxonomies
 from tests.making import scramble
 
 SMALL = {"backbone": "tiny", "size": 16, "width": 8}
