@@ -12,14 +12,15 @@ import pytest
 import wrapt
 
 from ciffnet import api
+from ciffnet.backend import process
 from tests.making import ENGINE, SMALL, WITHOUT_TENSORFLOW, make_records
 from tfrecords_tools._support.terminal import showing_messages
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Models this small take longer to compile than to run.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="compiled-steps-")
 atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+process.take_over()  # The tests run as fast as the commands do.
 if ENGINE == "jax":
     sys.modules["tensorflow"] = None
     os.environ["PYTHONPATH"] = str(WITHOUT_TENSORFLOW)
@@ -27,7 +28,7 @@ else:
 
     @wrapt.when_imported("tensorflow")
     def two_logical_cpus(tf):
-        gc.freeze()  # As in `engines.load`, which test modules that import Keras come before.
+        gc.freeze()  # As in `backend.load`, which test modules that import Keras come before.
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 

@@ -120,7 +120,7 @@ class TensorFlowEngine(Engine):
             losses = self.run(lambda own: function(own, learning_rate, apply_update), batch)
             return self.strategy.reduce("SUM", losses, axis=None)
 
-        return _Step(tf.function(on_all_replicas, autograph=False))
+        return _Step(_graph(on_all_replicas))
 
     def compile_forward(
         self, function: Callable[..., Any], variables: Variables, config: Config
@@ -134,7 +134,7 @@ class TensorFlowEngine(Engine):
                     self.strategy.experimental_local_results(self.run(lambda *x: pure(own, *x), *placed))
                 )
 
-            return graphs.setdefault(tuple(map(id, own)), tf.function(on_all_replicas, autograph=False))
+            return graphs.setdefault(tuple(map(id, own)), _graph(on_all_replicas))
 
         return with_variables
 
@@ -201,20 +201,25 @@ class TensorFlowEngine(Engine):
 
         if self.replicas == 1 or not variables:
             return super().average_over_replicas(variables)
-        return tf.function(lambda: self.run(lambda: average()), autograph=False)
+        return _graph(lambda: self.run(lambda: average()))
 
 
 class _Step:
     """TensorFlow's step assigns to the variables themselves, so there is nothing to synchronize."""
 
     def __init__(self, graph: Callable[..., tf.Tensor]) -> None:
-        self._graph = graph
+        self._run = graph
 
     def __call__(self, batch: Placed, learning_rate: np.ndarray, apply_update: np.ndarray) -> tf.Tensor:
-        return self._graph(batch, learning_rate, apply_update)
+        return self._run(batch, learning_rate, apply_update)
 
     def synchronize(self) -> None:
         pass
+
+
+def _graph(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Without `partial`, TensorFlow counts the traces of all closures of one `def` together, and warns."""
+    return tf.function(partial(function), autograph=False, **options)
 
 
 def _as_pure_function(function: Callable[..., Any], variables: Variables, xla: bool) -> Callable[..., Any]:
@@ -223,11 +228,12 @@ def _as_pure_function(function: Callable[..., Any], variables: Variables, xla: b
     The trace holds no variable, so it also serves another model of the same shape, and any replica's copy.
     """
 
-    @tf.function(jit_compile=xla, autograph=False)
-    def traced(values: list[tf.Tensor], *arguments: Any) -> tuple[Any, dict[int, tf.Tensor]]:
+    def pure(values: list[tf.Tensor], *arguments: Any) -> tuple[Any, dict[int, tf.Tensor]]:
         with GivenValues(variables, values) as scope:
             result = function(*arguments)
         return result, scope.changes()
+
+    traced = _graph(pure, jit_compile=xla)
 
     def call(own: Variables, *arguments: Any) -> Any:
         result, changes = traced([tf.convert_to_tensor(one.value) for one in own], *arguments)
