@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -149,8 +150,8 @@ def rebuild(stored: Serialised) -> Any:
         ):
             continue
         classes[registered] = _imported_class(module, registered if name == "function" else name)
-    try:
-        return keras.saving.deserialize_keras_object(stored, custom_objects=classes, safe_mode=True)
+    try:  # Keras takes its argument apart, so it is given a copy.
+        return keras.saving.deserialize_keras_object(deepcopy(stored), custom_objects=classes, safe_mode=True)
     except (TypeError, ValueError) as error:
         if missing := re.search(r"Could not locate function '([^']+)'", str(error)):
             raise _not_imported(None, missing[1]) from None

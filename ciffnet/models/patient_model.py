@@ -24,10 +24,22 @@ class PatientModel(keras.Model):
     """The functional model that `build_ciffnet` and `api.load` return."""
 
     def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
-        """As Keras's, but the default loss is the paper's compound loss."""
+        """As Keras's, but the default loss is the compound loss. Beside it, a list of metrics is of `logit`."""
         if loss is None or loss is compound_loss:
             loss = CompoundLoss()
+        if isinstance(loss, CompoundLoss) and isinstance(kwargs.get("metrics"), list | tuple):
+            kwargs["metrics"] = {"logit": list(kwargs["metrics"])}
         super().compile(optimizer, loss, *args, **kwargs)
+        # Keras would weigh each batch's loss by its number of context images. This weighs it by its primaries.
+        object.__setattr__(self, "_mean_loss", keras.metrics.Mean(name="loss"))
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_variables)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return [getattr(self, "_mean_loss", one) if one.name == "loss" else one for one in super().metrics]
 
     def compute_loss(
         self,
@@ -37,8 +49,14 @@ class PatientModel(keras.Model):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        if not isinstance(self.loss, CompoundLoss):
-            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        if isinstance(self.loss, CompoundLoss):
+            loss = self._compound_loss(x, y, y_pred, sample_weight)
+        else:
+            loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        self._mean_loss.update_state(loss, sample_weight=keras.ops.shape(y_pred["logit"])[0])
+        return loss
+
+    def _compound_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
         labels = dict(y) if isinstance(y, Mapping) else {"logit": y}
         if "context_logit" in y_pred:
             if "context_logit" not in labels:
@@ -49,6 +67,14 @@ class PatientModel(keras.Model):
         logits = {name: y_pred[name] for name in ("logit", "context_logit") if name in y_pred}
         return sum(self.losses, self.loss(labels, logits, sample_weight))
 
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        """Keras wants a label for every output, even for `attention`, which no metric reads."""
+        labels = y if isinstance(y, Mapping) else {"logit": y}
+        if sample_weight is not None:
+            given = sample_weight if isinstance(sample_weight, Mapping) else {"logit": sample_weight}
+            sample_weight = {name: given.get(name) for name in y_pred}
+        return super().compute_metrics(x, {**y_pred, **labels}, y_pred, sample_weight)
+
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """As Keras's. Each batch of primaries comes with the context images that it needs."""
         given = _by_name(super().fit, args, kwargs)
@@ -57,7 +83,10 @@ class PatientModel(keras.Model):
                 "validation_split would put a patient's lesions on both sides. Give validation_data with "
                 "other patients, such as a split of `api.dataset`."
             )
-        return super().fit(**self._in_whole_batches(given, given.get("shuffle", True)))
+        given = self._in_whole_batches(given, given.get("shuffle", True))
+        if hasattr(given.get("x"), "as_numpy_iterator"):  # Keras would warn that it cannot shuffle a dataset.
+            given.setdefault("shuffle", False)
+        return super().fit(**given)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As Keras's. Each batch of primaries comes with the context images that it needs."""
@@ -73,15 +102,13 @@ class PatientModel(keras.Model):
     def _in_whole_batches(self, given: dict[str, Any], shuffle: bool) -> dict[str, Any]:
         if "index" not in self.input:
             return given
+        batch_size = given.get("batch_size") or _DEFAULT_BATCH_SIZE
         if isinstance(given.get("x"), Mapping):
-            batch_size = given.pop("batch_size", None) or _DEFAULT_BATCH_SIZE
             arrays = (given.pop(name, None) for name in ("x", "y", "sample_weight"))
-            given["x"] = _WholeBatches(*arrays, batch_size=batch_size, shuffle=shuffle)
-            if isinstance(validation := given.get("validation_data"), tuple | list):
-                batch_size = given.pop("validation_batch_size", None) or batch_size
-                given["validation_data"] = _WholeBatches(*validation, batch_size=batch_size)
+            given |= {"x": _WholeBatches(*arrays, batch_size=batch_size, shuffle=shuffle), "batch_size": None}
         if isinstance(validation := given.get("validation_data"), tuple | list):
-            given["validation_data"] = _WholeBatches(*validation, batch_size=_DEFAULT_BATCH_SIZE)
+            batch_size = given.pop("validation_batch_size", None) or batch_size
+            given["validation_data"] = _WholeBatches(*validation, batch_size=batch_size)
         self._check_dataset(given.get("x"))
         return given
 
@@ -159,7 +186,7 @@ class _WholeBatches(keras.utils.PyDataset):
 def _as_arrays(given: Any) -> Any:
     if isinstance(given, Mapping):
         return {name: np.asarray(values) for name, values in given.items()}
-    if given is None or isinstance(given, tuple):
+    if given is None:
         raise InputError('With arrays, give the labels as {"logit": ..., "context_logit": ...}.')
     return np.asarray(given)
 

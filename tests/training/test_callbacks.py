@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 from keras import callbacks
 
+from sklearn.metrics import roc_auc_score
 from ciffnet import api
 from ciffnet.data.loading import Images
 from tests.making import ENGINE, SMALL, odd_vectors
@@ -70,7 +71,7 @@ def test_callbacks_learn_the_fold_and_phase_and_a_spoilt_phase_keeps_its_start(t
     class Spoil(callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             if logs["phase"] == 2:
-                self.model.get_layer("head").get_layer("logit").bias.assign([9.0])
+                self.model.get_layer("logit").bias.assign([9.0])
 
     def for_each(fold, phase):
         return [Spoil(), callbacks.CSVLogger(tmp_path / f"fold{fold}-phase{phase}.csv")]
@@ -79,9 +80,78 @@ def test_callbacks_learn_the_fold_and_phase_and_a_spoilt_phase_keeps_its_start(t
     api.train(records.path, tmp_path / "run", epochs=(1, 1, 0), **recipe)
     assert "Fold 1 phase 2 keeps its starting weights" in capsys.readouterr().err
     run = api.train(records.path, tmp_path / "run", epochs=(1, 2, 0), **recipe)  # from the checkpoint
-    for phase in (1, 2):
-        assert pd.read_csv(tmp_path / f"fold1-phase{phase}.csv")[["fold", "phase"]].values.tolist() == [
-            [1, phase]
-        ]
+    for phase, epochs in (1, [0]), (2, [1, 2]):
+        logged = pd.read_csv(tmp_path / f"fold1-phase{phase}.csv")
+        assert logged[["epoch", "fold", "phase"]].values.tolist() == [[epoch, 1, phase] for epoch in epochs]
     assert run.summary(1, 2)["chosen_epoch"] == 0
     np.testing.assert_allclose(run.predictions(2)["target"], run.predictions(1)["target"], atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def features(tmp_path_factory):
+    table, vectors = odd_vectors(40, 4)
+    return api.prepare(features=vectors, table=table, out=tmp_path_factory.mktemp("vectors"), folds=2).path
+
+
+ON_FEATURES = {"monitor": "fold", "width": 8, "bfus": 1, "schedule": "plateau"}
+
+
+def logged_steps(folder, tag):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [event.step for event in EventAccumulator(str(folder)).Reload().Tensors(tag)]
+
+
+def test_each_fold_has_one_history_with_the_validation_auc(features, tmp_path):
+    listeners = [callbacks.CSVLogger(tmp_path / "log.csv")]
+    if on_tensorflow := ENGINE == "tensorflow":
+        listeners.append(callbacks.TensorBoard(tmp_path / "logs"))
+    recipe = ON_FEATURES | {"epochs": (2, 3, 0), "callbacks": listeners, "tensorboard": on_tensorflow}
+    api.train(features, tmp_path / "run", phase=1, **recipe)
+    run = api.train(features, tmp_path / "run", **recipe)
+    logged = pd.read_csv(tmp_path / "log.csv")
+    assert set(logged) == {"epoch", "fold", "phase", "loss", "val_loss", "val_auc", "learning_rate"}
+    for fold, own in logged.astype({"fold": int}).groupby("fold"):
+        history = run.history(fold)
+        assert own["epoch"].tolist() == [0, 1, 2, 3, 4] and own["phase"].tolist() == [1, 1, 2, 2, 2]
+        assert history["epoch"].tolist() == [1, 2, 3, 4, 5]
+        np.testing.assert_allclose(own[["loss", "val_auc"]], history[["loss", "val_auc"]])
+        for folder in [run.path / "tensorboard", tmp_path / "logs"] if on_tensorflow else []:
+            assert logged_steps(folder / f"fold{fold}/validation", "epoch_auc") == [0, 1, 2, 3, 4]
+    assert logged["fold"].nunique() == 2 and not listeners[0].append
+
+
+def test_the_weights_that_early_stopping_restores_are_kept(features, tmp_path):
+    """It is told to seek the lowest AUC, so its choice is not the one that ciffnet would make."""
+    stopping = callbacks.EarlyStopping("val_auc", mode="min", patience=2, restore_best_weights=True)
+    seeking_the_highest = callbacks.EarlyStopping("val_auc", patience=99)
+    recipe = ON_FEATURES | {"epochs": (1, 8, 0), "fold": 0, "context": 14, "scoring_context": 14}
+    run = api.train(features, tmp_path / "run", callbacks=[stopping, seeking_the_highest], **recipe)
+    history, held_out = run.history(0, 2), run.predictions(2)
+    assert len(history) < 8 and seeking_the_highest.best == history["val_auc"].max()
+    assert (
+        run.summary(0, 2)["chosen_epoch"]
+        == history["val_auc"].idxmin() + 1
+        != history["val_loss"].idxmin() + 1
+    )
+    assert roc_auc_score(held_out["label"], held_out["target"]) == pytest.approx(history["val_auc"].min())
+
+
+def test_what_a_callback_changes_after_an_epoch_survives_a_restart(features, tmp_path):
+    class Halve(callbacks.Callback):
+        def __init__(self, interrupted_at=None):
+            super().__init__()
+            self.interrupted_at = interrupted_at
+
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == self.interrupted_at:
+                raise KeyboardInterrupt
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.optimizer.learning_rate.assign(logs["learning_rate"] / 2)
+
+    recipe = ON_FEATURES | {"epochs": (3, 0, 0), "fold": 0, "phase": 1, "learning_rates": (0.04, 1, 1)}
+    with pytest.raises(KeyboardInterrupt):
+        api.train(features, tmp_path / "run", callbacks=[Halve(interrupted_at=1)], **recipe)
+    run = api.train(features, tmp_path / "run", callbacks=[Halve()], **recipe)
+    assert run.history(0, 1)["learning_rate"].tolist() == pytest.approx([0.04, 0.02, 0.01])
