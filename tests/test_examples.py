@@ -28,6 +28,7 @@ def test_keras_fit_learns_from_the_siblings(tmp_path):
 
 WATCHING = """
 import ctypes, gc, logging, os, random, signal, sys, warnings
+from types import SimpleNamespace
 import numpy as np
 
 environment = dict(os.environ)
@@ -36,16 +37,15 @@ assert dict(os.environ) == environment and "keras" not in sys.modules
 import keras, tensorflow, matplotlib.figure, scipy.stats, sklearn.metrics  # What these change is their own.
 from ciffnet import api
 
-ctypes.CDLL = lambda *args, real=ctypes.CDLL, **more: Libc(real(*args, **more)) if args == (None,) else real(*args, **more)
-
-class Libc:
-    def __init__(self, real):
-        self.malloc_trim = real.malloc_trim  # It has no `mallopt`, so a call to that fails.
+# The C library is left with no `mallopt`, so that a call to it fails.
+libc, open_library = SimpleNamespace(malloc_trim=lambda pad: None), ctypes.CDLL
+ctypes.CDLL = lambda name, *args, **more: open_library(name, *args, **more) if name else libc
 
 def state():
     loggers = [logging.getLogger(name) for name in ("", "ciffnet", "tensorflow")]
     return (
-        dict(os.environ), gc.isenabled(), gc.get_freeze_count(), random.getstate(), repr(np.random.get_state()),
+        dict(os.environ), gc.isenabled(), gc.get_freeze_count(), random.getstate(),
+        repr(np.random.get_state()),
         signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), warnings.showwarning,
         [(one.level, one.handlers[:]) for one in loggers], keras.config.dtype_policy().name,
     )
@@ -54,7 +54,8 @@ keras.config.set_dtype_policy("mixed_bfloat16")
 before = state()
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    run = api.train(sys.argv[1], sys.argv[2], backbone="tiny", mksa=False, width=8, views=1, epochs=(1, 1, 0), fold=0, phase=2)
+    small = {"backbone": "tiny", "mksa": False, "width": 8, "views": 1, "epochs": (1, 1, 0)}
+    run = api.train(sys.argv[1], sys.argv[2], fold=0, phase=2, **small)
     api.predict(run.path, records=sys.argv[1])
 assert [n for n, (old, new) in enumerate(zip(before, state())) if old != new] == []
 assert any(one.category is api.CiffnetWarning and "trained on" in str(one.message) for one in caught)

@@ -1,8 +1,10 @@
 """The pages that take a reader through a whole job are run as they stand."""
 
 import ast
+import json
 import re
 import shlex
+import shutil
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,7 +18,9 @@ from sklearn.metrics import roc_auc_score
 from ciffnet import api, cli
 from ciffnet.data.synthetic import generate
 from tests.making import odd_vectors, python
+from tests.own_parts import small_backbone
 from tfrecords_tools._support.program import make_app
+from tfrecords_tools.records import Records
 
 ROOT = Path(__file__).parents[1]
 # The pages' recipe downloads a backbone and wants real pictures. This one of the same kind takes its place.
@@ -141,3 +145,24 @@ def test_the_study_guide_goes_from_a_table_to_a_paper_a_new_patient_and_onnx(cap
     expected = api.predict("runs/seed0", images="patient").set_index("image_name")["target"]
     assert found.index.tolist() == expected.index.tolist()
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_the_page_on_extending_fits_a_dataset_and_trains_named_parts(cohort, monkeypatch):
+    shutil.copytree(cohort / "records", "records/train")
+    shutil.copytree(cohort / "records", "records/test")
+    blocks, scope = dict(code_of("docs/extending.md")), {}
+    exec(blocks["python"], scope)
+    assert scope["logits"].shape == ((Records("records/train").rows["fold"] == 0).sum(),)
+
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    small_backbone().save("my_cnn.keras")
+    Path("my_parts.py").write_text("from tests.own_parts import *\nclass MyFusion(MeanDistance): pass\n")
+    Path("small.toml").write_text("mksa = false\nviews = 1\nwidth = 8\nepochs = [0, 1, 0]\n" + blocks["toml"])
+    train, predict = blocks["sh"].splitlines()
+    type_in(f"{train} --config small.toml --fold 0 --phase 2")
+    type_in(predict)
+    assert len(pd.read_csv("submission.csv")) == len(Records("records/test"))
+    assert (
+        json.loads(Path("runs/default/run.json").read_text())["config"]["optimizer"]["config"]["momentum"]
+        == 0.9
+    )

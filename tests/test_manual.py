@@ -14,7 +14,7 @@ from tests.making import python
 from tfrecords_tools._support.program import make_app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(make_app(*cli.COMMANDS)).commands
 
 
@@ -46,9 +46,9 @@ def test_every_link_and_anchor_resolves(page):
 
 
 def test_the_readme_lists_every_page_and_the_code_names_no_other():
-    names = {page.name for page in PAGES[2:]}
+    names = {page.name for page in PAGES[3:]}
     assert set(re.findall(r"\(docs/([\w-]+\.md)\)", text_of("README.md"))) == names
-    for package in "ciffnet", "tfrecords_tools", "experiments", "notebooks":
+    for package in "ciffnet", "tfrecords_tools", "experiments", "examples", "notebooks":
         for path in (ROOT / package).rglob("*"):
             if path.suffix in (".py", ".toml", ".j2", ".ipynb"):
                 assert set(re.findall(r"docs/([\w-]+\.md)", text_of(path))) <= names, path

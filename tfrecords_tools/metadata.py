@@ -52,16 +52,20 @@ def encode(rows: pd.DataFrame) -> np.ndarray:
     return np.column_stack(columns).astype(np.float32)
 
 
+def odd_ages(ages: pd.Series, headings: Mapping[str, str]) -> list[str]:
+    """Return a sentence about the ages that cannot be years, if there are any."""
+    odd = ages[(ages < 0) | (ages > OLDEST)]
+    if odd.empty:
+        return []
+    return [
+        f"column {headings.get('age', 'age')} has ages of {odd.min():g} to {odd.max():g} for "
+        f"{counted(len(odd), 'image')}. Ages must be in years, from 0 to {OLDEST:g}, and blank if unknown."
+    ]
+
+
 def oddities(rows: pd.DataFrame, where: str, headings: Mapping[str, str]) -> list[str]:
     """What a model that takes metadata cannot use of these rows, whatever it was trained on."""
-    found = []
-    ages = rows["age"][(rows["age"] < 0) | (rows["age"] > OLDEST)]
-    if len(ages):
-        found.append(
-            f"in {where}, column {headings.get('age', 'age')} has ages of {ages.min():g} to {ages.max():g} "
-            f"for {counted(len(ages), 'image')}, and the model takes 0 to {OLDEST:g}. Ages must be in years, "
-            "and blank if unknown."
-        )
+    found = [f"in {where}, {fault}" for fault in odd_ages(rows["age"], headings)]
     for field in CATEGORIES:
         cells = rows[field]
         odd = cells[(cells != "") & ~cells.isin(words_of(field))]

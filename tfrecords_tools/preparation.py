@@ -48,7 +48,31 @@ def prepare(
     image_type: str | None = None,
     keep: str | Sequence[str] = (),
 ) -> Records:
-    """Write patient-grouped records with fixed folds. The arguments are the flags of `ciffnet prepare`."""
+    """Write patient-grouped TFRecords with fixed folds.
+
+    Args:
+        images: A folder, or a zip, TFRecord or HDF5 file; or PIL images or arrays.
+        table: The images' labels, patients and metadata, as one or more files or frames.
+        out: The folder to write.
+        features: Your own model's vectors, in the place of `images`. With neither, only `keep` is stored.
+        masks: Lesion masks, for MB-DCNN.
+        size: The side of the stored images, in pixels.
+        folds: The number of folds, unless the table has a fold column.
+        seed: The seed of the folds.
+        geometry: "crop" keeps the centre square, and "squash" the whole frame.
+        positive: "melanoma", or "malignant" for any cancer.
+        columns: The table's own headings, by role.
+        diagnoses: Known diagnoses for the table's own words.
+        skip_bad: Whether to leave out missing and broken images, and copies with opposite labels.
+        image_type: Keep only the rows with this `image_type`, such as "dermoscopic".
+        keep: Further columns to store, by name or by a pattern.
+
+    Returns:
+        The records, with `path`, `manifest` and `rows`.
+
+    Example:
+        >>> records = api.prepare("data/jpeg/train", "data/train.csv", "records/train", size=256)
+    """
     is_table_only = images is None and features is None
     if (images is not None and features is not None) or out is None:
         raise InputError("Give either --images or --features, with --table and --out.")

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from tfrecords_tools._support.errors import counted, listing
+from tfrecords_tools._support.errors import listing
 from tfrecords_tools.links.groups import id_keys
-
-_OLDEST = 120
+from tfrecords_tools.metadata import odd_ages
 
 
 def of_rows(rows: pd.DataFrame, headings: Mapping[str, str]) -> list[str]:
     """`rows` are as in a `Table`, but with blanks for unknown patients."""
-    found = [_odd_ages(rows["age"], headings), _respelt_patients(rows["patient_id"]), _divided_lesions(rows)]
+    found = [f"Warning: {fault}" for fault in odd_ages(rows["age"], headings)]
+    found += [_respelt_patients(rows["patient_id"]), _divided_lesions(rows)]
     return [remark for remark in found if remark]
 
 
@@ -27,16 +27,6 @@ def of_image_types(counts: Mapping[str, int]) -> list[str]:
         f"Warning: the images are of {len(counts)} types: {types}. To keep one, prepare them into another "
         f"--out with a flag such as --image-type {shlex.quote(example)}."
     ]
-
-
-def _odd_ages(ages: pd.Series, headings: Mapping[str, str]) -> str:
-    odd = ages[(ages < 0) | (ages > _OLDEST)]
-    if odd.empty:
-        return ""
-    return (
-        f"Warning: column {headings['age']} has ages of {odd.min():g} to {odd.max():g} for "
-        f"{counted(len(odd), 'image')}. Ages must be in years, and blank if unknown."
-    )
 
 
 def _respelt_patients(patients: pd.Series) -> str:

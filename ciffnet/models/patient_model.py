@@ -24,13 +24,13 @@ class PatientModel(keras.Model):
     """The functional model that `build_ciffnet` and `api.load` return."""
 
     def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any) -> None:
-        """As Keras's, but the default loss is the compound loss. Beside it, a list of metrics is of `logit`."""
+        """As Keras's, but the compound loss is the default. With it, a list of metrics judges `logit`."""
         if loss is None or loss is compound_loss:
             loss = CompoundLoss()
         if isinstance(loss, CompoundLoss) and isinstance(kwargs.get("metrics"), list | tuple):
             kwargs["metrics"] = {"logit": list(kwargs["metrics"])}
         super().compile(optimizer, loss, *args, **kwargs)
-        # Keras would weigh each batch's loss by its number of context images. This weighs it by its primaries.
+        # Keras would weigh each batch's loss by its context images, and not by its primaries.
         object.__setattr__(self, "_mean_loss", keras.metrics.Mean(name="loss"))
 
     def compile_from_config(self, config: dict[str, Any]) -> None:

@@ -3,8 +3,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from keras import callbacks
-
 from sklearn.metrics import roc_auc_score
+
 from ciffnet import api
 from ciffnet.data.loading import Images
 from tests.making import ENGINE, SMALL, odd_vectors

@@ -1,7 +1,6 @@
 """A user's own backbone, fusion layer, loss and optimiser."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -116,7 +115,8 @@ def test_exports_equal_predict(own, cohort, scores, tmp_path, form, monkeypatch)
     else:  # It needs neither ciffnet nor the user's classes.
         np.save(tmp_path / "images.npy", inputs["primary"].astype(np.uint8))
         program = (
-            "import numpy, tensorflow as tf; model = tf.saved_model.load('model').signatures['serving_default'];"
+            "import numpy, tensorflow as tf;"
+            "model = tf.saved_model.load('model').signatures['serving_default'];"
             "print(model(images=numpy.load('images.npy'))['probability'].numpy().tolist())"
         )
         found = json.loads(python("-c", program, cwd=tmp_path).stdout)
