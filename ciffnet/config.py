@@ -110,7 +110,7 @@ class Config(BaseModel):
     )
 
     cff: bool = _structure(True, "fusion", "Fuse the siblings' features")
-    ccff: bool = _structure(True, "fusion", "Fuse their comparisons. With both false, there is no context")
+    ccff: bool = _structure(True, "fusion", "Fuse their comparisons. With both false and no `fusion`, there is no context")
     contrast: bool = _structure(
         False, "fusion", "With CCFF, also each feature's distance from the siblings' mean"
     )
@@ -361,4 +361,9 @@ def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
         is_list = key in Config.model_fields and isinstance(Config.model_fields[key].default, tuple)
         parts = [part.strip(" '\"") for part in value.strip("[]").split(",")] if value != "[]" else []
         settings[key] = parts if is_list else value.strip("'\"")
+        if key in CUSTOM_PARTS and value.startswith("{"):
+            try:
+                settings |= tomllib.loads(pair)
+            except tomllib.TOMLDecodeError as error:
+                raise InputError(f"--set {key} needs a class's name or a TOML inline table: {error}.") from None
     return settings

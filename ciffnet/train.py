@@ -127,7 +127,10 @@ def train(
             store_calibration(trained)
 
     if control_start is not None:
-        logger.info("Training the no-context control: the same recipe without the siblings.")
+        logger.info(
+            "Training the no-context control: the same recipe without the siblings. Its loss has no term for "
+            "them, so compare the two by `evaluate`, and not by their losses."
+        )
         its_own: dict[str, Any] = trained.config.model_dump() | WITHOUT_CONTEXT | control_start
         extras = [one.path for one in sets[1:]]
         train(

@@ -35,11 +35,22 @@ def small_cnn() -> keras.Model:
 class DistanceFromSiblings(keras.Layer):
     """A fusion layer takes the place of CFF and CCFF. This one compares a lesion with its siblings' mean."""
 
-    def call(self, primary: Any, context: Any, present: Any) -> Any:
-        """Map (P, width), (P, slots, width) and (P, slots) to (P, any width). Empty slots hold zeros."""
+    def __init__(self, units: int = 32, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units, self.dense = units, layers.Dense(units, "relu")
+
+    def build(self, primary_shape: tuple[int, ...]) -> None:
+        self.dense.build(primary_shape)
+
+    def call(self, primary: Any, context: Any, present: Any) -> tuple[Any, Any]:
+        """Map (P, width), (P, slots, width) and (P, slots) to (P, units), and to each sibling's weight."""
         siblings = ops.sum(present, axis=1, keepdims=True)
-        mean = ops.sum(context, axis=1) / ops.maximum(siblings, 1)
-        return ops.abs(primary - mean) * ops.minimum(siblings, 1)
+        weights = present / ops.maximum(siblings, 1)  # A lesion may have no siblings.
+        mean = ops.sum(context * weights[..., None], axis=1)
+        return self.dense(ops.abs(primary - mean)) * ops.minimum(siblings, 1), weights
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"units": self.units}
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def make_dataset(records: Records, rows: np.ndarray, config: Config, training: b
             known = metadata.only(metadata.draw_known(len(pool), config.metadata_dropout, rng), known)
         loaded = source.load(pool, batch["context_view"])
         return {"pool": loaded, "metadata": known, "label": values_of(pool, labels)} | {
-            name: batch[name].astype(np.int32) for name in ("slot", "index")
+            name: batch[name].astype(np.int32) for name in ("primary_in_pool", "index")
         }
 
     def finish(batch: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -69,8 +69,8 @@ def make_dataset(records: Records, rows: np.ndarray, config: Config, training: b
         pool = {"": keras.ops.vectorized_map(model_input, batch["pool"])}
         if metadata.width:
             pool["_metadata"] = batch["metadata"]
-        inputs = {f"primary{kind}": keras.ops.take(own, batch["slot"], axis=0) for kind, own in pool.items()}
-        targets = {"logit": keras.ops.take(batch["label"], batch["slot"])}
+        inputs = {f"primary{kind}": keras.ops.take(own, batch["primary_in_pool"], axis=0) for kind, own in pool.items()}
+        targets = {"logit": keras.ops.take(batch["label"], batch["primary_in_pool"])}
         if config.has_context:
             inputs |= {f"context{kind}": own for kind, own in pool.items()} | {"index": batch["index"]}
             targets["context_logit"] = batch["label"]
@@ -97,11 +97,11 @@ def make_dataset(records: Records, rows: np.ndarray, config: Config, training: b
 
 def _without_padding(batch: Batch, has_context: bool) -> Batch:
     scored = batch["sample_weight"] > 0
-    slot, index = batch["slot"][scored], batch["index"][scored]
+    in_pool, index = batch["primary_in_pool"][scored], batch["index"][scored]
     if has_context:
-        return batch | {"slot": slot, "index": index}
-    pool = {name: batch[name][slot] for name in ("context", "context_view")}
-    return pool | {"slot": np.arange(len(slot)), "index": index}
+        return batch | {"primary_in_pool": in_pool, "index": index}
+    pool = {name: batch[name][in_pool] for name in ("context", "context_view")}
+    return pool | {"primary_in_pool": np.arange(len(in_pool)), "index": index}
 
 
 def _in_order(rows: np.ndarray, index: np.ndarray, config: Config) -> list[Batch]:
@@ -115,8 +115,8 @@ def _in_order(rows: np.ndarray, index: np.ndarray, config: Config) -> list[Batch
         primaries, theirs = rows[part], siblings[part]
         pool = np.union1d(primaries, theirs[theirs != EMPTY])
         places = np.where(theirs == EMPTY, EMPTY, np.searchsorted(pool, theirs))
-        slot = np.searchsorted(pool, primaries)
-        batches.append({"context": pool, "context_view": np.zeros_like(pool), "slot": slot, "index": places})
+        in_pool = np.searchsorted(pool, primaries)
+        batches.append({"context": pool, "context_view": np.zeros_like(pool), "primary_in_pool": in_pool, "index": places})
     return batches
 
 

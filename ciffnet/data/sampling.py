@@ -9,7 +9,7 @@ P primaries and, where there is context, a pool of C context images:
     context, context_view   (C,)  the pool
     context_label           (C,)
     index                   (P, slots)  each primary's siblings as places in the pool, or EMPTY
-    slot                    (P,)  in patient groups, each primary's own place in the pool
+    primary_in_pool         (P,)  in patient groups, each primary's own place in the pool
 
 Some settings add `primary_known` and `context_known` (the metadata that dropout leaves), `mix` (mixup's
 shares), `loss_weight` (that of the row's record set) and `diagnosis`.
@@ -232,18 +232,18 @@ class PatientGroups(Sampler):
         pool = np.concatenate([group.rows for group in groups])
         owner = np.repeat(np.arange(len(groups)), [len(group.rows) for group in groups])
         scored = np.flatnonzero(np.concatenate([np.arange(len(one.rows)) < one.primaries for one in groups]))
-        slot, lesion = np.resize(scored, primaries), self.table["lesion"].to_numpy()[pool]
-        allowed = (owner == owner[slot, None]) & (lesion != lesion[slot, None])
+        in_pool, lesion = np.resize(scored, primaries), self.table["lesion"].to_numpy()[pool]
+        allowed = (owner == owner[in_pool, None]) & (lesion != lesion[in_pool, None])
         places = np.argsort(~allowed, axis=1, kind="stable")[:, :context]
         index = np.where(np.take_along_axis(allowed, places, axis=1), places, EMPTY)
         index = np.pad(index, [(0, 0), (0, context - index.shape[1])], constant_values=EMPTY)
         pool, views = np.resize(pool, pool_size), random_views(rng, pool_size)
         batch = {
-            "primary": pool[slot],
-            "primary_view": views[slot],
-            "label": self.labels[pool[slot]].astype(np.float32),
+            "primary": pool[in_pool],
+            "primary_view": views[in_pool],
+            "label": self.labels[pool[in_pool]].astype(np.float32),
             "sample_weight": (np.arange(primaries) < len(scored)).astype(np.float32),
-            "slot": slot.astype(np.int32),
+            "primary_in_pool": in_pool.astype(np.int32),
         }
         return batch | _with_context(pool, views, index, self.labels, self.config, rng)
 

@@ -145,7 +145,8 @@ def fusion_head(config: Config, metadata: Metadata, classifier: keras.Model) -> 
     Returns:
         A functional model. Its inputs are `primary` (P, features), `context` (C, features) and `index`
         (P, slots), which lists each primary's rows of `context`, with -1 for an empty slot. Its outputs are
-        `logit` (P,), `context_logit` (C,) and `attention` (P, slots). The control, which has no context, has
+        `logit` (P,), `context_logit` (C,) and `attention` (P, slots). That is CCFF's weight on each
+        sibling or, without CCFF, CFF's. The control, which has no context, has
         only `primary` and `logit`.
     """
     width, roles = config.width, ("primary", "context") if config.has_context else ("primary",)

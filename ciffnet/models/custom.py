@@ -74,13 +74,16 @@ def as_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], keras.Mode
 
 
 def _constructed(part: str, given: Mapping[str, Any]) -> Any:
+    """The user's own class of that name comes before one of ciffnet's or Keras's."""
     name = str(given.get("class_name", ""))
-    found = [one for one in _subclasses(_BASES[part]) if one.__name__.lower() == name.lower()]
-    built_in = getattr({"loss": keras.losses, "optimizer": keras.optimizers}.get(part), name, None)
+    named = [one for one in _subclasses(_BASES[part]) if one.__name__.lower() == name.lower()]
+    found = [one for one in named if one in _users_classes()] or [one for one in named if "legacy" not in one.__module__]
     if not found:
         raise InputError(f"No {part} class is named {name!r}. Import its module, or name that in --plugin.")
+    if len(modules := sorted({one.__module__ for one in found})) > 1:
+        raise InputError(f"Several modules have a {part} named {name}: {listing(modules)}. Import only one.")
     try:
-        return (built_in if isinstance(built_in, type) else found[-1])(**given.get("config", {}))
+        return found[-1](**given.get("config", {}))
     except (TypeError, ValueError) as error:
         raise InputError(f"Could not make the {part} {name}: {_reason(error)}") from None
 
@@ -89,7 +92,7 @@ def load_backbone_file(path: str) -> keras.Model:
     """Open the file of `--backbone FILE.keras`. The classes that it needs must have been imported."""
     if not Path(path).is_file():
         raise InputError(f"--backbone {path} does not exist.")
-    own = {one.__name__: one for one in _subclasses(*_INNER_BASES) if not _is_of_keras(one.__module__)}
+    own = {one.__name__: one for one in _users_classes()}
     try:
         return keras.saving.load_model(path, custom_objects=own, compile=False)
     except (TypeError, ValueError, OSError, KeyError) as error:
@@ -149,12 +152,12 @@ def rebuild(stored: Serialised) -> Any:
             or keras.saving.get_registered_object(registered)
         ):
             continue
-        classes[registered] = _imported_class(module, registered if name == "function" else name)
+        classes[registered] = _imported_class(one)
     try:  # Keras takes its argument apart, so it is given a copy.
         return keras.saving.deserialize_keras_object(deepcopy(stored), custom_objects=classes, safe_mode=True)
     except (TypeError, ValueError) as error:
         if missing := re.search(r"Could not locate function '([^']+)'", str(error)):
-            raise _not_imported(None, missing[1]) from None
+            raise _not_imported("__main__", missing[1], is_function=True) from None
         raise InputError(
             f"Keras cannot rebuild {stored['class_name']} from its config: {_reason(error)}"
         ) from None
@@ -168,28 +171,40 @@ def modules_needed(*parts: Serialised | None) -> list[str]:
         one for one in own if not _is_of_keras(one.get("module")) and one.get("module") != "builtins"
     ):
         registered = keras.saving.get_registered_object(one.get("registered_name"))
-        found.add((registered or _imported_class(one.get("module"), one["class_name"])).__module__)
+        found.add((registered or _imported_class(one)).__module__)
     return sorted(found)
 
 
-def _imported_class(module: str | None, name: str) -> type:
-    """Keras names no module for a class of the main script, which may since have become a plugin."""
-    named = [one for one in _subclasses(*_BASES.values(), *_INNER_BASES) if one.__name__ == name]
-    found = [one for one in named if one.__module__ == (module or "__main__")]
-    if not found and len({one.__module__ for one in named if not _is_of_keras(one.__module__)}) == 1:
-        found = [one for one in named if not _is_of_keras(one.__module__)]
-    if not found:
+def _imported_class(stored: Serialised) -> type:
+    """Find the user's class for a serialised object, which Keras has not found among the registered ones.
+
+    The same file may be the main script in one process, and a plugin under some package in another.
+    """
+    name, module = stored["class_name"], stored.get("module") or "__main__"
+    if name == "function":
+        raise _not_imported(module, stored["config"], is_function=True)
+    named = [one for one in _users_classes() if one.__name__ == name]
+    found = [one for one in named if one.__module__ == module]
+    if not found and ">" not in str(stored.get("registered_name")):
+        file = module.rpartition(".")[2]
+        found = [one for one in named if module == "__main__" or one.__module__.rpartition(".")[2] in (file, "__main__")]
+    if len({one.__module__ for one in found}) != 1:
         raise _not_imported(module, name)
     return found[-1]  # A notebook may have defined it several times.
 
 
-def _not_imported(module: str | None, name: str) -> InputError:
-    where = f"the module {module}" if module else "the module that defines it"
+def _not_imported(module: str, name: str, is_function: bool = False) -> InputError:
+    where = "the file that defines it" if module == "__main__" else f"the module {module}"
+    plugin = "FILE.py" if module == "__main__" else module
+    hint = " Decorate it with keras.saving.register_keras_serializable." if is_function else ""
     return InputError(
-        f"The model needs your {name}, which is not imported. Import {where}, or give --plugin "
-        f"{module or 'MODULE'}. A function must also be decorated with "
-        "keras.saving.register_keras_serializable."
+        f"The model needs your {name}. Import {where}, and no other with that name, or give --plugin {plugin}.{hint}"
     )
+
+
+def _users_classes() -> list[type]:
+    loaded = _subclasses(*_BASES.values(), *_INNER_BASES)
+    return [one for one in loaded if one.__module__.partition(".")[0] not in (*_KERAS_PACKAGES, "ciffnet")]
 
 
 def _subclasses(*bases: Any) -> Iterator[type]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 from ciffnet.runs import migrations, weights
 
-PLATEAU_STATE = ("best", "wait", "cooldown_counter")  # the attributes of ReduceLROnPlateau that change
+_PLATEAU_STATE = ("best", "wait", "cooldown_counter")  # the attributes of ReduceLROnPlateau that change
 
 
 @dataclass
@@ -38,6 +39,13 @@ class Progress:
             return len(self.history)
         best = min(self.history, key=lambda logs: logs["val_loss"])
         return 0 if self.start_loss is not None and self.start_loss < best["val_loss"] else int(best["epoch"])
+
+    def record_plateau(self, callback: keras.callbacks.ReduceLROnPlateau) -> None:
+        self.plateau = {name: getattr(callback, name) for name in _PLATEAU_STATE}
+
+    def restore_plateau(self, callback: keras.callbacks.ReduceLROnPlateau) -> None:
+        """Call this after `on_train_begin`, which resets the callback."""
+        vars(callback).update(self.plateau)
 
 
 def save(path: Path, progress: Progress, variables: weights.Variables) -> None:

@@ -20,7 +20,7 @@ class Phase:
         sampler: Draws its batches.
         epochs: The default number. With 0, the phase has nothing to train and repeats the one before it.
         learning_rate: The default.
-        reads: Which groups of settings affect it, besides those that affect every phase.
+        setting_groups: Which groups of settings affect it, besides those that affect every phase.
         frozen: The names of the layers that it does not train. It trains and stores all the others.
         copy_prefix: A new layer whose name has this prefix starts as a copy of the one named without it.
         initialize: Sets starting weights from the training set. It is given the trainer.
@@ -31,31 +31,36 @@ class Phase:
     sampler: type[Sampler]
     epochs: int
     learning_rate: float
-    reads: tuple[Scope, ...]
+    setting_groups: tuple[Scope, ...]
     frozen: tuple[str, ...] = ()
     copy_prefix: str = ""
     initialize: Callable[[Any], None] | None = None
     loss: Callable[..., Tensor] = ciffnet_loss
     trainer: type | None = None
 
+    @property
+    def uses_extractor_settings(self) -> bool:
+        """Whether `backbone_rate`, `mksa_rate` and `warmup_epochs` apply to it."""
+        return "extractor" in self.setting_groups
+
 
 PHASES = (
     # 1. The feature extractor learns from single images.
     Phase(
-        SingleImages, epochs=15, learning_rate=1e-3, reads=("extractor",), initialize=initialize_classifier
+        SingleImages, epochs=15, learning_rate=1e-3, setting_groups=("extractor",), initialize=initialize_classifier
     ),
     # 2. The fusion learns from the frozen extractor's cached features.
     Phase(
         CachedFeatures,
         epochs=20,
         learning_rate=1e-4,
-        reads=("fusion",),
+        setting_groups=("fusion",),
         frozen=PHASE_1_LAYERS,
         initialize=initialize_fusion,
     ),
     # 3. Everything is fine-tuned on groups of one patient's images.
     Phase(
-        PatientGroups, epochs=5, learning_rate=1e-5, reads=("fusion", "fine-tuning"), copy_prefix="context_"
+        PatientGroups, epochs=5, learning_rate=1e-5, setting_groups=("fusion", "fine-tuning"), copy_prefix="context_"
     ),
 )
 
@@ -73,5 +78,5 @@ def phases_of(config: Config) -> tuple[Phase, ...]:
 
 def settings_of_phase_1(config: Config) -> list[str]:
     """Return the settings that decide phase 1's result, which a run shares with its `--init-from`."""
-    scopes: list[Scope] = ["every phase", *phases_of(config)[0].reads]
+    scopes: list[Scope] = ["every phase", *phases_of(config)[0].setting_groups]
     return Config.names(resumable=False, scopes=[*scopes, "cache"] if config.freeze_backbone else scopes)

@@ -149,7 +149,7 @@ def _mark_positives(trainer: Trainer) -> None:
 
 
 def _phase(sampler: type[SingleImages], epochs: int, learning_rate: float, **more: Any) -> Phase:
-    return Phase(sampler, epochs, learning_rate, reads=("extractor", "fusion"), **more)
+    return Phase(sampler, epochs, learning_rate, setting_groups=("extractor", "fusion"), **more)
 
 
 _CLASSIFIER = ("backbone", "classifier")

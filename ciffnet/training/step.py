@@ -69,7 +69,7 @@ class TrainStep:
         }
         with engine.scope():
             self.optimizer = Optimizer(
-                trained, list(map(self._factor, trained)), config, engine.adam_kernel(config)
+                trained, list(map(self._learning_rate_factor, trained)), config, engine.adam_kernel(config)
             )
         self._variables = list(
             {id(one): one for one in (*named.values(), *self.optimizer.all_variables)}.values()
@@ -85,7 +85,11 @@ class TrainStep:
     # One step
 
     def train_step(self, batch: Tensors, learning_rate: Tensor, apply_update: Tensor) -> Tensor:
-        """Train on one replica's share of a batch, and return its share of the loss."""
+        """Train on one replica's share of a batch, and return its share of the loss.
+
+        `run_epoch` calls this as `self.compiled`. `_gradients` is `loss_and_gradients` and `_update` is the
+        optimiser's `update`, each wrapped in XLA where `_compile` finds that possible.
+        """
         loss, gradients = self._gradients(batch)
         self._update(self.engine.all_reduce(gradients), learning_rate, apply_update)
         return loss
@@ -110,7 +114,7 @@ class TrainStep:
         if "context" in inputs:  # A lesion's siblings may have been encoded on another device.
             inputs |= {"context": self.engine.all_gather(inputs["context"]), "index": batch["index"]}
         if "primary" not in inputs:  # With one extractor, the primaries were encoded as part of the pool.
-            inputs["primary"] = ops.take(inputs["context"], batch["slot"], axis=0)
+            inputs["primary"] = ops.take(inputs["context"], batch["primary_in_pool"], axis=0)
         return dict(self.head(inputs, training=True))
 
     def compute_loss(self, batch: Tensors, outputs: Tensors) -> Tensor:
@@ -205,17 +209,13 @@ class TrainStep:
 
     # Setting it up
 
-    def _factor(self, weight_name: str) -> float:
+    def _learning_rate_factor(self, weight_name: str) -> float:
         layer = weights.layer_of(weight_name)
-        if "extractor" not in self.phase.reads:
+        if not self.phase.uses_extractor_settings:
             return 1.0
-        return (
-            self.config.backbone_rate
-            if is_backbone(layer)
-            else self.config.mksa_rate
-            if layer in POOLING_LAYERS
-            else 1.0
-        )
+        if is_backbone(layer):
+            return self.config.backbone_rate
+        return self.config.mksa_rate if layer in POOLING_LAYERS else 1.0
 
     def _plan_memory(self, models: list[keras.Model], beside_other_steps: bool) -> memory.MemoryPlan | None:
         if not self._trained_backbones:

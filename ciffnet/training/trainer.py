@@ -1,4 +1,4 @@
-"""The trainer of one phase of one fold. Its methods are the steps of training, in their order.
+"""The trainer of one phase of one fold. `Trainer.train` calls its methods in the order in which they stand.
 
 Variables are made in the engine's scope, which under TensorFlow is that of a MirroredStrategy. The loop is
 our own, since Keras 3's `fit` neither exchanges siblings between replicas nor runs on several workers.
@@ -9,6 +9,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -27,7 +28,7 @@ from ciffnet.runs.controls import BATCHING
 from ciffnet.runs.folder import WEIGHTS
 from ciffnet.training import checkpoints, fine_tuning
 from ciffnet.training.callbacks import follows_batches, restored_epoch
-from ciffnet.training.checkpoints import PLATEAU_STATE, Progress
+from ciffnet.training.checkpoints import Progress
 from ciffnet.training.data import TrainingData
 from ciffnet.training.optimizer import cosine_schedule
 from ciffnet.training.phases import phases_of
@@ -72,6 +73,8 @@ class Trainer:
         self.prepare(self.build_network())
         if self.phase.initialize:
             self.phase.initialize(self)
+        if (plan := self.step.memory_plan) and self.epochs:
+            logger.info(f"{self.label}: {plan.description}; about {plan.gb:.1f} GB at the peak.")
         chosen_epoch = self.fit(callbacks)
         return self.evaluate(chosen_epoch)
 
@@ -123,7 +126,7 @@ class Trainer:
             rows, table, config, network.uses_context, len(network.extractors) < 2, metadata, per_row
         )
 
-        self.step = self._step_for(network)
+        self.step = self._new_or_kept_step(network)
         self.network = self.step.network
         layers = {name: one for name, one in self.network.layers.items() if name not in self.phase.frozen}
         self.trained_layers, self.trained_weights = layers, weights.named(layers)
@@ -135,7 +138,7 @@ class Trainer:
         if kind.cached_features:
             self.source = data.cached_features(self.network, self.fold, rows)
 
-    def _step_for(self, network: Network) -> TrainStep:
+    def _new_or_kept_step(self, network: Network) -> TrainStep:
         """An earlier fold's step is reused, so this fold's weights are copied into its network."""
         roles, kept = self.sampler.roles, {} if self.kept_steps is None else self.kept_steps
         # Fine-tuning may freeze other statistics in one fold than in another, and that changes the step.
@@ -155,62 +158,40 @@ class Trainer:
     def fit(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> int:
         """Run the epochs that are left, keep the best epoch's weights, and return its number."""
         config, has_validation = self.config, bool(len(self.split.validation))
-        if (plan := self.step.memory_plan) and self.epochs:
-            logger.info(f"{self.label}: {plan.description}; about {plan.gb:.1f} GB at the peak.")
         plateau = keras.callbacks.ReduceLROnPlateau(
-            "val_loss" if has_validation else "loss",
-            config.plateau_factor,
-            config.plateau_patience,
-            mode="min",
+            "val_loss" if has_validation else "loss", config.plateau_factor, config.plateau_patience, mode="min"
         )
-        # Without callbacks of the user's, the model only has to hold the optimiser.
+        # Callbacks find the optimiser on this model. ReduceLROnPlateau needs no more, so it may be an empty one.
         self.model = self.whole_model() if user_callbacks else keras.Model()
         self.model.stop_training = False
-        progress = self.progress = self._resume() if self.checkpoint.exists() else self._start()
-        earlier_epochs = sum(
-            (self.run.summary(self.fold, n) or {})["epochs_trained"] for n in range(1, self.number)
-        )
-        schedule = [plateau] if config.schedule == "plateau" else []
         callbacks = keras.callbacks.CallbackList(
-            [*schedule, *user_callbacks], model=self.model, epochs=earlier_epochs + self.epochs, verbose=0
+            [plateau, *user_callbacks] if config.schedule == "plateau" else list(user_callbacks),
+            model=self.model,
+            epochs=self.earlier_epochs + self.epochs,
+            verbose=0,
         )
-        where = logs = {"fold": self.fold, "phase": self.number}
-        callbacks.on_train_begin(where)
-        vars(plateau).update(progress.plateau)
+        progress = self.progress = self._resume() if self.checkpoint.exists() else self._start()
+        logs = self._fold_and_phase()
+        callbacks.on_train_begin(logs)
+        progress.restore_plateau(plateau)
 
         while (epoch := len(progress.history)) < self.epochs and progress.stopped_at != self.epochs:
-            if epoch and self._step_in(epoch) is not self._step_in(epoch - 1):
-                self._begin_step(epoch)
+            if epoch and self._is_warm_up(epoch) != self._is_warm_up(epoch - 1):
+                self._reset_optimizer(epoch)  # Adam's correction for bias assumes one age for all weights.
                 plateau.on_train_begin()
-            logs = self.train_epoch(epoch, callbacks, earlier_epochs + epoch) | where
+            logs = self.train_epoch(epoch, callbacks) | self._fold_and_phase()
             if (has_validation or config.weight_average) and progress.best_epoch == epoch + 1:
                 progress.best = weights.snapshot(self.trained_weights | self.model.optimizer.averages)
-            callbacks.on_epoch_end(earlier_epochs + epoch, logs)
-            progress.plateau = {name: getattr(plateau, name) for name in PLATEAU_STATE}
+            callbacks.on_epoch_end(self.earlier_epochs + epoch, logs)
+            progress.record_plateau(plateau)
             progress.stopped_at = self.epochs if self.model.stop_training else None
             if self.engine.chief:
                 checkpoints.save(self.checkpoint, progress, self._checkpointed_variables())
+        return self.choose_weights(callbacks, logs)
 
-        last_weights = weights.digest(weights.snapshot(self.trained_weights)) if user_callbacks else None
-        callbacks.on_train_end(logs)
-        if (restored := restored_epoch(user_callbacks)) is not None:
-            return restored - earlier_epochs + 1
-        if last_weights and last_weights != weights.digest(weights.snapshot(self.trained_weights)):
-            return len(progress.history)  # A callback has set the final weights.
-        if progress.best:
-            weights.restore(self.trained_weights, progress.best, self.checkpoint)
-        if progress.history and not progress.best_epoch:
-            logger.info(
-                f"{self.label} keeps its starting weights, since no epoch had a lower val_loss than their "
-                f"{progress.start_loss:.4f}. A lower learning rate or more epochs may do better."
-            )
-        return progress.best_epoch
-
-    def train_epoch(
-        self, epoch: int, callbacks: keras.callbacks.CallbackList, epoch_in_fold: int
-    ) -> dict[str, Any]:
+    def train_epoch(self, epoch: int, callbacks: keras.callbacks.CallbackList) -> dict[str, Any]:
         """Train and validate for one epoch, add it to the history, and return its logs."""
-        config, step, started = self.config, self._step_in(epoch), time.monotonic()
+        config, step, started = self.config, self._step_for_epoch(epoch), time.monotonic()
         label = f"{self.label} epoch {epoch + 1}/{self.epochs}"
         batches = self.sampler.epoch(np.random.default_rng([config.seed, self.fold, self.number, epoch]))
         rates = None
@@ -219,7 +200,7 @@ class Trainer:
                 epoch, self.epochs, len(batches), config.ramp
             )
         callbacks.set_params(callbacks.params | {"steps": len(batches)})
-        callbacks.on_epoch_begin(epoch_in_fold, {"fold": self.fold, "phase": self.number})
+        callbacks.on_epoch_begin(self.earlier_epochs + epoch, self._fold_and_phase())
         batch_callbacks = callbacks if any(map(follows_batches, callbacks.callbacks)) else None
         logs = {"loss": step.run_epoch(self.sampler, self.source, batches, label, rates, batch_callbacks)}
 
@@ -251,6 +232,23 @@ class Trainer:
     def validate(self) -> dict[str, float]:
         return self.validator.logs(self.split.validation)
 
+    def choose_weights(self, callbacks: keras.callbacks.CallbackList, logs: dict[str, Any]) -> int:
+        """End the `fit`, and return the epoch whose weights stay: the best, unless a callback has chosen."""
+        progress, last_weights = self.progress, weights.digest(weights.snapshot(self.trained_weights))
+        callbacks.on_train_end(logs)
+        if (restored := restored_epoch(callbacks.callbacks)) is not None:
+            return restored - self.earlier_epochs + 1
+        if last_weights != weights.digest(weights.snapshot(self.trained_weights)):
+            return len(progress.history)
+        if progress.best:
+            weights.restore(self.trained_weights, progress.best, self.checkpoint)
+        if progress.history and not progress.best_epoch:
+            logger.info(
+                f"{self.label} keeps its starting weights, since no epoch had a lower val_loss than their "
+                f"{progress.start_loss:.4f}. A lower learning rate or more epochs may do better."
+            )
+        return progress.best_epoch
+
     def evaluate(self, chosen_epoch: int) -> Results:
         """Score the held-out fold. All workers take part."""
         results = Results.of(self, chosen_epoch)
@@ -268,21 +266,31 @@ class Trainer:
             self.network, frozen_backbone=self.data.frozen_backbone if self.data.caches_maps else None
         ).compose()
 
-    def _step_in(self, epoch: int) -> TrainStep:
-        has_warm_up = self.step.memory_plan and "extractor" in self.phase.reads
-        return self.step.warm_up if has_warm_up and epoch < self.config.warmup_epochs else self.step
+    @cached_property
+    def earlier_epochs(self) -> int:
+        """Those of the fold's earlier phases. Callbacks see this phase's epochs numbered on from them."""
+        return sum((self.run.summary(self.fold, n) or {})["epochs_trained"] for n in range(1, self.number))
 
-    def _begin_step(self, epoch: int) -> None:
-        """The end of a warm-up needs a new optimiser, since Adam assumes one age for all weights."""
-        step = self._step_in(epoch)
+    def _fold_and_phase(self) -> dict[str, Any]:
+        return {"fold": self.fold, "phase": self.number}
+
+    def _is_warm_up(self, epoch: int) -> bool:
+        trains_a_backbone = self.step.memory_plan is not None
+        return trains_a_backbone and self.phase.uses_extractor_settings and epoch < self.config.warmup_epochs
+
+    def _step_for_epoch(self, epoch: int) -> TrainStep:
+        return self.step.warm_up if self._is_warm_up(epoch) else self.step
+
+    def _reset_optimizer(self, epoch: int) -> None:
+        """Start the optimiser of this epoch's step anew, and put it where the callbacks look for it."""
+        step = self._step_for_epoch(epoch)
         step.optimizer.reset(self.config.learning_rates[self.number - 1], self.weight_decay)
         self.model.optimizer = step.optimizer
-        self.model.jax_state_sync = (
-            step.synchronize
-        )  # Under JAX, Keras calls this when a callback uses its model.
+        # Under JAX, Keras calls this when a callback uses its model.
+        self.model.jax_state_sync = step.synchronize
 
     def _start(self) -> Progress:
-        self._begin_step(0)
+        self._reset_optimizer(0)
         if len(self.split.validation) and self.epochs and math.isfinite(loss := self.validate()["val_loss"]):
             return Progress(start_loss=loss, best=weights.snapshot(self.trained_weights))
         return Progress()
@@ -291,7 +299,7 @@ class Trainer:
         progress, arrays = checkpoints.load(self.checkpoint, self.config.architecture)
         if (done := len(progress.history)) > self.epochs:
             raise InputError(f"{self.label} has already trained {done} epochs, not {self.epochs}.")
-        self._begin_step(done - 1)
+        self._reset_optimizer(done - 1)
         checkpoints.restore(self.checkpoint, arrays, self._checkpointed_variables(), self.trained_layers)
         if progress.best:
             progress.best = weights.matched(self.trained_weights, progress.best, self.checkpoint)

@@ -13,7 +13,7 @@ from keras import layers, ops
 from ciffnet import api
 from ciffnet.layers import CFF
 from ciffnet.models import build_ciffnet, build_single_image
-from tests.making import ENGINE, OTHER_ENGINE, environment_of, python
+from tests.making import ENGINE, OTHER_ENGINE, environment_of, odd_vectors, python
 from tests.own_parts import MeanDistance, Squared, small_backbone
 
 ROOT = Path(__file__).parents[2]
@@ -139,12 +139,12 @@ def test_the_command_takes_a_keras_file_and_classes_by_name(cohort, tmp_path):
         "--config",
         "recipe.toml",
     ]
-    command += ["--set", "fusion=MeanDistance", "--epochs", "0,1,0", "--fold", 0, "--phase", 2]
+    command += ["--set", 'fusion={class_name="MeanDistance", config={units=6}}', "--epochs", "0,1,0", "--fold", 0, "--phase", 2]
     done = python(*command, "--plugin", ROOT / "tests/own_parts.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     (tmp_path / "cnn.keras").unlink()  # The run has all that it needs of it.
     model = api.load(tmp_path / "runs/default")
-    assert model.get_layer("fusion").units == 5 and model.get_layer("backbone").output.shape[1:] == (8, 8, 6)
+    assert model.get_layer("fusion").units == 6 and model.get_layer("backbone").output.shape[1:] == (8, 8, 6)
     assert pd.read_csv(tmp_path / "runs/default/fold0/phase2/history.csv")["learning_rate"][
         0
     ] == pytest.approx(0.02)
@@ -168,6 +168,32 @@ def test_opening_a_run_imports_and_runs_nothing_that_it_names(own, tmp_path, pla
     with pytest.raises(api.InputError):
         api.load(description.parent)
     assert not (tmp_path / "ran").exists()
+
+
+NAMESAKE = """
+import sys, keras
+from ciffnet import api
+
+class Contrast(keras.Layer):
+    def call(self, primary, context, present):
+        return primary - keras.ops.sum(context, axis=1)
+
+if __name__ == "__main__":
+    run = api.train(sys.argv[1], fusion=Contrast(), epochs=(0, 1, 0), fold=0)
+    api.predict(run.path, records=sys.argv[1], out="expected.csv")
+"""
+
+
+def test_a_scripts_class_is_found_as_a_plugin_and_never_taken_for_ciffnets_namesake(tmp_path):
+    table, vectors = odd_vectors(10, 3)
+    api.prepare(features=vectors, table=table, out=tmp_path / "records", folds=2)
+    (tmp_path / "script.py").write_text(NAMESAKE)
+    assert python("script.py", "records", cwd=tmp_path).returncode == 0
+    with pytest.raises(api.InputError, match="--plugin FILE.py"):
+        api.load(tmp_path / "runs/default")
+    done = python("-m", "ciffnet.predict", "--records", "records", "--plugin", "script.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "submission.csv").read_text() == (tmp_path / "expected.csv").read_text()
 
 
 class Faulty(keras.Layer):

@@ -61,7 +61,8 @@ class TensorFlowEngine(Engine):
 
     @property
     def arrangement(self) -> str:
-        return f"{type(self.strategy).__name__} with {self.replicas} replicas" if self.replicas > 1 else ""
+        name = "MultiWorkerMirroredStrategy" if self.workers > 1 else "MirroredStrategy"
+        return f"{name} with {self.replicas} replicas" if self.replicas > 1 else ""
 
     def exchange(self, value: int = 0) -> np.ndarray:
         own = super().exchange(value)
