@@ -12,11 +12,12 @@ demo: install
 	$(BIN)/ciffnet demo
 
 # Keras keeps one backend for a process's life, so these run a second time, under JAX and without TensorFlow.
-ON_BOTH_ENGINES := tests/engines tests/runs/test_formats.py tests/runtime/test_heat_maps.py \
-	tests/models/test_timm_models.py tests/runtime/test_jax_pass.py tests/runtime/test_planning.py \
-	tests/training/test_callbacks.py tests/training/test_survival.py
-QUICK := tests/blending tests/tfrecords_tools/support tests/data tests/evaluation tests/layers/test_formulas.py \
-	tests/engines/test_update.py tests/runs/test_weights.py
+ON_BOTH_ENGINES := $(addprefix tests/backend/test_,choice.py compiling.py crossing.py engine.py jax_pass.py memory.py) \
+	$(addprefix tests/training/test_,callbacks.py optimizer.py own_parts.py step.py survival.py) \
+	tests/experiments/test_accelerator.py tests/inference/test_heat_maps.py tests/models/test_timm_models.py \
+	tests/runs/test_formats.py
+QUICK := tests/tfrecords_tools/support tests/data tests/evaluation tests/layers/test_formulas.py \
+	tests/runs/test_weights.py
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
 define both_engines

@@ -26,6 +26,10 @@ def assert_alike(ours, theirs):
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max(), rtol=0)
 
 
+def fetch(name, weights, size, beside=(), **settings):
+    return fetch_backbone(Config(backbone=name, weights=weights, size=size, beside=beside, **settings))
+
+
 def restored(model, spec):
     again = rebuild_backbone(BackboneSpec.model_validate_json(json.dumps(spec.model_dump())))
     stored = weights_by_name.snapshot(weights_by_name.named({"backbone": model}))
@@ -88,7 +92,7 @@ def test_a_file_from_keras_gives_the_features_of_keras(name, tmp_path):
         if "layer_scale" in variable.path:  # ConvNeXt's blocks start with almost no effect.
             variable.assign(np.ones(variable.shape))
     source.save_weights(path)
-    model = restored(*fetch_backbone(name, path, 32))
+    model = restored(*fetch(name, path, 32))
     assert_alike(model(IMAGES), source(IMAGES))
     assert all(getattr(layer, "groups", 1) == 1 for layer in model.layers[-1].layers)
 
@@ -102,7 +106,7 @@ def test_efficientnet_is_the_same_downloaded_from_a_path_and_restored(tmp_path, 
     monkeypatch.setattr(GET_FILE, lambda *args, **kwargs: path)
     expected = keras.applications.EfficientNetB0(weights="imagenet", **options)(IMAGES)
     for weights in ("imagenet", path):
-        model, spec = fetch_backbone("efficientnet-b0", weights, 32)
+        model, spec = fetch("efficientnet-b0", weights, 32)
         assert_alike(model(IMAGES), expected)
     assert_alike(restored(model, spec)(IMAGES), expected)
 
@@ -111,7 +115,7 @@ def test_efficientnet_is_the_same_downloaded_from_a_path_and_restored(tmp_path, 
     ("name", "family"), [("densenet121", "densenet"), ("resnet50", "resnet50"), ("vgg16", "vgg16")]
 )
 def test_the_stem_sees_what_its_weights_were_trained_on(name, family):
-    model, spec = fetch_backbone(name, "none", 32)
+    model, spec = fetch(name, "none", 32)
     expected = getattr(keras.applications, family).preprocess_input(IMAGES.copy())
     np.testing.assert_allclose(model.get_layer("scaling")(IMAGES), expected, atol=1e-4)
     assert spec.map_shape[:2] == (1, 1)
@@ -137,7 +141,7 @@ def test_a_noisy_student_file_gives_its_packages_features(tmp_path):
     source = package.EfficientNetB0(include_top=False, weights=None, input_shape=(32, 32, 3))
     source.save(path)  # The published files have this older HDF5 layout.
     expected = source(package.preprocess_input(IMAGES.copy()))
-    assert_alike(restored(*fetch_backbone("efficientnet-b0", path, 32))(IMAGES), expected)
+    assert_alike(restored(*fetch("efficientnet-b0", path, 32))(IMAGES), expected)
 
 
 def test_a_failed_download_names_the_way_out(monkeypatch):
@@ -146,9 +150,9 @@ def test_a_failed_download_names_the_way_out(monkeypatch):
 
     monkeypatch.setattr(GET_FILE, offline)
     with pytest.raises(InputError, match=r"--weights PATH\|none"):
-        fetch_backbone("vgg16", "imagenet", 32)
+        fetch("vgg16", "imagenet", 32)
     with pytest.raises(InputError, match="--backbone hf://timm/tf_efficientnet_b0.ns_jft_in1k"):
-        fetch_backbone("efficientnet-b0", "imagenet", 32)
+        fetch("efficientnet-b0", "imagenet", 32)
 
 
 def test_a_transformer_preset_gives_its_patch_grid(tmp_path, capsys):
@@ -158,12 +162,12 @@ def test_a_transformer_preset_gives_its_patch_grid(tmp_path, capsys):
         patch_size=8, image_shape=(32, 32, 3), position_embedding_shape=(32, 32), **sizes
     )
     core.save_to_preset(str(tmp_path))
-    model, spec = fetch_backbone(str(tmp_path), "imagenet", 32)
+    model, spec = fetch(str(tmp_path), "imagenet", 32)
     assert "does not state its input scaling" in capsys.readouterr().err
     scaled = keras.applications.imagenet_utils.preprocess_input(IMAGES.copy(), mode="torch")
     expected = np.reshape(core({"images": scaled})[:, 1:], (2, 4, 4, 8))
     assert_alike(restored(model, spec)(IMAGES), expected)
-    assert fetch_backbone(str(tmp_path), "imagenet", 35)[1].map_shape == (4, 4, 8)
+    assert fetch(str(tmp_path), "imagenet", 35)[1].map_shape == (4, 4, 8)
     with pytest.raises(InputError, match="serialised objects"):
         rebuild_backbone(spec.model_copy(update={"hub_config": {"x": {"class_name": "Lambda"}}}))
 
@@ -194,7 +198,7 @@ def test_dinov3_is_pooled_at_its_own_depths(depths, blocks, tmp_path):
     for tokens in map(np.asarray, keras.tree.flatten(stages(IMAGES / 255))):
         expected += [tokens[:, 0], tokens[:, -16:].mean(axis=1)]
     expected.append(np.reshape(core({"pixel_values": IMAGES / 255})[:, -16:], (2, -1)))
-    model = restored(*fetch_backbone(str(tmp_path), "imagenet", 32, depths=depths, pooling=("class", "mean")))
+    model = restored(*fetch(str(tmp_path), "imagenet", 32, depths=depths, pooling=("class", "mean")))
     assert_alike(model(IMAGES), np.hstack(expected))
     assert_trains(model, IMAGES)
 
@@ -221,7 +225,7 @@ def test_a_vit_at_another_size_has_its_positions_resampled(kind, width, leading,
     tokens = expected((IMAGES / 255 - stated["image_mean"]) / stated["image_std"])
     expected.save_weights(tmp_path / "resized.weights.h5")
     for weights in ("imagenet", tmp_path / "model.weights.h5", tmp_path / "resized.weights.h5"):
-        model = restored(*fetch_backbone(str(tmp_path), str(weights), 32))
+        model = restored(*fetch(str(tmp_path), str(weights), 32))
         assert_alike(model(IMAGES), np.reshape(tokens[:, leading:], (2, 4, 4, 8)))
     assert_trains(model, IMAGES)
 
@@ -230,9 +234,10 @@ FETCH_WITHOUT_TENSORFLOW = """
 import sys
 sys.modules["tensorflow"] = sys.modules["tensorflow_text"] = None
 import numpy as np
+from ciffnet.config import Config
 from ciffnet.models.backbones import fetch_backbone
 for size in 16, 56:
-    model, _ = fetch_backbone(sys.argv[1], "imagenet", size)
+    model, _ = fetch_backbone(Config(backbone=sys.argv[1], size=size))
     np.save(f"{sys.argv[1]}/{size}.npy", next(v for v in model.weights if "position" in v.path).numpy())
 """
 
@@ -253,14 +258,14 @@ def test_jax_alone_shrinks_and_enlarges_positions_as_tensorflow_does(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "cure"),
+    ("source", "hint"),
     [
         ("import tensorflow", "without TensorFlow: pip install tensorflow tensorflow-text"),
         ("import safetensors", r"pip install '.\[hub\]'"),
     ],
 )
 @pytest.mark.parametrize("when", ["imported", "loading"])
-def test_a_preset_that_lacks_a_package_names_the_cure(source, cure, when, tmp_path, monkeypatch):
+def test_a_preset_that_lacks_a_package_names_it(source, hint, when, tmp_path, monkeypatch):
     if when == "loading":
         source = f"class models:\n class Backbone:\n  def from_preset(name, **options): {source}"
     (tmp_path / "keras_hub.py").write_text(source)
@@ -269,8 +274,8 @@ def test_a_preset_that_lacks_a_package_names_the_cure(source, cure, when, tmp_pa
     for name in "tensorflow", "safetensors":
         monkeypatch.setitem(sys.modules, name, None)  # The real ones are put back after the test.
     monkeypatch.delitem(sys.modules, "keras_hub")
-    with pytest.raises(InputError, match=cure):
-        fetch_backbone(str(tmp_path), "imagenet", 32)
+    with pytest.raises(InputError, match=hint):
+        fetch(str(tmp_path), "imagenet", 32)
 
 
 def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
@@ -280,12 +285,12 @@ def test_swin_takes_whole_windows_and_names_their_sizes(tmp_path):
     source.save_to_preset(str(tmp_path))
     expected.set_weights(source.get_weights())
     with pytest.raises(InputError, match="input scaling is unknown"):
-        fetch_backbone(str(tmp_path), "imagenet", 32)
+        fetch(str(tmp_path), "imagenet", 32)
     (tmp_path / "preprocessor_config.json").write_text('{"do_normalize": false}')
-    model = restored(*fetch_backbone(str(tmp_path), "imagenet", 32))
+    model = restored(*fetch(str(tmp_path), "imagenet", 32))
     assert_alike(model(IMAGES), np.reshape(expected(IMAGES / 255), (2, 4, 4, 8)))
     with pytest.raises(InputError, match="40 px.*--size 16, 32 or another multiple of 16"):
-        fetch_backbone(str(tmp_path), "imagenet", 40)
+        fetch(str(tmp_path), "imagenet", 40)
 
 
 def test_backbones_side_by_side_give_what_each_gives_alone(tmp_path):
@@ -295,12 +300,12 @@ def test_backbones_side_by_side_give_what_each_gives_alone(tmp_path):
         image_shape=(32, 32, 3), patch_size=(8, 8), mlp_dim=sizes.pop("intermediate_dim"), **sizes
     )
     core.save_to_preset(str(tmp_path))
-    pooled = {"depths": 2, "pooling": ("class", "mean"), "keeps_map": False}
+    pooled = {"depths": 2, "pooling": ("class", "mean"), "mksa": False}
     keras.utils.set_random_seed(0)
-    first = fetch_backbone("tiny", "imagenet", 32, **pooled)[0]
-    second = fetch_backbone(str(tmp_path), "imagenet", 32, **pooled)[0]
+    first = fetch("tiny", "imagenet", 32, **pooled)[0]
+    second = fetch(str(tmp_path), "imagenet", 32, **pooled)[0]
     keras.utils.set_random_seed(0)
-    both = restored(*fetch_backbone("tiny", "imagenet", 32, [str(tmp_path)], **pooled))
+    both = restored(*fetch("tiny", "imagenet", 32, [str(tmp_path)], **pooled))
     assert_alike(both(IMAGES), np.hstack([first(IMAGES), second(IMAGES)]))
     with pytest.raises(InputError, match=r"beside needs depths.*--set beside=\[\]"):
         check_backbone(Config(beside=("tiny",)))

@@ -9,9 +9,9 @@ from scipy.ndimage import affine_transform
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data import augmentation, decoding
+from ciffnet.data import augmentation
 from ciffnet.data.augmentation import warp
-from ciffnet.data.loading import Images
+from ciffnet.data.loading import CHECKSUM_BITS, Images
 from ciffnet.data.siblings import BLACK
 from tests.making import make_records
 from tfrecords_tools.records import Records
@@ -62,11 +62,15 @@ def test_the_warp_is_tensorflows_at_the_edges_too():
 
 
 def assert_as_tensorflow_reads(records):
-    """Released runs chose siblings by TensorFlow's pixels and fingerprints."""
+    """A SavedModel must choose the same siblings, from TensorFlow's pixels and fingerprints."""
     rows = np.arange(len(records))
     expected = np.array([tf.io.decode_jpeg(records.jpeg(row), 3) for row in rows])
     images = Images([records], Config())
-    np.testing.assert_array_equal(images.checksums(rows), tf.bitcast(tf.fingerprint(expected), tf.int64))
+    sums, checksums = np.divmod(images.keys(rows), 2**CHECKSUM_BITS)
+    np.testing.assert_array_equal(sums, expected.sum((1, 2, 3)))
+    np.testing.assert_array_equal(
+        checksums, tf.bitcast(tf.fingerprint(expected), tf.int64) % 2**CHECKSUM_BITS
+    )
     np.testing.assert_array_equal(images.load(rows, 0 * rows)["stored"], expected)
 
 
@@ -81,11 +85,12 @@ def test_real_pixels_and_checksums_are_tensorflows_too(sample_data, tmp_path):
     assert_as_tensorflow_reads(api.prepare(folder / "images", table, tmp_path / "records", size=256))
 
 
-def test_an_image_that_was_loaded_is_not_decoded_again_for_its_checksum(images, monkeypatch):
+def test_an_image_that_was_loaded_is_not_decoded_again_for_its_key(images, monkeypatch):
     rows = np.arange(5)
-    expected = [decoding.checksum(one) for one in images.load(rows, rows)["stored"]]
-    monkeypatch.delattr(decoding, "decode")
-    assert images.checksums(rows).tolist() == expected
+    expected = Images(images.sets, Config()).keys(rows)
+    images.load(rows, rows)
+    monkeypatch.delattr("simplejpeg.decode_jpeg")
+    np.testing.assert_array_equal(images.keys(rows), expected)
 
 
 @pytest.mark.parametrize("size", [16, 24, 32, 50])

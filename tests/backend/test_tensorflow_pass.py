@@ -8,9 +8,10 @@ from keras import layers
 
 from ciffnet.backend.backbone_pass import Plan
 from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
+from ciffnet.config import Config
 from ciffnet.models.backbones import fetch_backbone, rebuild_backbone
+from tests.backend.sample_backbone import IMAGES, assert_alike, backbone
 from tests.making import scramble
-from tests.runtime.sample_backbone import IMAGES, assert_alike, backbone
 
 
 def step(model, call, traced=True):
@@ -104,7 +105,9 @@ def test_a_cpu_never_convolves_a_single_image(count, monkeypatch):
 @pytest.mark.parametrize("plan", [Plan(), Plan(recomputed=99)])
 def test_backbones_side_by_side_get_the_gradients_of_keras(plan):
     pooled = {"depths": 2, "pooling": ("mean", "spread")}
-    ours, spec = fetch_backbone("tiny", "none", IMAGES.shape[1], ["tiny", "tiny"], **pooled)
+    ours, spec = fetch_backbone(
+        Config(backbone="tiny", weights="none", size=20, beside=("tiny",) * 2, **pooled)
+    )
     theirs = rebuild_backbone(spec)
     theirs.set_weights(ours.get_weights())
     tuned, expected = TensorFlowPass(ours, on_cpu=True), step(theirs, lambda x: theirs(x, training=True))

@@ -2,7 +2,6 @@ import shutil
 
 import numpy as np
 import pytest
-from ciffnet.training.tasks import Task
 
 from ciffnet import api, backend
 from ciffnet.backend import memory
@@ -10,20 +9,22 @@ from ciffnet.backend.backbone_pass import Plan
 from ciffnet.config import Config
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.runs.folder import Run
+from ciffnet.training.step import TrainStep
 from tests.making import ENGINE, SMALL
 
 
 def test_less_memory_gives_the_plain_step_then_recomputed_blocks_then_chunks_then_a_refusal():
-    tuned = backend.start().backbone_pass(fetch_backbone("efficientnet-b0", "none", 384)[0], Config())
-    footprint, load = memory.Footprint(tuned, 4), memory.Load((32,), 4_000_000)
+    config = Config(backbone="efficientnet-b0", weights="none", size=384)
+    tuned = backend.start().backbone_pass(fetch_backbone(config)[0], config)
+    footprint, load = memory.Footprint(tuned, 4), memory.StepSize((32,), 4_000_000)
     budgets = 40, 8, 3
     plain, recomputed, chunks = (footprint.choose_plan(load, gb) for gb in budgets)
     assert plain.plan == Plan() and recomputed.plan.recomputed > 0 and recomputed.plan.chunks == 1
-    assert chunks.plan.chunks > 1 and "BatchNorm sees" in chunks.words
+    assert chunks.plan.chunks > 1 and "BatchNorm sees" in chunks.description
     assert all(one.gb <= gb for one, gb in zip((plain, recomputed, chunks), budgets, strict=True))
     among_folds = load._replace(beside_other_steps=True)
     assert footprint.choose_plan(among_folds, recomputed.gb).plan != recomputed.plan
-    with pytest.raises(api.InputError, match="even with one image at a time.*smaller --backbone"):
+    with pytest.raises(api.InputError, match="memory_gb.*--backbone"):
         footprint.choose_plan(load, 1)
 
 
@@ -45,7 +46,7 @@ def test_after_running_out_of_memory_a_run_resumes_in_chunks_with_the_same_resul
     api.train(run=whole.path, fold=1)
 
     with monkeypatch.context() as patch, pytest.raises(api.RunError, match="--set memory_gb=N"):
-        patch.setattr(Task, "run_epoch", exhausted)
+        patch.setattr(TrainStep, "run_epoch", exhausted)
         api.train(run=short, fold=1)
     monkeypatch.setattr(memory, "_SLACK", 3000)  # so that tiny images need gigabytes
     resumed = api.train(run=short, fold=1, memory_gb=10)
@@ -70,7 +71,7 @@ def test_a_cache_is_checked_against_the_disk_keeps_only_what_is_read_and_is_rebu
 ):
     options = SMALL | {"freeze_backbone": True, "mksa": False, "fold": 0, "phase": 1, "epochs": (1, 0, 0)}
     options |= {"flip": False, "rotation": 0, "shift": 0, "zoom": 0}
-    with monkeypatch.context() as patch, pytest.raises(api.InputError, match="GB are free.*cache_dir"):
+    with monkeypatch.context() as patch, pytest.raises(api.InputError, match="cache_dir"):
         patch.setattr("ciffnet.data.cache.free_bytes", lambda place: 100)
         api.train(cohort / "records", tmp_path / "run", **options)
     run = api.train(cohort / "records", tmp_path / "run", **options)

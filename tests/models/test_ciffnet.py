@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import keras
 import numpy as np
 import pytest
@@ -74,12 +72,13 @@ def test_switches(settings, kinds):
     } == kinds
 
 
-def test_the_manuals_example_trains_under_compile_and_fit(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
-    monkeypatch.chdir(tmp_path)
+def test_it_trains_under_compile_and_fit_with_a_keras_loss_for_each_output():
     keras.utils.set_random_seed(0)
-    exec(page.split("```python")[1].split("```")[0], made := {})
-    losses = made["history"].history
+    model = build_ciffnet(backbone="tiny", size=32, width=16, bfus=1, shared_extractor=True)
+    entropy = keras.losses.BinaryCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(1e-3), loss={"logit": entropy, "context_logit": entropy})
+    inputs = {"primary": IMAGES, "context": IMAGES, "index": OTHERS}
+    losses = model.fit(inputs, {"logit": LABELS, "context_logit": LABELS}, epochs=20, verbose=0).history
     assert all(losses[name][-1] < 0.9 * losses[name][0] for name in ("logit_loss", "context_logit_loss"))
 
 

@@ -1,13 +1,10 @@
 """Each rival's own mechanism, and its way through the commands."""
 
-from functools import partial
-
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from ciffnet.data.sampling.pairs import Pairs
 from PIL import Image
 from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
@@ -20,6 +17,7 @@ from ciffnet.data.metadata import allowed_classes
 from ciffnet.layers import Zoom
 from ciffnet.models.builders import new_network
 from ciffnet.models.rivals import mb_dcnn, shared, taxonomies
+from ciffnet.training.rivals import Pairs
 from tests.making import scramble
 
 SMALL = {"backbone": "tiny", "size": 16, "width": 8}
@@ -27,19 +25,15 @@ RNG = np.random.default_rng(0)
 FIRST, SECOND = tf.constant(RNG.uniform(0, 255, (2, 4, 16, 16, 3)), tf.float32)
 
 
-def network_of(architecture, phase=None):
+def network_of(architecture, phase):
     keras.utils.set_random_seed(0)
     return new_network(phase, SMALL | {"architecture": architecture})
-
-
-def plain(backbone, images):
-    return backbone(images, training=False)
 
 
 def test_half_of_the_pairs_differ_in_class_however_rare_positives_are():
     labels = (np.arange(640) % 64 == 0).astype(int)
     pairs = Pairs(np.arange(640), pd.DataFrame({"target": labels}), Config())
-    drawn = pd.concat(map(pd.DataFrame, pairs.draw(RNG)))
+    drawn = pd.concat(map(pd.DataFrame, pairs.epoch(RNG)))
     assert (drawn["label"] != drawn["partner_label"]).mean() == 0.5
     assert set(drawn["primary"]) | set(drawn["partner"]) == set(range(640))
     assert (labels[drawn["partner"]] == drawn["partner_label"]).all()
@@ -55,12 +49,12 @@ def test_ci_nets_zoom_holds_and_enlarges_an_off_centre_spot_and_keeps_a_flat_map
 
 
 def test_ci_nets_pair_loss_reaches_both_backbones_and_v_counts_once_delta_does():
-    network = network_of("ci-net")
+    network = network_of("ci-net", 2)
     with tf.GradientTape() as tape:
-        same = network.stage.forward(network, {"primary": FIRST, "partner": SECOND}, plain)["same_logit"]
-    kernels = [network.parts[f"{branch}_backbone"].trainable_weights[0] for branch in ("first", "second")]
+        same = network.training_model({"primary": FIRST, "partner": SECOND})["same_logit"]
+    kernels = [network.layers[f"{branch}_backbone"].trainable_weights[0] for branch in ("first", "second")]
     assert all(np.abs(gradient).max() > 0 for gradient in tape.gradient(same, kernels))
-    head, maps = network.parts["pair_head"], list(RNG.normal(size=(2, 4, 8, 8, 16)).astype("float32"))
+    head, maps = network.layers["pair_head"], list(RNG.normal(size=(2, 4, 8, 8, 16)).astype("float32"))
     for delta in 0, 1:
         head.get_layer("delta").gain.assign(delta)
         before = head(maps)
@@ -69,14 +63,16 @@ def test_ci_nets_pair_loss_reaches_both_backbones_and_v_counts_once_delta_does()
 
 
 def test_taxonomies_leaves_sum_to_1_and_an_unknown_rows_loss_ignores_how_benign_is_divided():
-    network = network_of("taxonomies")
-    nodes = network.encode(FIRST, "primary").numpy()
+    network = network_of("taxonomies", 1)
+    nodes = network.extractor("primary")(FIRST).numpy()
     leaves = pd.DataFrame(np.exp(taxonomies.leaf_logs(nodes)), columns=taxonomies.LEAVES)
     np.testing.assert_allclose(leaves.sum(axis=1), 1, atol=1e-5)
-    np.testing.assert_allclose(tf.sigmoid(network.classify(nodes)["logit"]), leaves["MEL"], atol=1e-5)
+    np.testing.assert_allclose(
+        tf.sigmoid(network.head({"primary": nodes})["logit"]), leaves["MEL"], atol=1e-5
+    )
     rows = pd.DataFrame({"diagnosis": ["", "BEN_OTH", "DF", "MAL_OTH"], "target": 0})
     batch = {"label": np.zeros(4, "float32"), "diagnosis": allowed_classes(rows, "melanoma")}
-    loss = taxonomies.path_loss(Config(), batch, {"nodes": nodes}, (1, 1)).numpy()
+    loss = taxonomies.path_loss(batch | {"class_weights": (1, 1)}, {"nodes": nodes}, None, Config()).numpy()
     np.testing.assert_allclose(
         loss[:2], -np.log(leaves[["NV", "BKL", "DF", "VASC"]].sum(axis=1)[:2]) / 3, 1e-5
     )
@@ -91,9 +87,8 @@ def test_taxonomies_leaves_sum_to_1_and_an_unknown_rows_loss_ignores_how_benign_
 def test_taxonomies_fed_parent_changes_the_next_prediction_and_the_following_attention():
     decoder = taxonomies.Decoder(tf.constant(RNG.normal(size=(2, 4, 4, 16)), tf.float32), 8)
     decoder.step(decoder.start, "root")
-    decoder.nodes.kernel.assign(
-        np.tile(RNG.normal(size=(16, 2)), 7)[:, :13]
-    )  # Both parents' children read alike.
+    # Both parents' children get the same weights.
+    decoder.nodes.kernel.assign(np.tile(RNG.normal(size=(16, 2)), 7)[:, :13])
     (one, state, _), (other, other_state, _) = (
         decoder.step(decoder.start, p) for p in ("melanocytic", "other")
     )
@@ -103,21 +98,19 @@ def test_taxonomies_fed_parent_changes_the_next_prediction_and_the_following_att
 
 def test_l_cnns_pair_logit_is_symmetric_and_its_loss_alone_parts_the_classes():
     network, labels = network_of("l-cnn", 1), np.arange(192) % 2
-    judge = partial(network.stage.forward, network, through=plain)
+    judge = network.training_model
     both = [judge({"primary": a, "partner": b})["same_logit"] for a, b in ((FIRST, SECOND), (SECOND, FIRST))]
     np.testing.assert_allclose(*both, atol=1e-6)
     images = RNG.normal(128, 10, (192, 16, 16, 3)) + RNG.normal(0, 30, (192, 1, 1, 1))
     images = (images + labels[:, None, None, None] * [20, 0, -20]).astype("float32")
 
     def separation():
-        distances = cdist(*[network.encode(images[128:], "primary")] * 2)
+        distances = cdist(*[network.extractor("primary")(images[128:])] * 2)
         return distances[::2, 1::2].mean() / distances[::2, ::2].mean()
 
-    before, inputs = (
-        separation(),
-        {role: keras.Input((16, 16, 3), name=role) for role in ("primary", "partner")},
-    )
-    model, others = keras.Model(inputs, judge(inputs)["same_logit"]), RNG.permutation(128)
+    before = separation()
+    inputs = {role: keras.Input((16, 16, 3), name=role) for role in ("primary", "partner")}
+    model, others = keras.Model(inputs, judge(inputs, training=False)["same_logit"]), RNG.permutation(128)
     model.compile(keras.optimizers.Adam(3e-3), keras.losses.BinaryCrossentropy(from_logits=True))
     model.fit({"primary": images[:128], "partner": images[others]}, labels[:128] == labels[others], 16, 15, 0)
     assert separation() > 1.5 * before
@@ -129,11 +122,25 @@ def test_mb_dcnns_rank_loss_and_the_activation_maps_part_in_the_enhanced_mask():
     assert [
         float(mb_dcnn.rank_loss(masks, scores)[0]) for scores in (masks, 0 * masks + 0.4)
     ] == pytest.approx([0, 0.3])
-    network = network_of("mb-dcnn")
-    before = network.enhanced(FIRST, plain), network.coarse(FIRST, plain)
-    scramble(network.parts["classifier"])
-    assert np.abs(network.enhanced(FIRST, plain) - before[0]).max() > 1e-3
-    np.testing.assert_array_equal(network.coarse(FIRST, plain), before[1])
+    network, inputs = network_of("mb-dcnn", 3), {"primary": np.pad(FIRST, [(0, 0)] * 3 + [(0, 1)])}
+    backbone, pyramid, decoder = map(network.layers.get, ("backbone", "pyramid", "decoder"))
+
+    def enhanced_and_coarse():
+        return network.training_model(inputs)["mask_logit"], decoder([pyramid(backbone(FIRST)), FIRST])
+
+    before = enhanced_and_coarse()
+    scramble(network.layers["classifier"])
+    after = enhanced_and_coarse()
+    assert np.abs(after[0] - before[0]).max() > 1e-3
+    np.testing.assert_array_equal(after[1], before[1])
+
+
+def test_mb_dcnns_classifier_sees_the_coarse_segmenters_mask():
+    network, found = network_of("mb-dcnn", 2), []
+    for everywhere in -1e4, 1e4:
+        network.layers["decoder"].get_layer("logit").bias.assign([everywhere])
+        found.append(network.extractor("primary")(FIRST))
+    assert np.abs(found[0] - found[1]).max() > 1e-3
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -141,16 +148,17 @@ def test_mb_dcnns_classifier_learns_from_masks_alone(shuffled):
     network, labels, inputs = network_of("mb-dcnn", 2), np.arange(384) % 2, keras.Input((16, 16))
     radius = np.where(RNG.permutation(labels) if shuffled else labels, 6, 3) + RNG.uniform(-1, 1, 384)
     masks = (np.hypot(*np.mgrid[-8:8, -8:8]) < radius[:, None, None]).astype("float32")
-    network.coarse = lambda images, through: inputs - 0.5
     same_image = keras.ops.repeat(keras.ops.expand_dims(0 * inputs + 128, -1), 3, -1)
-    model = keras.Model(inputs, network.classify(shared.pooled(network.guided(same_image, plain)))["logit"])
+    guide, backbone, classifier = map(network.layers.get, ("guide", "guided_backbone", "classifier"))
+    maps = backbone(guide([same_image, inputs]), training=False)
+    model = keras.Model(inputs, classifier(shared.pooled(maps)))
     model.compile(keras.optimizers.Adam(3e-3), keras.losses.BinaryCrossentropy(from_logits=True))
     model.fit(masks[:128], labels[:128], 16, 8, 0)
     assert roc_auc_score(labels[128:], model(masks[128:])) == pytest.approx(0.5 if shuffled else 1, abs=0.1)
 
 
 def test_chunks_pass_the_gradient_on_to_what_learns_before_the_backbone():
-    backbone, found = network_of("mb-dcnn", 1).parts["backbone"], []
+    backbone, found = network_of("mb-dcnn", 1).layers["backbone"], []
     backbone.trainable = False  # Else chunks would change BatchNorm's batch.
     for plan in Plan(), Plan(chunks=2, to_input=True):
         with tf.GradientTape() as tape:
@@ -175,8 +183,9 @@ def annotated(cohort, tmp_path_factory):
 )
 def test_it_trains_resumes_predicts_evaluates_and_exports(annotated, tmp_path, architecture, phases):
     recipe = {"architecture": architecture, "config": "rivals_tiny", "fold": 0, **SMALL}
-    api.train(annotated.path, tmp_path / "run", epochs=[1] * phases, **recipe)
+    api.train(annotated.path, tmp_path / "run", epochs=[1] * phases, controls=True, **recipe)
     run = api.train(run=tmp_path / "run", epochs=[1] * (phases - 1) + [2], fold=0)
+    assert not run.control.exists()  # A rival has no context to leave out.
     held_out = run.predictions(phases).set_index("image_name")["target"]
     scores = api.predict(run.path, records=annotated.path).set_index("image_name")["target"]
     np.testing.assert_allclose(scores[held_out.index], held_out, atol=1e-5)
@@ -192,12 +201,17 @@ def test_it_trains_resumes_predicts_evaluates_and_exports(annotated, tmp_path, a
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"architecture": "mb-dcnn"}, "with --masks"),
-        ({"architecture": "taxonomies"}, "with a diagnosis column"),
-        ({"architecture": "l-cnn", "metadata": True}, "has no use for metadata"),
+        ({"architecture": "mb-dcnn"}, "--masks"),
+        ({"architecture": "taxonomies"}, "diagnosis"),
+        ({"architecture": "l-cnn", "metadata": True}, "metadata"),
     ],
 )
 def test_what_a_rival_lacks_is_refused_before_training(cohort, tmp_path, settings, message):
     with pytest.raises(api.InputError, match=message):
         api.train(cohort / "records", tmp_path / "run", **settings, **SMALL)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_phase_that_a_rival_lacks_is_refused(annotated, tmp_path):
+    with pytest.raises(api.InputError, match="--phase"):
+        api.train(annotated.path, tmp_path / "run", architecture="l-cnn", phase=3, **SMALL)

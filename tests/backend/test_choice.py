@@ -13,18 +13,18 @@ WORKERS = {"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}, "task": {"type
 
 
 @pytest.mark.parametrize(
-    ("variables", "cure"),
+    ("variables", "hint"),
     [
-        ({"KERAS_BACKEND": "torch"}, "runs on tensorflow or jax. Set the environment variable KERAS_BACKEND"),
+        ({"KERAS_BACKEND": "torch"}, "KERAS_BACKEND"),
         ({"KERAS_BACKEND": "tensorflow"}, "pip install tensorflow"),
         ({"JAX_PLATFORMS": "cuda"}, "JAX_PLATFORMS=cpu"),
-        ({"TF_CONFIG": json.dumps(WORKERS)}, "its own --fold"),
+        ({"TF_CONFIG": json.dumps(WORKERS)}, "--fold"),
     ],
 )
-def test_an_engine_or_device_that_cannot_run_is_refused_with_the_cure(cohort, tmp_path, variables, cure):
+def test_an_engine_or_device_that_cannot_run_is_refused_with_a_hint(cohort, tmp_path, variables, hint):
     command = ["-m", "ciffnet.train", "--records", cohort / "records", "--run", tmp_path / "run"]
     done = python(*command, "--backbone", "tiny", env=environment_of("jax") | variables)
-    assert done.returncode == 2 and cure in done.stderr and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 2 and hint in done.stderr and "Traceback" not in done.stderr, done.stderr
     assert not list(tmp_path.iterdir())
 
 

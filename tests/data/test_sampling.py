@@ -1,11 +1,12 @@
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
-from ciffnet.data.sampling.shuffled import primaries
 
 from ciffnet.config import Config
-from ciffnet.data.sampling import CachedFeatures, PatientGroups
-from ciffnet.data.siblings import BLACK, EMPTY, from_other_patients, ring
+from ciffnet.data.sampling import CachedFeatures, PatientGroups, SingleImages
+from ciffnet.data.siblings import BLACK, EMPTY
 
 
 def random_table(rng, twins):
@@ -19,7 +20,11 @@ def random_table(rng, twins):
 def plan(phase, table, config, rng):
     rows = np.flatnonzero(table["patient"] % 5)
     sampler = CachedFeatures if phase == 2 else PatientGroups
-    return rows, sampler(rows, table.assign(record_set=0), config, True, config.shared_extractor).draw(rng)
+    return rows, sampler(rows, table.assign(record_set=0), config, True, config.shared_extractor).epoch(rng)
+
+
+def primaries(batches):
+    return np.concatenate([batch["primary"][batch["sample_weight"] == 1] for batch in batches])
 
 
 def test_patient_groups_have_one_shape_in_every_fold():
@@ -38,7 +43,7 @@ def test_each_image_is_a_primary_once_beside_its_own_patient_and_never_itself(ph
     rows, planned = plan(phase, table, config, rng)
     patient, lesion = table["patient"].to_numpy(), table["lesion"].to_numpy()
     assert len({tuple(values.shape for values in batch.values()) for batch in planned}) == 1
-    assert sorted(np.concatenate([batch["primary"][batch["real"] == 1] for batch in planned])) == list(rows)
+    assert sorted(primaries(planned)) == list(rows)
     for batch in planned:
         np.testing.assert_array_equal(batch["context_label"], table["target"][batch["context"]])
         for row, index in zip(batch["primary"], batch["index"], strict=True):
@@ -60,20 +65,57 @@ def test_context_dropout_leaves_black_images_labelled_0():
 
 def test_oversampling_reaches_its_share_and_keeps_every_row():
     target, config = np.arange(1000) < 20, Config(imbalance="oversample", positive_share=0.25)
-    drawn = primaries(np.arange(1000), target, config, np.random.default_rng(0))
+    drawn = primaries(
+        SingleImages(np.arange(1000), pd.DataFrame({"target": target}), config).epoch(
+            np.random.default_rng(0)
+        )
+    )
     assert target[drawn].mean() == pytest.approx(0.25, abs=0.001) and len(set(drawn)) == 1000
 
 
-def test_the_ring_follows_checksums_and_passes_over_twins():
-    patient, lesion = np.array([0, 0, 0, 0, 0, 1]), np.array([0, 1, 2, 2, 1, 5])
-    index = ring(patient, lesion, np.array([30, 10, 20, 25, 10, 5]), 2)  # rows 1, 2, 3, 0; row 4 copies row 1
-    assert index.tolist() == [[1, 2], [2, 3], [0, 1], [0, 1], [2, 3], [-1, -1]]
+def cached_siblings(table, rows, context, rng, batch_size=16):
+    """Return each row's siblings in one epoch of phase 2."""
+    config = Config(context=context, context_dropout=0, batch_size=batch_size)
+    return {
+        row: batch["context"][index[index != EMPTY]].tolist()
+        for batch in CachedFeatures(rows, table, config, True).epoch(rng)
+        for row, index in zip(batch["primary"].tolist(), batch["index"], strict=True)
+    }
 
 
-def test_swapped_context_is_as_large_and_never_the_patients_own():
+class Unshuffled(np.random.Generator):
+    def permutation(self, rows):
+        return rows
+
+
+def test_in_phase_2_an_image_gets_the_next_images_of_its_patients_other_lesions():
     rng = np.random.default_rng(0)
-    patient = random_table(rng, 0)["patient"].to_numpy()
-    index = ring(patient, np.arange(len(patient)), rng.permutation(len(patient)), 10)
-    swapped = from_other_patients(index, patient, rng.permutation(len(patient)), 0)
-    np.testing.assert_array_equal(swapped == EMPTY, index == EMPTY)
-    assert (patient[swapped] != patient[:, None])[swapped != EMPTY].all()
+    for _ in range(200):
+        patient = rng.integers(0, 2, 40)
+        lesion = 100 * patient + rng.integers(0, rng.choice([1, 2, 5, 100]), 40)
+        table = pd.DataFrame({"patient": patient, "lesion": lesion, "target": 0})
+        rows, context = rng.permutation(40)[: rng.integers(1, 40)], int(rng.integers(1, 12))
+        expected = {}
+        for place, row in enumerate(rows):
+            own = [one for one in np.roll(rows, -place) if patient[one] == patient[row]]
+            expected[row] = [one for one in own if lesion[one] != lesion[row]][:context]
+        assert cached_siblings(table, rows, context, Unshuffled(rng.bit_generator)) == expected
+
+
+def test_in_phase_2_an_image_meets_every_image_of_the_other_lesions_over_the_epochs():
+    lesion, rng = np.array([0, 0, 0, 1, 1, 2, 3, 4]), np.random.default_rng(0)
+    table = pd.DataFrame({"patient": 0, "lesion": lesion, "target": 0})
+    epochs = [cached_siblings(table, np.arange(8), 2, rng) for _ in range(40)]
+    for row in range(8):
+        assert {one for epoch in epochs for one in epoch[row]} == set(np.flatnonzero(lesion != lesion[row]))
+
+
+def test_phase_2s_memory_is_linear_where_most_of_a_large_patient_is_one_lesion():
+    rows = np.arange(20_000)
+    table = pd.DataFrame({"patient": 0, "lesion": np.maximum(rows, 19_996), "target": 0})
+    tracemalloc.start()
+    found = cached_siblings(table, rows, 10, np.random.default_rng(0), batch_size=1000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1000 * len(rows)
+    assert sorted(found[0]) == [19_997, 19_998, 19_999] and len(set(found[19_999])) == 10

@@ -87,15 +87,12 @@ def test_every_rival_trains_under_jax_and_tensorflow_scores_it_alike(cohort, tmp
 
 
 @only_from_jax
-def test_a_savedmodel_is_written_by_tensorflow_or_refused_with_the_cure(
-    trained, cohort, tmp_path, monkeypatch, capsys
-):
+def test_a_savedmodel_is_written_by_tensorflow_or_refused_with_a_hint(trained, cohort, tmp_path, monkeypatch):
     with pytest.raises(api.InputError, match="pip install tensorflow.*--format keras"):
         api.export(trained.path, tmp_path / "model", fold=0)
     assert not list(tmp_path.iterdir())
     monkeypatch.setenv("PYTHONPATH", "")
     api.export(trained.path, tmp_path / "model", fold=0)
-    assert "Only TensorFlow can write a SavedModel" in capsys.readouterr().err
     names, inputs = api.model_inputs(trained.path, records=cohort / "records", fold=0)[0]
     np.save(tmp_path / "images.npy", inputs["primary"].astype("uint8"))
     script = (

@@ -1,10 +1,10 @@
 """What follows from the machine's devices. There is no accelerator here, so these are stand-ins."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 import tensorflow as tf
-from ciffnet.training.tasks import Task
 
 from ciffnet import api, backend
 from ciffnet.backend import devices, process
@@ -13,7 +13,8 @@ from ciffnet.backend.jax import devices as on_jax
 from ciffnet.backend.tensorflow import devices as on_tensorflow
 from ciffnet.backend.tensorflow.engine import TensorFlowEngine
 from ciffnet.config import Config
-from tests.making import SMALL
+from ciffnet.training.step import TrainStep
+from tests.making import SMALL, python
 
 P100, T4 = Accelerator("Tesla P100", (6, 0), 15.9), Accelerator("Tesla T4", (7, 5), 14.6)
 A100, RTX_5090 = Accelerator("A100", (8, 0), 40), Accelerator("RTX 5090", (12, 0), 32)
@@ -40,33 +41,30 @@ def test_auto_follows_the_devices_and_a_given_value_stays(found, precision):
 
 @pytest.fixture
 def card(monkeypatch):
-    """A function that makes TensorFlow see one card. It returns the calls that set the card's growth."""
-    grown = []
+    """A function that makes TensorFlow see one card."""
 
     class Session(tf.compat.v1.Session):
         def list_devices(self):
-            return [SimpleNamespace(device_type="GPU", memory_limit_bytes=15e9 * len(grown))]
+            return [SimpleNamespace(device_type="GPU", memory_limit_bytes=15e9)]
 
     def plug_in(gpu):
         details = {"device_name": gpu.name, "compute_capability": gpu.capability}
         built = {"cuda_compute_capabilities": ["sm_60", "sm_70", "sm_80", "sm_89", "compute_90"]}
         monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["card"])
-        monkeypatch.setattr(tf.config.experimental, "set_memory_growth", lambda *args: grown.append(args))
         monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda card: details)
         monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: built)
         monkeypatch.setattr(tf.compat.v1, "Session", Session)
-        return grown
 
     return plug_in
 
 
-def test_gpus_get_memory_growth_before_their_memory_is_read(card, capsys):
-    grown = card(T4)
-    assert on_tensorflow.find_gpus() == [T4._replace(free_gb=15)] and grown == [("card", True)]
+def test_a_gpu_is_described_with_its_free_memory(card, capsys):
+    card(T4)
+    assert on_tensorflow.find_gpus() == [T4._replace(free_gb=15)]
     assert not capsys.readouterr().err
 
 
-def test_a_card_without_native_kernels_gets_a_warning_with_jax_as_the_cure(card, capsys):
+def test_a_card_without_native_kernels_gets_a_warning_with_jax_as_the_hint(card, capsys):
     card(RTX_5090)
     on_tensorflow.find_gpus()
     warning = capsys.readouterr().err
@@ -93,15 +91,15 @@ def test_the_allocator_is_tuned_only_where_the_cpu_does_the_work(card, monkeypat
     assert tuned == [True] and "Running on A100: mixed_bfloat16, XLA on, 15 GB" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("engine", "cure"), [(on_tensorflow, "[gpu]"), (on_jax, "jax[cuda12]")])
-def test_a_device_that_the_engine_cannot_use_gets_a_warning(tmp_path, monkeypatch, engine, cure):
+@pytest.mark.parametrize(("engine", "hint"), [(on_tensorflow, "[gpu]"), (on_jax, "jax[cuda12]")])
+def test_a_device_that_the_engine_cannot_use_gets_a_warning(tmp_path, monkeypatch, engine, hint):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert not list(engine.warnings_on_cpu())
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla T4 (UUID: GPU-1)'")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v5litepod-8")
     gpu, tpu = engine.warnings_on_cpu()
-    assert "Tesla T4, but" in gpu and cure in gpu and "jax[tpu]" in tpu
+    assert "Tesla T4, but" in gpu and hint in gpu and "jax[tpu]" in tpu
 
 
 def test_jax_devices_are_described_by_their_kind_capability_and_free_memory():
@@ -113,12 +111,23 @@ def test_jax_devices_are_described_by_their_kind_capability_and_free_memory():
 
 def test_a_nan_under_several_gpus_suggests_one(cohort, tmp_path, monkeypatch):
     monkeypatch.setattr(backend.start(), "accelerators", [T4, T4])
-    monkeypatch.setattr(Task, "run_epoch", lambda *args: float("nan"))
-    with pytest.raises(api.RunError, match="each fold on one GPU"):
+    monkeypatch.setattr(TrainStep, "run_epoch", lambda *args: float("nan"))
+    with pytest.raises(api.RunError, match="CUDA_VISIBLE_DEVICES"):
         api.train(cohort / "records", tmp_path / "run", **SMALL)
 
 
 def test_tensorflow_imported_first_and_without_onednn_gets_a_warning(monkeypatch):
     monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
     monkeypatch.setattr(on_tensorflow, "_has_onednn", lambda: False)
-    assert "Import ciffnet first" in list(on_tensorflow.warnings_on_cpu())[-1]
+    assert "TF_ENABLE_ONEDNN_OPTS=1" in list(on_tensorflow.warnings_on_cpu())[-1]
+
+
+def test_a_command_takes_gpu_memory_as_it_needs_it_unless_the_user_says_otherwise():
+    script = "from ciffnet.backend import process; process.take_over(); import json, os"
+    own = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": "0.5"}
+    plain, chosen = (
+        json.loads(python("-c", f"{script}; print(json.dumps(dict(os.environ)))", env=env, check=True).stdout)
+        for env in ({}, own)
+    )
+    assert (plain["TF_FORCE_GPU_ALLOW_GROWTH"], plain["XLA_PYTHON_CLIENT_PREALLOCATE"]) == ("true", "false")
+    assert own.items() <= chosen.items() and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in chosen

@@ -6,20 +6,21 @@ import numpy as np
 import pytest
 
 from ciffnet import api, backend
-from ciffnet.models.network import Network
+from ciffnet.backend.backbone_pass import BackbonePass
 from tests.making import ENGINE, SMALL, environment_of, make_records, python
 
 
 @pytest.fixture
 def encodings(monkeypatch):
-    """The `training` of each call of `Network.encode`. In a run, only tracing calls it."""
-    calls, encode = [], Network.encode
+    """Whether each pass through a backbone was one of training. In a run, only tracing makes such a call."""
+    calls, read = [], BackbonePass.block_function
 
-    def noted(network, inputs, role, training=None, through=None):
-        calls.append(training)
-        return encode(network, inputs, role, training, through)
+    def noted(self, block, mode, summaries):
+        if block is self.blocks[-1]:
+            calls.append(mode.training)
+        return read(self, block, mode, summaries)
 
-    monkeypatch.setattr(Network, "encode", noted)
+    monkeypatch.setattr(BackbonePass, "block_function", noted)
     return calls
 
 
@@ -58,7 +59,7 @@ def test_a_second_process_finds_its_steps_in_the_cache(cohort, tmp_path):
     command += ["--epochs", "2,0,0", "--set", "mksa=false", "--run"]
     first, second = (python(*command, tmp_path / name, env=environment, check=True).stderr for name in "ab")
     compiled, found = r"Finished XLA compilation of jit\((\w+)\)", r"cache hit for 'jit_(\w+)'"
-    assert re.findall(compiled, first).count("_step") == 1 and "_step" not in re.findall(found, first)
+    assert re.findall(compiled, first).count("step") == 1 and "step" not in re.findall(found, first)
     assert re.findall(compiled, first).count("forward") == 3  # the inputs, the extractor and the classifier
-    assert re.findall(found, second) == re.findall(compiled, second) and "_step" in re.findall(found, second)
+    assert re.findall(found, second) == re.findall(compiled, second) and "step" in re.findall(found, second)
     assert any((tmp_path / "ciffnet/jax").iterdir())

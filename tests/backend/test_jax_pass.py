@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ciffnet.backend.backbone_pass import Plan
+from tests.backend.sample_backbone import IMAGES, assert_alike, backbone
 from tests.making import ENGINE
-from tests.runtime.sample_backbone import IMAGES, assert_alike, backbone
 
 if ENGINE != "jax":
     pytest.skip("This needs KERAS_BACKEND=jax.", allow_module_level=True)
