@@ -17,9 +17,9 @@ _FIRST_LOSS_SCALE, _UPDATES_BEFORE_DOUBLING = 2.0**15, 2000  # those of Keras's 
 class Optimizer(keras.optimizers.Optimizer):
     """Turns gradients into updates. It is a Keras optimiser so that callbacks find the learning rate on it.
 
-    Keras's own options would not do. Its weight decay ignores factors on the learning rate, its average
-    lingers on the first weights, and its accumulation weighs batches alike and carries an epoch's last into
-    the next.
+    Keras's own options do not fit. Its weight decay ignores a layer's factor on the learning rate. Its moving
+    average stays close to the initial weights for long. Its accumulation gives a partial batch the weight of
+    a full one, and carries an epoch's last gradients into the next epoch.
 
     Args:
         weights: The variables to train, by name.
@@ -80,10 +80,10 @@ class Optimizer(keras.optimizers.Optimizer):
         return loss * self.loss_scale.value if self.scales_loss else loss
 
     def update(self, gradients: Sequence[Tensor], learning_rate: Tensor, apply_update: Tensor) -> None:
-        """Take one batch's gradients in and, if `apply_update`, move the weights.
+        """Accumulate one batch's gradients and, if `apply_update` is true, update the weights.
 
-        A step that must not move them runs the same arithmetic with a learning rate of 0 and momenta of 1. So
-        there is one compiled form, and the host never waits to learn of an overflow.
+        A step that must not move them runs the same arithmetic with a learning rate of 0 and betas of 1. So
+        only one graph is compiled, and the host never has to wait to find out about an overflow.
         """
         gradients, moves = self._accumulated(gradients, apply_update), apply_update
         if self.scales_loss:
@@ -91,10 +91,8 @@ class Optimizer(keras.optimizers.Optimizer):
             moves = ops.logical_and(apply_update, finite)
         iterations = self.iterations.value + ops.cast(moves, self.iterations.dtype)
         self.iterations.assign(iterations)
-        age, learning_rate = (
-            ops.maximum(ops.cast(iterations, "float32"), 1.0),
-            ops.where(moves, learning_rate, 0.0),
-        )
+        age = ops.maximum(ops.cast(iterations, "float32"), 1.0)
+        learning_rate = ops.where(moves, learning_rate, 0.0)
 
         for weight, factor in zip(self.trained, self.factors, strict=True):
             if self.config.weight_decay and weight.ndim > 1:
@@ -103,9 +101,8 @@ class Optimizer(keras.optimizers.Optimizer):
             self._custom.update(gradients, self.factors, learning_rate, moves)
         else:
             self._adam_update(gradients, learning_rate, age, moves)
-        if (
-            "average" in self.slots
-        ):  # A young average forgets quickly, and does not linger on the first weights.
+        if "average" in self.slots:
+            # The momentum starts low, so that the average soon forgets the initial weights.
             kept = ops.where(moves, ops.minimum(self.config.weight_average, (age - 1) / (age + 9)), 1.0)
             for weight, average in zip(self.trained, self.slots["average"], strict=True):
                 average.assign(average.value + (1 - kept) * (weight.value - average.value))
@@ -121,7 +118,7 @@ class Optimizer(keras.optimizers.Optimizer):
         for weight, momentum, velocity, gradient, factor in each:
             self._adam(weight, momentum, velocity, gradient, step_size * factor, betas, _EPSILON)
             if weight.constraint:
-                weight.assign(weight.constraint(weight.value))
+                weight.assign(ops.where(moves, weight.constraint(weight.value), weight.value))
 
     def _accumulated(self, gradients: Sequence[Tensor], apply_update: Tensor) -> Sequence[Tensor]:
         if "pending" not in self.slots:
@@ -132,7 +129,7 @@ class Optimizer(keras.optimizers.Optimizer):
         return totals
 
     def _unscaled(self, gradients: Sequence[Tensor], apply_update: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Also say whether all were finite. An overflow gives zeros, and halves the scale."""
+        """Unscale the gradients, and say whether all are finite. If not, zero them and halve the scale."""
         scale, streak = self.loss_scale.value, self.finite_updates.value
         finite = ops.all(ops.stack([ops.all(ops.isfinite(gradient)) for gradient in gradients]))
         unscaled = [ops.where(finite, gradient / scale, 0.0) for gradient in gradients]
@@ -164,7 +161,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
 
 class _CustomOptimizer:
-    """A copy of the user's Keras optimiser, whose step can be scaled for each weight, or taken back."""
+    """A copy of the user's Keras optimiser, whose update can be scaled for each weight, or undone."""
 
     def __init__(self, config: Config, weights: Sequence[keras.Variable]) -> None:
         assert config.optimizer
@@ -183,6 +180,7 @@ class _CustomOptimizer:
     def update(
         self, gradients: Sequence[Tensor], factors: Sequence[float], learning_rate: Tensor, moves: Tensor
     ) -> None:
+        # A Keras optimiser has one learning rate and cannot skip a step, so its result is corrected after it.
         scaled = [
             (one, factor, ops.copy(one.value))
             for one, factor in zip(self._weights, factors, strict=True)
@@ -192,7 +190,8 @@ class _CustomOptimizer:
         self._optimizer.learning_rate.assign(learning_rate)
         self._optimizer.apply(list(gradients), self._weights)
         for weight, factor, before in scaled:
-            weight.assign(before + factor * (weight.value - before))
+            moved = before + factor * (weight.value - before)
+            weight.assign(weight.constraint(moved) if weight.constraint else moved)
         for variable, before in kept:
             variable.assign(ops.where(moves, variable.value, before))
 
@@ -206,7 +205,7 @@ def adam(
     betas: tuple[Tensor, Tensor],
     epsilon: float,
 ) -> None:
-    """Move one weight's moments, and then the weight. `step_size` has the correction for bias in it."""
+    """Update one weight's moments, and then the weight. `step_size` includes the bias correction."""
     first = momentum.value + (gradient - momentum.value) * (1 - betas[0])
     second = velocity.value + (gradient * gradient - velocity.value) * (1 - betas[1])
     momentum.assign(first)

@@ -41,7 +41,6 @@ class TrainStep:
 
     Attributes:
         memory_plan: How the step fits in memory, if it passes a gradient through a backbone.
-        traces: How often it has been traced, which should be once.
     """
 
     def __init__(
@@ -55,7 +54,7 @@ class TrainStep:
         warm_up: bool = False,
     ) -> None:
         self.engine, self.network, self.phase, self.roles, self.config = engine, network, phase, roles, config
-        self.traces, self._lesion_loss = 0, lesion_loss_of(config)
+        self._python_calls, self._lesion_loss = 0, lesion_loss_of(config)
         head = network.training_model or network.head
         encodes = not (network.training_model or phase.sampler.cached_features)
         extractors = {role: network.extractor(role) for role in roles} if encodes else {}
@@ -69,7 +68,7 @@ class TrainStep:
         }
         with engine.scope():
             self.optimizer = Optimizer(
-                trained, list(map(self._factor, trained)), config, engine.adam_kernel(config)
+                trained, list(map(self._learning_rate_factor, trained)), config, engine.adam_kernel(config)
             )
         self._variables = list(
             {id(one): one for one in (*named.values(), *self.optimizer.all_variables)}.values()
@@ -114,9 +113,9 @@ class TrainStep:
         return dict(self.head(inputs, training=True))
 
     def compute_loss(self, batch: Tensors, outputs: Tensors) -> Tensor:
-        """Weigh each primary's loss by its share of the update.
+        """Return the sum of the primaries' losses, each divided by the number of primaries in the update.
 
-        The sums then add up to the mean, however unevenly primaries lie on replicas and accumulated batches.
+        These sums add up to the mean, however unevenly replicas and accumulated batches share the primaries.
         """
 
         def lesion_loss(labels: Tensor, logits: Tensor) -> Tensor:
@@ -152,7 +151,7 @@ class TrainStep:
             batches: The batches, as row numbers.
             label: The title of the progress bar.
             learning_rates: One for each batch. By default it is the optimiser's.
-            callbacks: These are told of each batch's loss, for which the host must wait.
+            callbacks: These get the loss after each batch, which makes the host wait for the device.
 
         Returns:
             The mean loss of all primaries.
@@ -195,8 +194,13 @@ class TrainStep:
         return total / float(counts.sum())
 
     def synchronize(self) -> None:
-        """Leave the result of all steps so far in the variables."""
+        """Write the results of all steps so far to the variables. JAX does not do so at each step."""
         self.compiled.synchronize()
+
+    @property
+    def traces(self) -> int:
+        """How often the step has been traced, which should be once. A trace may call it for each replica."""
+        return self._python_calls // (len(self.engine.local) if self.engine.runs_replicas_apart else 1)
 
     @cached_property
     def warm_up(self) -> "TrainStep":
@@ -205,17 +209,13 @@ class TrainStep:
 
     # Setting it up
 
-    def _factor(self, weight_name: str) -> float:
+    def _learning_rate_factor(self, weight_name: str) -> float:
         layer = weights.layer_of(weight_name)
         if "extractor" not in self.phase.reads:
             return 1.0
-        return (
-            self.config.backbone_rate
-            if is_backbone(layer)
-            else self.config.mksa_rate
-            if layer in POOLING_LAYERS
-            else 1.0
-        )
+        if is_backbone(layer):
+            return self.config.backbone_rate
+        return self.config.mksa_rate if layer in POOLING_LAYERS else 1.0
 
     def _plan_memory(self, models: list[keras.Model], beside_other_steps: bool) -> memory.MemoryPlan | None:
         if not self._trained_backbones:
@@ -232,7 +232,7 @@ class TrainStep:
         return footprint.choose_plan(size, float(self.config.memory_gb))
 
     def _with_planned_passes(self, model: keras.Model) -> keras.Model:
-        """A model with the same layers, whose backbones run in the form that the memory plan chose."""
+        """Make a model with the same layers, whose backbones run as the memory plan says."""
 
         def call(backbone: keras.Model, images: Tensor) -> Tensor:
             if not (self.memory_plan and backbone.name in self._trained_backbones):
@@ -250,7 +250,7 @@ class TrainStep:
         self._gradients: Callable[..., tuple[Tensor, list[Tensor]]] = self.loss_and_gradients
         self._update: Callable[..., None] = self.optimizer.update
         # Under TensorFlow, XLA can neither exchange the pool between replicas nor loop over uneven chunks.
-        # Such a step still has its augmentation and its backbones compiled, each by itself.
+        # In such a step, the augmentation and each backbone are still compiled separately.
         if config.xla and plan.chunks == 1 and not ("context" in self.roles and engine.runs_replicas_apart):
             self._gradients = engine.with_xla(self.loss_and_gradients, self._variables)
         if config.xla and not config.optimizer:
@@ -259,7 +259,7 @@ class TrainStep:
             )
 
         def counting_traces(*arguments: Tensor) -> Tensor:
-            self.traces += 1
+            self._python_calls += 1
             return self.train_step(*arguments)
 
         self.compiled = engine.compile_step(counting_traces, self._variables, config)
