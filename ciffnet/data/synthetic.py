@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -10,14 +9,13 @@ from PIL import Image, ImageFilter
 
 from tfrecords_tools._support.files import write_text
 
-Scenario = Literal["context", "noise", "count"]
 _SITES = ("torso", "upper extremity", "lower extremity", "head/neck")
 
 
 def draw_lesion(
     hue: float, atypical: bool, skin: np.ndarray, size: int, rng: np.random.Generator
 ) -> Image.Image:
-    """A spot whose colour goes round a circle with `hue`. An atypical one is ragged, with dark blotches."""
+    """Draw a spot whose colour depends on the angle `hue`. An atypical one is ragged, with dark blotches."""
     y, x = (np.mgrid[:size, :size] + 0.5) / size - 0.5 - rng.normal(0, 0.02, (2, 1, 1))
     angle = np.arctan2(y, x)
     outline = 1 + 0.08 * np.cos(2 * angle + rng.uniform(0, 7))
@@ -37,7 +35,6 @@ def generate(
     out: Path,
     patients: int,
     *,
-    scenario: Scenario = "context",
     size: int = 32,
     seed: int = 0,
     prefix: str = "SYNTHETIC",
@@ -45,11 +42,8 @@ def generate(
 ) -> Path:
     """Write `images/` and `table.csv`, in ISIC 2020's layout with a `skin_tone`, and return the table's path.
 
-    Four in ten melanomas look atypical in themselves. The rest depend on the scenario:
-
-    - `context`: their colour is the opposite of their patient's, and as common as any other in the cohort.
-    - `noise`: they look like their siblings, so nothing can find them.
-    - `count`: they look like their siblings, but patients with few lesions have far more of them.
+    Four in ten melanomas look atypical in themselves. The others have the opposite of their patient's colour,
+    which is as common as any other in the cohort, so only their siblings give them away.
 
     The images whose numbers are among `blurred` are out of focus.
     """
@@ -57,15 +51,15 @@ def generate(
     (out / "images").mkdir(parents=True, exist_ok=True)
     rows: list[dict[str, object]] = []
     for patient in range(patients):
-        count = int(rng.choice([2, 3, 4, 16, 20]) if scenario == "count" else rng.integers(5, 15))
+        count = int(rng.integers(5, 15))
         hue, skin = rng.uniform(0, 2 * np.pi), np.array([226, 188, 168]) + rng.normal(0, 4)
         person = {"patient_id": f"{prefix}_P{patient:04}", "sex": rng.choice(["female", "male"])}
         person["skin_tone"] = "lighter" if skin[0] > 226 else "darker"
         age = 5 * int(rng.integers(5, 17))
         for _ in range(count):
-            melanoma = bool(rng.random() < (1.2 / count if scenario == "count" else 0.15))
+            melanoma = bool(rng.random() < 0.15)
             atypical = melanoma and bool(rng.random() < 0.4)
-            odd = melanoma and not atypical and scenario == "context"
+            odd = melanoma and not atypical
             name = f"{prefix}_{len(rows):06}"
             image = draw_lesion(hue + rng.normal(0, 0.2) + np.pi * odd, atypical, skin, size, rng)
             if len(rows) in blurred:
