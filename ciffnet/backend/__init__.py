@@ -17,7 +17,7 @@ from tfrecords_tools._support.messages import logger
 if TYPE_CHECKING:
     from ciffnet.backend.engine import Engine
 
-# By the name of Keras's backend, which is also that of a package here: its title, and what pip must install.
+# Each engine's title and pip requirement. The key names both Keras's backend and a subpackage here.
 _ENGINES = {"tensorflow": ("TensorFlow", "tensorflow"), "jax": ("JAX", "'.[jax]'")}
 
 

@@ -14,18 +14,25 @@ from ciffnet.backend import graph
 from ciffnet.backend.graph import Block, Node, TensorRef
 from ciffnet.layers.base import Tensor
 
-Values = dict[int, Tensor]  # by the variable's, or for a mask the layer's, place in the backbone
-# From a block's input and its weights, to its result and summaries, and the variables that it changed.
+Values = dict[int, Tensor]  # The key is a variable's position in the backbone or, for a mask, its layer's.
+# It takes a block's input and weights. It returns the block's outputs, and the variables that changed.
 BlockFunction = Callable[..., tuple[list[Tensor], Values]]
-MARKER = 7919  # a prime batch size, by which a traced tensor shows that it grows with the batch
+# Layers are traced with this prime batch size. A tensor whose size is a multiple of it grows with the batch.
+MARKER = 7919
 
 
 class Plan(NamedTuple):
-    """How a training pass trades time for memory."""
+    """How a training pass trades time for memory.
 
-    recomputed: int = 0  # so many of the first blocks keep only their input, and run again for the gradient
-    chunks: int = 1  # the batch passes in so many parts, and again for the gradient
-    to_input: bool = False  # in chunks, the gradient goes on to the images, as it always does otherwise
+    Attributes:
+        recomputed: How many of the first blocks keep only their input, and run again for the gradient.
+        chunks: Into how many parts the batch is split. Each part runs again for the gradient.
+        to_input: Whether the images need a gradient too. Without chunks they always get one.
+    """
+
+    recomputed: int = 0
+    chunks: int = 1
+    to_input: bool = False
 
 
 class Mode(NamedTuple):
@@ -72,7 +79,7 @@ class BackbonePass(ABC):
         return {n: variable.value for n, variable in enumerate(self.variables)}
 
     def run(self, mode: Mode, x: Tensor, recomputed: int) -> tuple[Tensor, Values]:
-        """The maps, and the new values of the variables that the pass changes."""
+        """Return the maps, and the new values of the variables that the pass changes."""
         changed: Values = {}
         summaries: dict[TensorRef, Tensor] = {}
         if self.has_summaries:  # The last block joins them, and recomputing would cut off their gradients.
@@ -89,7 +96,7 @@ class BackbonePass(ABC):
     def block_function(
         self, block: Block, mode: Mode, summaries: Mapping[TensorRef, Tensor]
     ) -> tuple[BlockFunction, list[Tensor]]:
-        """The function and the weights that it takes. Each call starts from the same seeds and statistics."""
+        """Return a block as a pure function, and its weights. All calls start from the same state."""
         used = (variable for node in block.nodes for variable in getattr(node.operation, "variables", ()))
         own = list(dict.fromkeys(self._place[id(variable)] for variable in used))
         trained = [n for n in own if self.variables[n].trainable]
@@ -105,30 +112,32 @@ class BackbonePass(ABC):
 
     @abstractmethod
     def recomputing(self, function: BlockFunction) -> BlockFunction:
-        """The same function, which keeps only its arguments, and runs again for the gradient."""
+        """Wrap a function so that it keeps only its arguments, and runs again for the gradient."""
 
     @abstractmethod
     def in_chunks(self, mode: Mode, images: Tensor, plan: Plan) -> tuple[Tensor, Values]:
-        """As `run`, keeping nothing. For the gradient, each chunk runs again and gets its maps' gradient.
+        """Do what `run` does chunk by chunk, keeping no activations. Each runs again for the gradient.
 
         Seeds pass from chunk to chunk. BatchNorm's statistics move once, to the mean of the chunks' moves.
         """
 
     @abstractmethod
     def kept_values(self, node: Node) -> int:
-        """How many values per image an operation makes that stay until the gradient comes back."""
+        """Count an operation's activations per image that must be kept for the backward pass."""
 
 
 def run_nodes(
     block: Block, tensors: dict[TensorRef, Tensor], training: bool, masks: Mapping[int, Tensor]
 ) -> list[Tensor]:
-    """The block's result, then its summaries. `masks` has a dropout layer's factors, by its id."""
+    """Return a block's result and summaries. `masks` has a dropout layer's factors, by its id."""
     for node in block.nodes:
         operation = node.operation
         args, kwargs = keras.tree.map_structure(
             lambda leaf: tensors[leaf] if isinstance(leaf, TensorRef) else leaf, node.arguments
         )
-        if hasattr(operation, "variables"):  # A layer, or what stands for several, and not a bare operation.
+        if hasattr(
+            operation, "variables"
+        ):  # Layers and their stand-ins take `training`, but operations do not.
             kwargs = {**kwargs, "training": training}
         found = args[0] * masks[id(operation)] if id(operation) in masks else operation(*args, **kwargs)
         tensors.update(zip(node.outputs, keras.tree.flatten(found), strict=True))
@@ -136,7 +145,7 @@ def run_nodes(
 
 
 def run_alone(node: Node, x: Tensor) -> Tensor:
-    """An operation with one input, as in training but with no lasting effect, for an engine to trace."""
+    """Run an operation with one input in training mode, without side effects, for an engine to trace."""
     block = Block(node.inputs[0], [node], node.outputs[0])
     with keras.StatelessScope():
         return run_nodes(block, {block.input: x}, True, {})[0]
@@ -149,7 +158,7 @@ def _drops_whole_images(layer: Any) -> bool:
 class GivenValues(keras.StatelessScope):
     """A scope in which `variables` have `values`, assignments are only recorded, and no other may be read.
 
-    Keras would let another variable through, and a compiler would keep its first value for ever.
+    Keras's own scope lets other variables be read, and a compiler would then freeze their first values.
     """
 
     def __init__(self, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
@@ -167,6 +176,6 @@ class GivenValues(keras.StatelessScope):
         return value
 
     def changes(self) -> dict[int, Tensor]:
-        """The new value of each variable that was assigned to, by its place in `variables`."""
+        """Return the new value of each variable that was assigned to, by its position in `variables`."""
         now = map(self.get_current_value, self._variables)
         return {n: value for n, value in enumerate(now) if value is not self._given[n]}

@@ -1,4 +1,4 @@
-"""What the machine has, whichever engine asks, and the settings that follow from it."""
+"""The machine's devices and memory, and the values of the `auto` settings that follow from them."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class Accelerator(NamedTuple):
 
 
 def nvidia_card() -> str | None:
-    """The name of the first card that NVIDIA's driver lists, whether or not an engine can use it."""
+    """Name the first card that NVIDIA's driver lists, whether or not an engine can use it."""
     if not (program := shutil.which("nvidia-smi")):
         return None
     listed = subprocess.run([program, "--list-gpus"], capture_output=True, text=True).stdout
@@ -40,7 +40,7 @@ def has_tpu() -> bool:
 
 
 def free_host_gb() -> float:
-    """The memory that this process could come to hold, with what it holds already."""
+    """Return the memory that this process could use, including what it uses already."""
     room = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
     for path in map(Path, _MEMORY_LIMITS):
         if path.is_file() and (limit := path.read_text().strip()).isdecimal():
@@ -59,7 +59,7 @@ def fastest_precision(accelerators: Sequence[Accelerator]) -> str:
 
 
 def resolve(config: Config, accelerators: Sequence[Accelerator]) -> Config:
-    """The config with a value in the place of each `auto`."""
+    """Return the config with a value in the place of each `auto`."""
     chosen = {
         "precision": fastest_precision(accelerators),
         "xla": bool(accelerators),
@@ -69,7 +69,7 @@ def resolve(config: Config, accelerators: Sequence[Accelerator]) -> Config:
 
 
 def worker_role() -> tuple[bool, int]:
-    """Whether this process is the one that writes, and how many workers there are, from TF_CONFIG."""
+    """Read from TF_CONFIG whether this process is the chief, and how many workers there are."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         if not config:

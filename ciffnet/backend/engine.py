@@ -19,7 +19,7 @@ from ciffnet.layers.base import Tensor
 from tfrecords_tools._support.messages import logger
 
 Variables = Sequence[keras.Variable]
-Forward = Callable[..., Placed]  # from placed arguments to a placed result, which it does not wait for
+Forward = Callable[..., Placed]  # It takes and gives arrays on the devices, and does not wait for them.
 
 _MOST_LOADER_THREADS = 16
 _BATCHES_BETWEEN_WAITS = 16
@@ -130,7 +130,10 @@ class Engine(ABC):
 
     @cached_property
     def inputs(self) -> Forward:
-        """Turns a loaded batch into its primaries' inputs. Further arguments join what was loaded."""
+        """A compiled function from a loaded batch to its primaries' inputs.
+
+        Any further arguments are dicts of arrays, which are added to those that the source loaded.
+        """
 
         def primaries(batch: Mapping[str, Any], *more: Mapping[str, Tensor]) -> Tensor:
             loaded = dict(batch["primary"])
@@ -148,8 +151,8 @@ class Engine(ABC):
     ) -> Callable[[Variables], Forward]:
         """Compile a function that gives a row for each row of its input, and reads only `variables`.
 
-        Call the result with these variables, or with those of another model of the same shape, for a function
-        that uses their present values. Nothing is compiled again for that other model.
+        The result takes these variables, or those of another model of the same shape, and returns a function
+        that uses their present values. So one compilation serves all such models.
         """
 
     @abstractmethod
@@ -186,7 +189,7 @@ class Engine(ABC):
 
     @property
     def runs_replicas_apart(self) -> bool:
-        """Whether a step sees only its replica's rows, so that the next two methods exchange anything."""
+        """Whether each replica runs the step on its own rows, and so needs `all_gather` and `all_reduce`."""
         return False
 
     def all_gather(self, rows: Tensor) -> Tensor:

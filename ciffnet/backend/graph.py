@@ -9,7 +9,7 @@ import keras
 
 from ciffnet.layers import Summarise
 
-# A block ends once it has made this many times the values that it hands on.
+# A block may end once its activations are this many times the size of its output.
 _BLOCK_RATIO = 4
 
 
@@ -37,9 +37,9 @@ class Node(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Nodes that need only `input` from what came before them, and pass only `result` on.
+    """A sequence of nodes with one `input` and one `result`.
 
-    The small `summaries` of a backbone's depths go round the later blocks, to the last one.
+    Under the setting `depths` it may also give small pooled `summaries`, which only the last block reads.
     """
 
     input: TensorRef
@@ -57,7 +57,7 @@ class Block(NamedTuple):
 
 
 def flatten(model: keras.Model) -> Block:
-    """The operations of a model from one tensor to one tensor, with those of its nested models."""
+    """List the operations of a model with one input and one output, including those of nested models."""
     entry = TensorRef(tuple(model.inputs[0].shape[1:]))
     nodes: list[Node] = []
     [result] = _expand(model, [entry], nodes)
@@ -65,7 +65,7 @@ def flatten(model: keras.Model) -> Block:
 
 
 def _summaries_first(nodes: list[Node]) -> list[Node]:
-    """Take each summary, with any norm before it, once its map is there, which then need not be kept."""
+    """Move each summary, with any norm before it, right after its map, so that the map need not be kept."""
     maker = {ref: node for node in nodes for ref in node.outputs}
     early = {id(node) for node in nodes if isinstance(node.operation, Summarise)}
     norms = [maker[node.inputs[0]] for node in nodes if id(node) in early]
@@ -95,11 +95,11 @@ def _expand(model: keras.Model, inputs: Sequence[TensorRef], nodes: list[Node]) 
 
 
 def cut(whole: Block) -> list[Block]:
-    """Cut where a single tensor is alive, and is small beside what the block has made on the way to it."""
+    """Cut wherever only one tensor is still needed, and it is small beside the block's activations."""
     last_use = {ref: n for n, node in enumerate(whole.nodes) for ref in node.inputs}
-    last_use |= dict.fromkeys(whole.summaries, 0)  # They go round the later blocks, so they prevent no cut.
+    last_use |= dict.fromkeys(whole.summaries, 0)  # They skip the later blocks, so they prevent no cut.
     blocks: list[Block] = []
-    entry, start, made = whole.input, 0, 0  # of the block in hand: its input, its first node, its values
+    entry, start, made = whole.input, 0, 0  # the current block's input, first node and activations
     alive = {whole.input}
     for n, node in enumerate(whole.nodes[:-1]):
         alive = {ref for ref in (*alive, *node.outputs) if last_use.get(ref, 0) > n}

@@ -11,7 +11,7 @@ from ciffnet.backend.backbone_pass import BackbonePass, Plan
 from ciffnet.models.network import is_backbone
 from tfrecords_tools._support.errors import InputError
 
-# The first four are fitted to peaks measured on a CPU, and lie a little above them.
+# The first four constants are fitted to peaks measured on a CPU, and err a little on the high side.
 _PROCESS_BYTES = 1.7e9  # the engine and its graphs; on a GPU, the CUDA context and cuDNN's workspace
 _SLACK = 1.25  # the allocator's gaps
 _WEIGHT_COPIES = 8  # the weight, its folded form, gradients, Adam's two moments and the checkpoint's copies
@@ -24,7 +24,7 @@ class StepSize(NamedTuple):
 
     passes: tuple[int, ...]  # the images of each backbone pass that needs a gradient
     weights: int  # the number of weights in the whole network
-    head_values: int = 0  # that the other layers make for each image, which no plan saves
+    head_values: int = 0  # the other layers' activations per image, which no plan reduces
     beside_other_steps: bool = False  # whether the other phases' steps are kept, for the next fold
 
 
@@ -46,23 +46,23 @@ class Footprint:
         self.passing = 2 * value_bytes * np.array([block.largest for block in blocks])
 
     def per_image(self, recomputed: int) -> float:
-        """The most that is held at once, which is while the gradient passes through some block."""
+        """Return the peak bytes per image, which are reached in some block's backward pass."""
         held = np.where(np.arange(len(self.kept)) < recomputed, self.inputs, self.kept)
         by_earlier_blocks = held.cumsum() - held
         return float((by_earlier_blocks + self.inputs + self.kept + self.passing).max())
 
-    def peak_gb(self, load: StepSize, plan: Plan) -> float:
-        at_once = sum(math.ceil(images / plan.chunks) for images in load.passes)
-        fixed = _PROCESS_BYTES + 4 * _WEIGHT_COPIES * load.weights
-        if load.beside_other_steps:
-            fixed += _KEPT_STEPS_BYTES + 4 * _WEIGHT_COPIES * load.weights
-        batches = (_BATCH_COPIES * self.image + 4 * _SLACK * load.head_values) * sum(load.passes)
+    def peak_gb(self, size: StepSize, plan: Plan) -> float:
+        at_once = sum(math.ceil(images / plan.chunks) for images in size.passes)
+        fixed = _PROCESS_BYTES + 4 * _WEIGHT_COPIES * size.weights
+        if size.beside_other_steps:
+            fixed += _KEPT_STEPS_BYTES + 4 * _WEIGHT_COPIES * size.weights
+        batches = (_BATCH_COPIES * self.image + 4 * _SLACK * size.head_values) * sum(size.passes)
         return (fixed + batches + _SLACK * at_once * self.per_image(plan.recomputed)) / 1e9
 
-    def choose_plan(self, load: StepSize, memory_gb: float) -> MemoryPlan:
-        backbone, most = self.backbone, max(load.passes)
+    def choose_plan(self, size: StepSize, memory_gb: float) -> MemoryPlan:
+        backbone, most = self.backbone, max(size.passes)
         for plan in _by_speed(len(backbone.blocks), most, backbone.updates_statistics):
-            if (gb := self.peak_gb(load, plan)) <= memory_gb:
+            if (gb := self.peak_gb(size, plan)) <= memory_gb:
                 return MemoryPlan(plan, gb, _describe(plan, backbone, most))
         raise InputError(
             f"Training needs about {gb:.1f} GB even with one image at a time, and memory_gb is "
@@ -71,7 +71,7 @@ class Footprint:
 
 
 def values_outside_backbones(model: keras.Model) -> int:
-    """Count the values per image that the calls in a model give, but for those of its backbones."""
+    """Count a model's activations per image, leaving out those of its backbones."""
     total = 0
     # Keras has no public way to list the calls in a model, and a layer may be called several times.
     for call in (call for level in model._nodes_by_depth.values() for call in level):
@@ -85,8 +85,9 @@ def values_outside_backbones(model: keras.Model) -> int:
 
 
 def _by_speed(blocks: int, images: int, updates_statistics: bool) -> Iterator[Plan]:
-    # While BatchNorm learns, chunks change its batch, so blocks are recomputed first and within chunks too.
-    # Where it does not, chunks are as exact and cost as much, and their peak is more predictable.
+    """Yield the plans from the fastest to the one that needs the least memory."""
+    # Chunks shrink the batch that BatchNorm sees, so while its statistics move, recomputing is tried first.
+    # With fixed statistics, chunks are as exact and as fast as recomputing, with a more predictable peak.
     if updates_statistics:
         yield from (Plan(recomputed) for recomputed in range(blocks + 1))
     else:

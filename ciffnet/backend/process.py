@@ -14,10 +14,7 @@ _is_ours = False
 
 
 def take_over() -> None:
-    """Declare that this process runs a ciffnet command and nothing else.
-
-    Call it before importing an engine.
-    """
+    """Declare that this process runs only a ciffnet command. Call it before importing an engine."""
     global _is_ours
     _is_ours = True
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -45,8 +42,8 @@ def is_ours() -> bool:
 def importing_an_engine() -> Iterator[None]:
     """Hide TensorFlow's start-up notices, some of which no log level silences.
 
-    Keras imports TensorFlow under JAX too, if it is installed. Each engine gives its own warnings about
-    devices.
+    Keras imports TensorFlow under JAX too, if it is installed. No warning about a device is lost, since each
+    engine gives its own.
     """
     if not _is_ours:
         yield
@@ -60,7 +57,7 @@ def importing_an_engine() -> Iterator[None]:
     finally:
         os.dup2(screen, 2)
         os.close(screen)
-        gc.freeze()  # The libraries' own objects never die, and would slow every collection down.
+        gc.freeze()  # The libraries' objects are never freed, and scanning them slows each collection.
         gc.enable()
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
 

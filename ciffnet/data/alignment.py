@@ -12,10 +12,10 @@ _AT_ONCE = 32
 
 
 def record_set_weights(rows: np.ndarray, table: pd.DataFrame, config: Config) -> np.ndarray:
-    """Each row's weight in the loss, with a mean of 1 over `rows`.
+    """Return each row's weight in the loss, with a mean of 1 over `rows`.
 
-    Aligned sets all get the same share of positives. A set then counts by n · share · (1 − share), which is
-    what it can tell about the label, so that its few positives do not outweigh another's many.
+    Aligned sets all get the same prevalence. A set of n rows and prevalence p then counts by n · p · (1 − p),
+    which is its information about the label, so that its few positives do not outweigh another's many.
     """
     owner, labels = table["record_set"].to_numpy(), table["target"].to_numpy()
     weights = np.array([1, *(config.extra_weights or [1] * owner.max())], float)[owner]

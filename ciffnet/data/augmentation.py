@@ -1,9 +1,8 @@
 """Augmentation: the numbers that describe each view of an image, and applying them on the device.
 
 A view is one augmented form of an image. It is named by one integer, so any process can draw it again.
-Keras's augmentation layers keep seeds of their own, and so could not. The numbers are drawn in NumPy by the
-loader's threads. `model_input` applies them to one image in `keras.ops`, and each engine maps it over a
-batch.
+Keras's augmentation layers keep seeds of their own, and so could not repeat a view. The loader's threads draw
+the numbers in NumPy. `model_input` applies them to one image, and each engine maps it over a batch.
 """
 
 from collections.abc import Mapping
@@ -16,9 +15,7 @@ from ciffnet.config import MOST_TEST_TIME_VIEWS, Config
 from ciffnet.layers.base import Tensor
 
 PLAIN = 0  # the view that leaves an image as it is
-DIHEDRAL = (
-    MOST_TEST_TIME_VIEWS  # Views below this are the flips and quarter turns. Others seed a random warp.
-)
+DIHEDRAL = MOST_TEST_TIME_VIEWS  # Views below this are flips and quarter turns. Others seed a random warp.
 _CELLS = 8  # along each side, for coarse dropout
 _LUMA = np.array([0.299, 0.587, 0.114])
 _FLIPS_AND_TURNS = np.array(
@@ -27,7 +24,7 @@ _FLIPS_AND_TURNS = np.array(
 
 
 def transforms(views: np.ndarray, size: int, config: Config) -> np.ndarray:
-    """The affine transform of each view: flip, rotation, zoom and shift about the image's centre."""
+    """Return each view's affine transform: flip, rotation, zoom and shift about the image's centre."""
     # All but the draws is done for the batch at once, since the loader's threads share one interpreter.
     draws = np.array([np.random.default_rng(view).uniform(-1, 1, 6) for view in views.tolist()])
     angle = np.radians(config.rotation) * draws[:, 0]
@@ -42,7 +39,7 @@ def transforms(views: np.ndarray, size: int, config: Config) -> np.ndarray:
 
 
 def distortions(views: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Each view's colour transform, as a 3×3 matrix above a row of offsets, and the cells that it keeps."""
+    """Return each view's colour transform (a 3×3 matrix and a row of offsets), and the cells it keeps."""
     colours = np.tile(np.eye(4, 3, dtype=np.float32), (len(views), 1, 1))
     kept = np.ones((len(views), _CELLS, _CELLS, 1), np.float32)
     for n in np.flatnonzero(views >= DIHEDRAL):
@@ -57,7 +54,7 @@ def distortions(views: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarr
 
 @cache
 def resizing(side: int, size: int, largest_side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis, the old pixels of which each new one is made, and their weights.
+    """Return the input pixels (taps) that make each output pixel along one axis, and their weights.
 
     The filter is a triangle, which widens when an image shrinks, so that it does not alias. Both arrays
     have the shape (size, taps), with as many taps as `largest_side` needs, so that sides can share a batch.
@@ -115,7 +112,7 @@ def warp(image: Tensor, matrix: Tensor) -> Tensor:
     steps = ops.arange(size, dtype="float32")
 
     def along(row: Tensor) -> tuple[Tensor, Tensor]:
-        """For each new pixel, the old one before its point on this axis, and how far the point is past it."""
+        """On one axis, return the input pixel before each sampled point, and the point's offset from it."""
         point = row[0] * steps + row[1] * steps[:, None] + row[2] + 0.5
         point -= 2 * size * ops.floor(point / (2 * size))
         point = ops.clip(size - ops.abs(point - size) - 0.5, 0, size - 1)

@@ -31,7 +31,7 @@ def view_count(config: Config) -> int:
 
 
 def cached_form(shape: tuple[int, ...], config: Config) -> tuple[tuple[int, ...], type]:
-    """The shape and type of what is kept of a frozen backbone's output: no map, if it would be averaged."""
+    """Return the shape and type of a frozen backbone's cached output. A map to be averaged keeps its mean."""
     if not config.only_averages:
         return shape, np.float16
     if config.depths:  # The backbone has pooled its maps already.
@@ -45,7 +45,7 @@ def free_bytes(place: Path) -> int:
 
 @dataclass
 class FeatureCache:
-    """All workers encode their shares, and the `chief` writes. `exchange` waits for all of them."""
+    """A folder of caches. All workers encode, only the `chief` writes, and `exchange` waits for all."""
 
     folder: Path
     config: Config
@@ -61,7 +61,7 @@ class FeatureCache:
         dtype: type,
         label: str,
     ) -> np.ndarray:
-        """An array of shape (views, rows, *shape), of which view 0 is the plain image.
+        """Return an array of shape (views, rows, *shape), of which view 0 is the plain image.
 
         `identity` must change whenever the images or the encoder's weights do. It goes into the file's name
         with everything else that shapes the content, so a stale cache is never found.
@@ -93,7 +93,7 @@ class FeatureCache:
 
 
 def _cached_views(count: int, rows: int) -> np.ndarray:
-    """The `count` views that a cache keeps of each row: the plain one, and then random ones.
+    """Return the `count` views that a cache keeps of each row: the plain one, and then random ones.
 
     A cache answers a request for any view with its own number `view % count`. One cache may be made from
     another, as phase 2's vectors are from a frozen backbone's maps. So the nth random view is moved to leave

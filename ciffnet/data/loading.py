@@ -26,9 +26,8 @@ from tfrecords_tools.schema import order_by_name
 
 Loaded = dict[str, np.ndarray]  # arrays with one row for each input, of which `stored` holds the values
 Placed = Any  # arrays on the devices, in a form that only their engine reads
-CHECKSUM_BITS = 31  # of an image's key, below its sum of pixels
-# Every replica gets the whole of these. It needs all the pool's labels, since replicas exchange their
-# vectors.
+CHECKSUM_BITS = 31  # An image's key has its checksum in these low bits, and its sum of pixels above them.
+# These are not split among the replicas. Each needs all the pool's labels, since it gets all its vectors.
 _WHOLE = ("context_label", "class_weights")
 _ROLES = ("primary", "context", "partner")
 
@@ -88,10 +87,7 @@ class RecordSource(Source):
 
 
 class Vectors(Arrays, RecordSource):
-    """A user's own features.
-
-    Zeros stand for the black image, and a single 0 for the rows of a table alone.
-    """
+    """A user's own features. Zeros stand for the black image, and one 0 for a row that has no features."""
 
     merge_copies = False
 
@@ -109,7 +105,7 @@ class Vectors(Arrays, RecordSource):
 
 
 class Images(RecordSource):
-    """Stored images, at the config's size or else at the records'. Only the batch in hand is in memory.
+    """Stored images, at the config's size or else at the records'. Only the current batch is in memory.
 
     Attributes:
         on_decode: If it is set, it is called with each row and its pixels when they are first decoded.
@@ -125,7 +121,7 @@ class Images(RecordSource):
 
     def load(self, rows: np.ndarray, views: np.ndarray) -> Loaded:
         largest, located = max(self._sides), locate(self.sets, rows)
-        # An image from smaller records fills the top left corner, and its taps reach no further.
+        # An image from smaller records fills the top left corner, and resizing reads only that corner.
         stored = np.zeros((len(rows), largest, largest, 3), np.uint8)
         for image, row, (records, place) in zip(stored, rows.tolist(), located, strict=True):
             if row == BLACK:
@@ -147,7 +143,7 @@ class Images(RecordSource):
         return loaded
 
     def keys(self, rows: np.ndarray) -> np.ndarray:
-        """An image's key is its sum of pixels, followed by a checksum so that only copies have the same."""
+        """An image's key is its sum of pixels, followed by a checksum so that only copies share a key."""
         new = [row for row in rows.tolist() if row not in self.known_keys]
 
         def decode(row: int, located: tuple[Records, int]) -> None:
@@ -177,8 +173,7 @@ def source_of(sets: Sequence[Records], config: Config) -> RecordSource:
 def decode_jpeg(jpeg: bytes, into: np.ndarray | None = None) -> np.ndarray:
     """Decode to uint8 RGB, in the memory of `into` if that is given. Other threads run meanwhile.
 
-    The pixels equal those of TensorFlow's decoder, which the SavedModel uses. Pillow's differ by up to 10
-    levels.
+    The pixels equal TensorFlow's, which the SavedModel uses. Pillow's differ by up to 10 levels.
     """
     return np.asarray(simplejpeg.decode_jpeg(jpeg, "RGB", fastdct=True, buffer=into))
 

@@ -81,20 +81,16 @@ class Sampler(ABC):
         config, batches = self.config, self.draw_rows(rng)
         for batch in batches:
             batch |= {name: values[batch["primary"]] for name, values in self.per_row.items()}
-            for role in self.roles if self.metadata else ():
-                assert self.metadata
-                batch[f"{role}_known"] = self.metadata[0].draw_known(
-                    len(batch[role]), config.metadata_dropout, rng
-                )
+            if self.metadata:
+                draw_known = self.metadata[0].draw_known
+                for role in self.roles:
+                    batch[f"{role}_known"] = draw_known(len(batch[role]), config.metadata_dropout, rng)
             if config.mixup and not self.whole_patients:
                 batch["mix"] = rng.beta(config.mixup, config.mixup, len(batch["label"])).astype(np.float32)
         return batches
 
     def with_values(self, drawn: Batch) -> Batch:
-        """Add the class weights and the metadata to a batch.
-
-        A whole epoch's metadata could take gigabytes.
-        """
+        """Add the class weights and the metadata to one batch. A whole epoch's could take gigabytes."""
         batch = drawn | {"class_weights": np.array(self.class_weights, np.float32)}
         if self.metadata:
             metadata, values = self.metadata
@@ -179,9 +175,8 @@ class PatientGroups(Sampler):
     @property
     def roles(self) -> dict[str, int]:
         primaries, pool = self.shape
-        if (
-            self.uses_context and self.one_extractor
-        ):  # The primaries are in the pool, and need no second pass.
+        if self.uses_context and self.one_extractor:
+            # The primaries are in the pool, and need no second pass.
             return {"context": pool}
         return {"primary": primaries, "context": pool} if self.uses_context else {"primary": primaries}
 
@@ -191,10 +186,7 @@ class PatientGroups(Sampler):
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        """The (P, C) near `batch_size` with the fewest extractor passes.
-
-        It is chosen for all folds at once.
-        """
+        """The (P, C) near `batch_size` that encodes the fewest images. It is the same in all folds."""
         rows, size = np.flatnonzero(self.table["record_set"] == 0), self.config.batch_size
         needs = _needs(self.groups(rows, np.random.default_rng(0)))
         largest_group, only_pool = int(needs[:, 1].max()), self.uses_context and self.one_extractor
@@ -264,7 +256,7 @@ def class_weights(labels: np.ndarray, config: Config, oversampled: bool = False)
 def _with_context(
     pool: np.ndarray, views: np.ndarray, index: np.ndarray, labels: np.ndarray, config: Config, rng: Rng
 ) -> Batch:
-    """Drop context at random (section IV-D4), and with the paper's option, put black in every gap."""
+    """Drop context at random (section IV-D4). With `missing_context=black`, fill empty slots with black."""
     index = np.where(rng.random(index.shape) < config.context_dropout, EMPTY, index)
     known = labels[pool]
     if config.missing_context == "black":
@@ -279,10 +271,7 @@ def _with_context(
 
 
 def _following(rows: np.ndarray, lesion: np.ndarray, count: int) -> np.ndarray:
-    """For each of `rows`, up to `count` of those after it that show another lesion.
-
-    The first follow the last.
-    """
+    """Give each row the next `count` rows of other lesions, wrapping round. EMPTY fills any other slots."""
     steps = np.arange(min(count, len(rows) - 1))
     chosen = rows[(np.arange(len(rows))[:, None] + 1 + steps) % len(rows)]
     own_lesion = lesion[rows]

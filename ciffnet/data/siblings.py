@@ -110,6 +110,6 @@ class Siblings:
 
 
 def _even_sample(count: int, limit: int) -> np.ndarray:
-    """All of `count` places or, beyond `limit`, the middle of each of that many equal parts."""
+    """Return all of `range(count)` or, if that exceeds `limit`, the middles of `limit` equal parts."""
     taken = min(count, limit)
     return (2 * np.arange(taken) + 1) * count // (2 * max(taken, 1))

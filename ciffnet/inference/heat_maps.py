@@ -55,7 +55,7 @@ def has_heat_maps(network: Network) -> bool:
 def heat_maps(
     predictor: Predictor, networks: Sequence[Network], records: Records, rows: np.ndarray
 ) -> np.ndarray:
-    """Return maps of shape (rows, SIDE, SIDE), from 0 to each one's peak at 1, of lesions judged alone."""
+    """Return maps of shape (rows, SIDE, SIDE), each scaled from 0 to 1. No lesion gets its siblings."""
     engine, metadata = predictor.engine, networks[0].metadata.of(records)
     each = [Evidence(engine, network) for network in networks]
     compiled = [predictor.compiled("heat", one.layers, one) for one in each]
@@ -72,10 +72,10 @@ def heat_maps(
 
 
 class Evidence:
-    """Each place's share of the logit, to first order, beyond that of the image's average place.
+    """Computes how much more each position adds to the logit than the average one does, to first order.
 
-    Features count from those of a blank image. Otherwise padding and position embeddings draw the same
-    pattern on every lesion.
+    A blank image's features are subtracted first. Otherwise padding and position embeddings would draw the
+    same pattern on every lesion.
     """
 
     def __init__(self, engine: Engine, network: Network) -> None:
@@ -91,11 +91,9 @@ class Evidence:
         blank: dict[str, list[Tensor]] = {}
 
         def recording(backbone: keras.Model, x: Tensor) -> Tensor:
-            cut, nothing_to_see = (
-                self.cuts[backbone.name],
-                ops.broadcast_to(ops.mean(ops.cast(x, "float32"), (1, 2), keepdims=True), x.shape),
-            )
-            maps[backbone.name], blank[backbone.name] = cut.maps(x), cut.maps(nothing_to_see)
+            cut, mean_colour = self.cuts[backbone.name], ops.mean(ops.cast(x, "float32"), (1, 2), True)
+            maps[backbone.name] = cut.maps(x)
+            blank[backbone.name] = cut.maps(ops.broadcast_to(mean_colour, x.shape))
             return cut.after(maps[backbone.name])
 
         def logits(given: list[list[Tensor]]) -> Tensor:
@@ -107,9 +105,8 @@ class Evidence:
                 "context": vectors,
                 "index": ops.full((images.shape[0], 1), EMPTY, "int32"),
             }
-            return self.network.head({name: alone[name] for name in self.network.head.input}, training=False)[
-                "logit"
-            ]
+            head = self.network.head
+            return head({name: alone[name] for name in head.input}, training=False)["logit"]
 
         self._features(images, recording)
         heat = 0

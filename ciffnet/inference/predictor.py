@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 class Predictor:
     """Compiles each forward pass once, for all folds, phases and roles whose models have the same shape.
 
-    A compiled pass has its model's weights as they were when it was asked for. After training, ask again.
+    A compiled pass may hold a copy of its model's weights, so ask for it again after they have changed.
     """
 
     def __init__(self, engine: Engine, config: Config) -> None:
@@ -180,7 +180,7 @@ class Scorer(NamedTuple):
         return Scores(logits, attention)
 
     def _padded_slots(self, slots: int) -> int:
-        """Each shape is compiled, so there are few: that of training, and then powers of two."""
+        """Round up to training's number of slots, or else to a power of two, so that few shapes compile."""
         context = self.network.config.context if self.network.uses_context else 1
         return context if slots <= context else max(power_of_two(int(slots)), _FEWEST_PADDED_SLOTS)
 
@@ -221,5 +221,5 @@ def black_in_gaps(index: np.ndarray, network: Network) -> np.ndarray:
 
 
 def power_of_two(count: int) -> int:
-    """Return the least one that is not under `count`."""
+    """Return the smallest power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()

@@ -1,4 +1,4 @@
-"""CIFF-Net's modules under the paper's names, and two comparators. They use `keras.ops` alone."""
+"""CIFF-Net's modules under the paper's names, two comparators, and helpers. All use `keras.ops` alone."""
 
 from ciffnet._keras import import_keras
 

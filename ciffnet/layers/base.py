@@ -21,7 +21,7 @@ class Module(keras.layers.Layer):
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
     def dense(self, name: str, inputs: int, units: int, activation: str | None = None, **kwargs: Any) -> Any:
-        """A dense child, built at once so that its weights exist when a saved model is loaded."""
+        """Make a dense sublayer and build it at once, so that its weights exist when a model is loaded."""
         initializer = "he_normal" if activation == "relu" else "glorot_uniform"
         layer = keras.layers.Dense(
             units, activation, kernel_initializer=initializer, dtype=self.dtype_policy, name=name, **kwargs
@@ -36,10 +36,10 @@ class Module(keras.layers.Layer):
 
 
 def peak(values: Tensor, axes: Sequence[int]) -> Tensor:
-    """As `ops.max` with `keepdims`, but its gradient goes to one place.
+    """Return what `ops.max` does with `keepdims`, but send the whole gradient to one position.
 
-    That of `ops.max` is divided among the values that equal the maximum. XLA may compute them a second
-    time with other rounding, and then finds none and gives NaN.
+    The gradient of `ops.max` is divided among the values that equal the maximum. XLA may compute those
+    values a second time with other rounding. Then none equals the maximum, and the gradient is NaN.
     """
     for axis in axes:
         values = ops.take_along_axis(values, ops.argmax(values, axis, keepdims=True), axis)

@@ -9,8 +9,14 @@ from ciffnet.layers.se import SE
 class CBAM(SE):
     """Convolutional block attention (Woo et al., 2018), a comparator of Table II.
 
-    SE's channel gate, fed by the map's mean and maximum, and then a gate on each place: a 7×7 convolution
-    of the mean and maximum over channels. Its arguments and shapes are those of `SE`.
+    It applies SE's channel gate, computed from the map's mean and maximum. Then it gates each position by a
+    7×7 convolution of the mean and maximum over channels.
+
+    Args:
+        reduction: How many times narrower the channel gate's hidden layer is than the map has channels.
+
+    Shapes:
+        `(batch, height, width, channels)`, unchanged.
 
     Example:
         `CBAM()(ops.ones((2, 8, 8, 32)))`

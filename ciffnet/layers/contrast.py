@@ -13,7 +13,8 @@ class Contrast(Module):
 
     Shapes:
         `primary` `(batch, width)`, `context` `(batch, slots, width)` and boolean `present` `(batch, slots)`
-        give the distances less the usual one, `(batch, width)`, and their standardised mean, `(batch, 1)`.
+        give each feature's distance minus the training set's mean distance, `(batch, width)`, and the
+        standardised mean of these, `(batch, 1)`.
 
     Masking:
         Slots that are not `present` are left out of the mean. With none present, both outputs are 0.

@@ -5,10 +5,13 @@ from ciffnet.layers.base import Module, Shape, Tensor, serialisable
 
 @serialisable
 class Gain(Module):
-    """Multiply by one learnt number that starts at 0, so that a new branch begins silent.
+    """Multiply by one learnt number that starts at 0, so that a new branch has no effect at first.
 
     Shapes:
         Any, unchanged.
+
+    Example:
+        `outputs = inputs + Gain()(branch(inputs))` equals `inputs` until the gain has been trained.
     """
 
     def build(self, input_shape: Shape) -> None:

@@ -5,7 +5,7 @@ from ciffnet.layers.base import Module, Shape, Tensor, serialisable
 
 @serialisable
 class GatherContext(Module):
-    """Give each primary its context by index, so that an image is encoded once however many it serves.
+    """Look up each primary's context in a pool, so that an image is encoded once for all its siblings.
 
     Shapes:
         `pool` `(images, width)` and integer `index` `(batch, slots)` give the context

@@ -11,7 +11,10 @@ class Reorder(Module):
     """Put each vector's values in another order.
 
     Args:
-        order: For each place of the output, the place of the input that it takes.
+        order: For each position of the output, the position of the input that it takes.
+
+    Shapes:
+        `(..., features)`, unchanged.
 
     Example:
         `Reorder([2, 0, 1])(ops.ones((4, 3)))`

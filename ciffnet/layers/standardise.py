@@ -27,9 +27,9 @@ class Standardise(Module):
     def adapt(self, features: np.ndarray, floor: float = 0.05) -> None:
         """Take the statistics of `features`, of shape `(samples, features)`.
 
-        No deviation is taken to be under `floor` times the mean one, so that a channel which is all but dead
-        in training cannot explode on a new image. With a `floor` of 0, a feature that never varies is
-        scaled by its size instead.
+        Each deviation is at least `floor` times the mean one, so that a channel which is nearly constant in
+        training cannot explode on a new image. With a `floor` of 0, a feature that never varies is scaled by
+        its size instead.
         """
         deviation = features.std(axis=0, dtype=np.float64)
         if floor:
@@ -54,7 +54,8 @@ class StandardiseKnown(Module):
     """Centre and scale the numbers at a vector's end. An unknown one stays 0, which is then the mean.
 
     Args:
-        count: The vector ends with so many flags, 1 for known, and then so many numbers, 0 where unknown.
+        count: How many numbers end the vector. They are 0 where unknown, and follow as many flags, which are
+            1 where the number is known.
 
     Shapes:
         `(..., features)`, unchanged.

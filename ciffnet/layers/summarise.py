@@ -21,12 +21,12 @@ class Summarise(Module):
     """Pool a feature map, or a transformer's tokens, in several ways, and join the results.
 
     Args:
-        statistics: Any of `class`, the class token, which a map lacks and passes over; `mean`; `centre`,
-            the mean of the middle half of each side; and `spread`, the standard deviation over positions.
+        statistics: Any of `class` (the class token, which is skipped for a map), `mean`, `centre` (the mean
+            of the middle half of each side) and `spread` (the standard deviation over positions).
         side: For tokens, the patches along one side of the image.
 
     Shapes:
-        `(batch, height, width, channels)` or `(batch, tokens, channels)` to `(batch, kinds * channels)`.
+        `(batch, height, width, channels)` or `(batch, tokens, channels)` to `(batch, statistics * channels)`.
 
     Example:
         `Summarise(["mean", "spread"])(ops.ones((2, 8, 8, 3)))` has shape `(2, 6)`.

@@ -9,11 +9,15 @@ _MARGIN = 0.1
 class Zoom(Module):
     """Enlarge to the whole frame the part of each image in which a class activation map stands out.
 
-    The box holds the cells that are further from the map's median than half of the furthest is, and a tenth
-    more. A flat map keeps the frame.
+    A cell of the map stands out if its distance from the map's median is at least half of the largest such
+    distance. The crop is the box around those cells, widened by a tenth. A flat map leaves the image whole.
 
     Shapes:
-        `images` `(batch, size, size, channels)` and `activation` `(batch, side, side)` give images.
+        `images` `(batch, size, size, channels)` and `activation` `(batch, side, side)` give images of the
+        same shape.
+
+    Example:
+        `Zoom()(ops.ones((2, 64, 64, 3)), ops.ones((2, 8, 8)))` has shape `(2, 64, 64, 3)`.
     """
 
     def call(self, images: Tensor, activation: Tensor) -> Tensor:
@@ -28,7 +32,7 @@ class Zoom(Module):
         return ops.einsum("bywc,bxw->byxc", ops.einsum("byh,bhwc->bywc", rows, images), columns)
 
     def _sampling(self, inside: Tensor, size: int) -> Tensor:
-        """Along one axis, each old pixel's bilinear weight in each new one."""
+        """Return the bilinear weight of each input pixel in each output pixel, along one axis."""
         side = inside.shape[1]
         cells = ops.arange(side, dtype=self.compute_dtype)
         pixels = ops.arange(size, dtype=self.compute_dtype)

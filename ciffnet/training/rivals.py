@@ -79,10 +79,7 @@ class WithMasks(Source):
 
 
 def with_masks(split: Split, table: pd.DataFrame, fold: int) -> Split:
-    """Keep the rows that have masks.
-
-    If the held-out fold has none, a tenth of the training rows' stand in.
-    """
+    """Keep the rows that have masks. If the held-out fold has none, hold out a tenth of the training rows."""
     masked = table["mask_hash"].to_numpy() != ""
     train, validation, held_out = (
         rows[masked[rows]] for rows in (split.single_images, split.validation, split.held_out)
@@ -111,11 +108,8 @@ class SegmentationTrainer(Trainer):
         return {"val_loss": 1 - (self._dice(self.split.validation) or 0)}
 
     def evaluate(self, chosen_epoch: int) -> Results:
-        results, masked, scores = (
-            Results.of(self, chosen_epoch),
-            self.split.held_out,
-            bool(self.network.extractors),
-        )
+        results, masked = Results.of(self, chosen_epoch), self.split.held_out
+        scores = bool(self.network.extractors)
         if scores:  # An earlier phase has trained the classifier.
             self.split = replace(self.split, held_out=self.whole_split.held_out)
             results = super().evaluate(chosen_epoch)

@@ -44,7 +44,7 @@ def _turn(contender: Contender, quick: bool) -> Work:
 
 
 def _measure(ours: Ours, contenders: Mapping[str, Contender], rival: peer.Peer | None = None) -> Row:
-    """`ours` has its input, and `bare` is the same work on a batch that is on the devices already."""
+    """Time the contenders. `ours` loads its input, and `bare` reuses a batch that is on the devices."""
     first, second = (_seconds(lambda: contenders["ours"].take(1)) for _ in range(2))
     contenders["bare"].take(1)
     peak = ours.engine.peak_device_gb() if ours.engine.accelerators else peak_gb()

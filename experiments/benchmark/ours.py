@@ -36,7 +36,7 @@ class Repeating(Images):
 
 
 class Training:
-    """Steps of a whole epoch's plan. All have one shape, so each counts as the epoch's mean step."""
+    """Takes steps on an epoch's batches. All have one shape, so each counts as the epoch's mean step."""
 
     def __init__(self, step: TrainStep, sampler: Sampler, source: Source, rng: np.random.Generator) -> None:
         self.step, self.sampler, self.source, plan = step, sampler, source, sampler.epoch(rng)
@@ -50,11 +50,11 @@ class Training:
         return self.step.run_epoch(self.sampler, self.source, self.sampler.epoch(rng), "Timing")
 
     def fed(self, steps: int) -> float:
-        """As `train` runs them. Return the loss."""
+        """Take steps as `train` does, loading each batch, and return the loss."""
         return self.step.run_epoch(self.sampler, self.source, list(islice(self._upcoming, steps)), "Timing")
 
     def bare(self, steps: int) -> float:
-        """On one batch that is on the devices already."""
+        """Take steps on one batch that is on the devices already, and return the loss."""
         losses = [
             self.step.compiled(self._loaded, np.array(1e-5, np.float32), np.array(True)) for _ in range(steps)
         ]

@@ -1,1 +1,1 @@
-"""All that imports JAX."""
+"""The JAX engine. No other package imports JAX."""

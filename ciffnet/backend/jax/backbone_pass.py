@@ -28,7 +28,7 @@ class JaxPass(BackbonePass):
         return jax.checkpoint(function)
 
     def in_chunks(self, mode: Mode, images: jax.Array, plan: Plan) -> tuple[jax.Array, Values]:
-        """A chunk takes as many images from each device. The last is filled up with repeats of the first."""
+        """Each chunk takes equally many images from each device. Repeated images fill the last one."""
         share = len(images) // self.replicas
         size = math.ceil(share / plan.chunks)
         chunks = math.ceil(share / size)
@@ -59,7 +59,7 @@ class JaxPass(BackbonePass):
         inner = node.operation._flatten_layers(False) if isinstance(node.operation, keras.Layer) else []
         if len(node.inputs) > 1 or not inner:
             return size
-        # A layer of layers, such as a whole transformer, is traced, and all that it makes is counted.
+        # A layer with sublayers, such as a whole transformer, is traced, and all that it makes is counted.
         x = jax.ShapeDtypeStruct((MARKER, *node.inputs[0].shape), jnp.float32)
         made = _made_values(jax.make_jaxpr(lambda x: run_alone(node, x))(x).jaxpr)
         return max(sum(count // MARKER for count in made if count % MARKER == 0), size)
@@ -87,7 +87,7 @@ class ShiftedSum(NamedTuple):
         padded, kernel = jnp.pad(x.astype(jnp.float32), [(0, 0), *pads, (0, 0)]), layer.kernel.value[..., 0]
         span = len(x), padded.shape[1] - height + 1, padded.shape[2] - width + 1, x.shape[-1]
 
-        @jax.checkpoint  # Else each shifted copy would be kept for the gradient.
+        @jax.checkpoint  # Otherwise each shifted copy would be kept for the gradient.
         def add_copy(total: jax.Array, place: jax.Array) -> tuple[jax.Array, None]:
             row, column = place // width, place % width
             shifted = jax.lax.dynamic_slice(padded, (0, row, column, 0), span)
@@ -106,8 +106,5 @@ def with_shifted_sums(whole: Block) -> Block:
 
 
 def _is_plain_depthwise(layer: Any) -> bool:
-    return type(layer) is keras.layers.DepthwiseConv2D and (layer.depth_multiplier, *layer.dilation_rate) == (
-        1,
-        1,
-        1,
-    )
+    is_depthwise = type(layer) is keras.layers.DepthwiseConv2D
+    return is_depthwise and layer.depth_multiplier == 1 and tuple(layer.dilation_rate) == (1, 1)

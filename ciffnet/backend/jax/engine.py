@@ -41,10 +41,8 @@ class JaxEngine(Engine):
         if not accelerators and cpu_replicas == 1:
             warn(*devices.warnings_on_cpu())
         mesh = Mesh(np.array(self.devices), ("batch",))
-        self.split, self.whole = (
-            NamedSharding(mesh, PartitionSpec("batch")),
-            NamedSharding(mesh, PartitionSpec()),
-        )
+        self.split = NamedSharding(mesh, PartitionSpec("batch"))
+        self.whole = NamedSharding(mesh, PartitionSpec())
         super().__init__(accelerators, len(self.devices), range(len(self.devices)))
 
     def resolve(self, config: Config) -> Config:
@@ -55,7 +53,7 @@ class JaxEngine(Engine):
         return f"JAX with {self.replicas} replicas" if self.replicas > 1 else "JAX"
 
     def scope(self) -> AbstractContextManager[Any]:
-        """On an accelerator, each shape's initialiser would take a good part of a second to compile."""
+        """Make variables on the host. On an accelerator, each shape's initialiser is slow to compile."""
         return jax.default_device(devices.host_device())
 
     def peak_device_gb(self) -> float:

@@ -26,7 +26,7 @@ def is_being_compiled() -> bool:
 
 
 class TensorFlowPass(BackbonePass):
-    """With `xla`, the backbone is compiled by itself wherever what calls it is not."""
+    """With `xla`, the backbone is compiled separately unless its caller is being compiled already."""
 
     def __init__(self, backbone: keras.Model, on_cpu: bool = False, xla: bool = False) -> None:
         self.on_cpu, self.xla, self._dtype = on_cpu and not xla, xla, backbone.output.dtype
@@ -146,8 +146,8 @@ class TensorFlowPass(BackbonePass):
 
 @tf.custom_gradient
 def _gradients_together(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
-    """The same tensors, whose gradients are passed on only once all of them are ready.
+    """Return the same tensors, whose gradients are passed on only once all of them are ready.
 
-    Else TensorFlow may put off a block's weight gradients, and hold its maps while it recomputes the next.
+    Otherwise TensorFlow may delay a block's weight gradients, and hold its maps while it recomputes the next.
     """
     return list(map(tf.identity, tensors)), lambda *gradients: tf.tuple(list(gradients))

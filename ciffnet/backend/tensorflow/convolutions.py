@@ -104,7 +104,7 @@ class Unit:
 
 
 def merge_units(whole: Block, on_cpu: bool) -> Block:
-    """The same computation, with a `Unit` in the place of each BatchNorm and of what it takes in."""
+    """Replace each BatchNorm, together with the neighbouring layers that it can absorb, by a `Unit`."""
     maker = {ref: node for node in whole.nodes for ref in node.outputs}
     users = defaultdict(list)
     for node in whole.nodes:
@@ -179,7 +179,7 @@ def _makes_same(padding: Node, layer: Any) -> bool:
 
 
 def _gate_fits_in_kernel(gating: Node, layer: Any) -> bool:
-    """Squeeze and excitation, before a 1×1 convolution whose kernel is smaller than one image's map."""
+    """Whether this is squeeze and excitation, before a 1×1 kernel that is smaller than one image's map."""
     shapes = [ref.shape for ref in gating.inputs]
     height, width, channels = gating.outputs[0].shape
     gated = shapes == [(height, width, channels), (1, 1, channels)]

@@ -218,12 +218,12 @@ class _Step:
 
 
 def _graph(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Without `partial`, TensorFlow counts the traces of all closures of one `def` together, and warns."""
+    """Make a `tf.function`. Without `partial`, all closures of one `def` would count as its retraces."""
     return tf.function(partial(function), autograph=False, **options)
 
 
 def _as_pure_function(function: Callable[..., Any], variables: Variables, xla: bool) -> Callable[..., Any]:
-    """Trace a function with its variables' values as arguments. The result takes the variables to use first.
+    """Trace a function with its variables' values as arguments. The result takes the variables first.
 
     The trace holds no variable, so it also serves another model of the same shape, and any replica's copy.
     """

@@ -17,7 +17,7 @@ def read(variable: keras.Variable | None, default: float = 0.0) -> tf.Tensor:
 
 
 def affine(norm: keras.layers.BatchNormalization, mean: tf.Tensor, variance: tf.Tensor) -> Pair:
-    """The scale and offset to which BatchNorm comes with these statistics."""
+    """Return the scale and offset that BatchNorm applies with these statistics."""
     scale = read(norm.gamma if norm.scale else None, 1.0) * tf.math.rsqrt(variance + norm.epsilon)
     return scale, read(norm.beta if norm.center else None) - mean * scale
 
@@ -45,7 +45,7 @@ def batch_norm(norm: keras.layers.BatchNormalization, x: tf.Tensor) -> tuple[tf.
 
 
 def centred_moments(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Pair]:
-    """`x` less its mean, and the mean and variance that a 1×1 convolution of `x` would have.
+    """Return `x` minus its mean, and the mean and variance that a 1×1 convolution of `x` would have.
 
     They follow from the covariance of `x`. Where the convolution widens `x`, that is far less to read than
     its output, and BatchNorm can then be folded into the kernel in training too.

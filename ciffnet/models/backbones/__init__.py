@@ -56,7 +56,7 @@ def _copy_custom(spec: BackboneSpec, model: keras.Model, weights: str) -> keras.
 
 
 def _with_fixed_shapes(model: keras.Model, inputs: Tensor) -> keras.Model:
-    """The same layers as a functional model for inputs of one shape, which the memory plan needs to know."""
+    """Make a functional model of the same layers for one input shape, which the memory plan needs."""
 
     def call(layer: keras.Operation, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(layer, keras.Model) and len(args) == 1 and isinstance(args[0], keras.KerasTensor):

@@ -46,7 +46,7 @@ class BackboneSpec(BaseModel):
     pooled: int = 0
     keeps_map: bool = True
     beside: list["BackboneSpec"] = []  # more backbones, whose pooled values follow its own
-    order: tuple[int, ...] = ()  # that puts named features in the order of their names, if they are not
+    order: tuple[int, ...] = ()  # sorts the features by name, and is empty if they are sorted already
     is_table_only: bool = False  # The records have no features, and a single 0 stands in for them.
 
     @classmethod

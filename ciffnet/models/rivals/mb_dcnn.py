@@ -66,7 +66,7 @@ def build(
 
 
 def rank_loss(masks: Tensor, scores: Tensor) -> Tensor:
-    """Over each image's pairs of hardest pixels, how far the background's score is from a margin below."""
+    """Return a hinge loss that ranks each image's hardest lesion pixels above its hardest background."""
     masks, scores = (ops.reshape(x, (-1, x.shape[1] * x.shape[2])) for x in (masks, scores))
     background = ops.top_k(ops.where(masks > 0.5, -2.0, scores), _HARDEST)[0]  # The fillers never count.
     lesion = -ops.top_k(ops.where(masks > 0.5, -scores, -2.0), _HARDEST)[0]
