@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
+from ciffnet.backend import memory
 from ciffnet.backend.backbone_pass import Plan
 from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.config import Config
@@ -109,6 +110,7 @@ def test_l_cnns_pair_logit_is_symmetric_and_its_loss_alone_parts_the_classes():
         return distances[::2, 1::2].mean() / distances[::2, ::2].mean()
 
     before = separation()
+    network.layers["classifier"].trainable = False  # Only the pair's loss is used.
     inputs = {role: keras.Input((16, 16, 3), name=role) for role in ("primary", "partner")}
     model, others = keras.Model(inputs, judge(inputs, training=False)["same_logit"]), RNG.permutation(128)
     model.compile(keras.optimizers.Adam(3e-3), keras.losses.BinaryCrossentropy(from_logits=True))
@@ -215,3 +217,20 @@ def test_what_a_rival_lacks_is_refused_before_training(cohort, tmp_path, setting
 def test_a_phase_that_a_rival_lacks_is_refused(annotated, tmp_path):
     with pytest.raises(api.InputError, match="--phase"):
         api.train(annotated.path, tmp_path / "run", architecture="l-cnn", phase=3, **SMALL)
+
+
+def test_mb_dcnns_guide_learns_on_two_replicas_in_chunks_and_mixed_precision(
+    annotated, tmp_path, monkeypatch
+):
+    """It comes before a backbone, whose chunks must therefore pass the gradient on."""
+    monkeypatch.setattr(memory.Footprint, "choose_plan", lambda *_: memory.MemoryPlan(Plan(chunks=2), 0, ""))
+    recipe = {
+        "architecture": "mb-dcnn",
+        "epochs": (0, 1, 0),
+        "cpu_replicas": 2,
+        "precision": "mixed_bfloat16",
+    }
+    api.train(annotated.path, tmp_path / "run", fold=0, phase=1, **recipe, **SMALL)
+    run = api.train(run=tmp_path / "run", fold=0, phase=2)
+    with np.load(run.checkpoint(0, 2)) as stored:
+        assert stored["optimizer/guide/taps/kernel/momentum"].any()
