@@ -1,4 +1,4 @@
-"""What a trained phase's images were like, and the limits beyond which another image is doubtful.
+"""What a trained phase's images were like, and the limits beyond which another image fails the check.
 
 Each fold and phase has its own, since each may have its own space of vectors.
 """
@@ -6,13 +6,13 @@ Each fold and phase has its own, since each may have its own space of vectors.
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from ciffnet.checks.image_quality import Quality
-from ciffnet.runs import weights
+from ciffnet.runs import migrations, weights
 from ciffnet.runs.folder import IMAGE_PROFILE, Run
 from tfrecords_tools._support.errors import InputError
 
@@ -37,7 +37,7 @@ _LEAST_COLOUR_RATIO = 1.1
 def sample_rows(table: pd.DataFrame) -> np.ndarray:
     """Rows of `splits.all_rows`, in equal parts from each class of each record set, as far as they go.
 
-    Melanomas are rare and varied, so limits from a plain sample would doubt them. Within a part, each
+    Melanomas are rare and varied, so limits from a plain sample would reject them. Within a part, each
     patient gives one image before any gives two. The order is that of checksums, so names play no part.
     """
     rows = table.sort_values("jpeg_hash", kind="stable").drop_duplicates("jpeg_hash")
@@ -49,8 +49,8 @@ def sample_rows(table: pd.DataFrame) -> np.ndarray:
 class PixelProfile(NamedTuple):
     """What an image's own pixels must be like. It is the same for all folds and phases of a run.
 
-    Fine-tuning can leave a backbone blind to all that is not skin, so textures are held against the
-    sample's as the vectors are.
+    Fine-tuning can leave a backbone blind to all that is not skin, so textures are compared with the
+    sample's, just as the vectors are.
     """
 
     measured_at: int  # the side at which `measure_quality` works
@@ -60,9 +60,8 @@ class PixelProfile(NamedTuple):
     whitening: np.ndarray  # a matrix, after which textures vary alike in all directions
     textures: np.ndarray  # the sample's, whitened
     furthest_texture: float
-    # Before version 4, profiles had no colours.
-    colours: np.ndarray = np.empty((0, 6))  # the sample's, as `_colour_points` gives them
-    most_colour_ratio: float = np.inf
+    colours: np.ndarray  # the sample's, as `_colour_points` gives them
+    most_colour_ratio: float
 
     @classmethod
     def of(cls, measured_at: int, qualities: Sequence[Quality], sample: pd.DataFrame, size: int) -> Self:
@@ -84,9 +83,9 @@ class PixelProfile(NamedTuple):
             _CONTRAST_MARGIN * float(np.percentile(contrast, _PERCENTILE)),
             _SIDE_MARGIN * usual_side,
             whitening,
-            _shuffled(textures),
+            _anonymously_ordered(textures),
             _TEXTURE_MARGIN * _extreme(_to_other_patients(textures, sample)),
-            _shuffled(points),
+            _anonymously_ordered(points),
             max(_extreme(_colour_ratios(colours, points, group[:, None] == group)), _LEAST_COLOUR_RATIO),
         )
 
@@ -108,7 +107,9 @@ class PixelProfile(NamedTuple):
 
 
 class ImageProfile(NamedTuple):
-    """It holds no image, name or label, but it does hold a shortened vector of each image of a sample.
+    """What a phase's training images were like.
+
+    It holds no image, name or label, but it does hold a shortened vector of each image of a sample.
 
     Attributes:
         scale: For each feature, one over its deviation, with a random sign.
@@ -129,7 +130,7 @@ class ImageProfile(NamedTuple):
         scale = (signs / (deviation + (_DEVIATION_FLOOR * deviation.mean() or 1))).astype(np.float32)
         sketches = _sketch(vectors, scale).astype(np.float16)
         distances = _as_if_unseen(_to_other_patients(sketches, sample), sample, fold)
-        return cls(pixels, scale, _shuffled(sketches), _DISTANCE_MARGIN * _extreme(distances))
+        return cls(pixels, scale, _anonymously_ordered(sketches), _DISTANCE_MARGIN * _extreme(distances))
 
     def distances(self, vectors: np.ndarray) -> np.ndarray:
         """Each vector's mean distance to its nearest in the sample."""
@@ -142,19 +143,19 @@ class ImageProfile(NamedTuple):
 
     @classmethod
     def read(cls, run: Run, fold: int, phase: int) -> Self | None:
-        """None for a run that takes no images, or a phase that an earlier release trained."""
+        """Read a phase's profile. It has none if it takes no images, or if an earlier release trained it."""
         path = run.phase(fold, phase) / IMAGE_PROFILE
         if not path.exists():
             return None
         try:
-            stored: dict[str, Any] = {
-                name: array if array.ndim else array.item() for name, array in weights.load(path).items()
-            }
-            pixels = PixelProfile(**{name: stored[name] for name in PixelProfile._fields if name in stored})
+            stored = migrations.image_profile(
+                {name: array if array.ndim else array.item() for name, array in weights.load(path).items()}
+            )
+            pixels = PixelProfile(**{name: stored[name] for name in PixelProfile._fields})
             return cls(pixels, stored["scale"], stored["sketches"], stored["furthest"])
         except (InputError, KeyError, TypeError):
-            cure = command_that_adds(run, {fold: phase})
-            raise InputError(f"{path} is damaged. Delete it, and make it anew with: {cure}") from None
+            command = command_that_adds(run, {fold: phase})
+            raise InputError(f"{path} is damaged. Delete it, and make it anew with: {command}") from None
 
 
 def command_that_adds(run: Run, chosen: Mapping[int, int]) -> str:
@@ -195,8 +196,8 @@ def _colour_ratios(colours: np.ndarray, sample: np.ndarray, left_out: np.ndarray
     return np.asarray(as_given / np.minimum(swapped, negative))
 
 
-def _shuffled(points: np.ndarray) -> np.ndarray:
-    """In the order of their own first values, which tells nothing of the rows that they came from."""
+def _anonymously_ordered(points: np.ndarray) -> np.ndarray:
+    """Sort points by their first values, which tells nothing of the rows that they came from."""
     return np.asarray(points[np.argsort(points[:, 0], kind="stable")])
 
 
@@ -207,7 +208,7 @@ def _to_other_patients(points: np.ndarray, sample: pd.DataFrame) -> np.ndarray:
 
 
 def _extreme(distances: np.ndarray) -> float:
-    """Infinite, so that nothing lies beyond it, if the sample is too small or too uniform to tell."""
+    """Return a high percentile, or infinity if the sample is too small or too uniform to set a limit."""
     known = distances[np.isfinite(distances)]
     if len(known) < _FEWEST_FOR_A_LIMIT:
         return np.inf
@@ -226,7 +227,7 @@ def _to_nearest(points: np.ndarray, sample: np.ndarray, left_out: np.ndarray | N
 
 
 def _as_if_unseen(distances: np.ndarray, sample: pd.DataFrame, fold: int) -> np.ndarray:
-    """Training may draw its own images together, so theirs are stretched to the held-out ones' median."""
+    """Scale the training images' distances up to the held-out ones' median, since training shrinks them."""
     own = (sample["record_set"] == 0).to_numpy() & np.isfinite(distances)
     held_out = own & (sample["fold"] == fold).to_numpy()
     trained = own & ~held_out

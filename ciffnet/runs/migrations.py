@@ -71,7 +71,9 @@ def start_of(run: Run, parent: Run | None, fold: int) -> dict[str, Any]:
         assert parent
         for theirs in (one for one in parent.folds if parent.summary(one, phase)):
             arrays = parent.phase_weights(theirs, phase)
-            if all(name in start and np.array_equal(start[name], one) for name, one in arrays.items()):
+            has_them = all(name in start and np.array_equal(start[name], one) for name, one in arrays.items())
+            # A start from phase 2 has phase 1's weights too, but also layers that phase 1 lacks.
+            if has_them and set(start) <= set(parent.weights_after(theirs, phase)):
                 digest = parent.summary(theirs, phase)["weights_digest"]
                 return {"fold": theirs, "phase": phase, "weights_digest": digest}
     # The parent no longer has it. All that can be told is whether it went beyond phase 1.
@@ -100,6 +102,11 @@ def with_group_column(run: Run, images: pd.DataFrame) -> pd.DataFrame:
     except InputError:
         rows = images.assign(lesion_id="")
     return images.assign(group=np.asarray(with_groups(rows)["group"]))
+
+
+def image_profile(stored: dict[str, Any]) -> dict[str, Any]:
+    """Bring a phase's profile of its images up to date. One that has no colours finds none reversed."""
+    return {"colours": np.empty((0, 6)), "most_colour_ratio": np.inf} | stored
 
 
 def identities_from_records(run: Run, records: Any) -> Identities | None:
@@ -166,6 +173,7 @@ def named_by_position(arrays: Arrays, names: Sequence[str]) -> Arrays:
     in_order["optimizer"] = [
         name for name in ("optimizer/iterations", "optimizer/learning_rate", *moments) if name in names
     ]
+    in_order["loss_scale"] = [name for name in ("loss_scale/steps", "loss_scale/scale") if name in names]
     found: Arrays = {}
     for part, own in in_order.items():
         if f"{part}/{len(own)}" not in arrays:  # With more arrays than variables, none fits.
@@ -175,7 +183,7 @@ def named_by_position(arrays: Arrays, names: Sequence[str]) -> Arrays:
 
 def checkpoint_state(stored: dict[str, Any]) -> dict[str, Any]:
     """Bring the JSON within a checkpoint up to date."""
-    return {"start_loss": None, "stopped_at": None} | stored
+    return {name: value for name, value in stored.items() if name != "loss_scaled"}  # Only version 1 has it.
 
 
 def _is_numbered(name: str) -> bool:
