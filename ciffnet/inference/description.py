@@ -19,7 +19,7 @@ from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import counted
 from tfrecords_tools.input_columns import InputColumn
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # Earlier SavedModels choose other siblings for a patient who has more than the limit.
 NOTICE = "Research software, not a medical device. Do not base anyone's care on it."
 
 
@@ -103,7 +103,7 @@ def _as_text(text: str) -> str:
 
 
 def _held_out_aucs(predictions: pd.DataFrame) -> str:
-    """That of all the folds together and, if there are several, of each."""
+    """Describe the AUC of all the folds together and, if there are several, of each."""
 
     def measured(rows: pd.DataFrame) -> dict[str, Any]:
         return Comparison(rows, {"model": rows["target"]}).figures("model")
@@ -117,7 +117,7 @@ def _held_out_aucs(predictions: pd.DataFrame) -> str:
     return words
 
 
-_TAKEN = ("images", "jpegs", "features", "age", "sex", "site")
+_RESERVED_NAMES = ("images", "jpegs", "features", "age", "sex", "site")
 
 
 def argument_names(columns: Sequence[InputColumn]) -> list[str]:
@@ -126,7 +126,7 @@ def argument_names(columns: Sequence[InputColumn]) -> list[str]:
     for column in columns:
         letters = unicodedata.normalize("NFKD", column.name).encode("ascii", "ignore").decode()
         name = re.sub(r"[^a-z0-9]+", "_", letters.lower()).strip("_")
-        while not name.isidentifier() or keyword.iskeyword(name) or name in (*_TAKEN, *names):
+        while not name.isidentifier() or keyword.iskeyword(name) or name in (*_RESERVED_NAMES, *names):
             name = f"column_{name or len(names) + 1}"
         names.append(name)
     return names
