@@ -8,7 +8,6 @@ if __name__ == "__main__":  # This comes before the imports, so that `--help` is
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -72,14 +71,15 @@ def export(
     chosen = opened.trained(fold, phase)
     calibration = calibration_at(opened, chosen, sensitivity, prevalence)
     if backend.load() != "tensorflow":
-        flags = {
-            "fold": fold,
-            "phase": phase,
-            "format": format,
-            "sensitivity": sensitivity,
-            "prevalence": prevalence,
-        }
-        _export_under_tensorflow(opened, path, flags)
+        _export_under_tensorflow(
+            opened,
+            path,
+            fold=fold,
+            phase=phase,
+            format=format,
+            sensitivity=sensitivity,
+            prevalence=prevalence,
+        )
     elif format == "onnx":
         from ciffnet.inference import onnx_file
 
@@ -127,7 +127,7 @@ def load(
     return compose(load_networks(opened, chosen), calibration)
 
 
-def _export_under_tensorflow(run: Run, out: Path, flags: Mapping[str, Any]) -> None:
+def _export_under_tensorflow(run: Run, out: Path, **flags: Any) -> None:
     """Keras keeps one backend for a process's life, so under JAX the command runs in another process."""
     from ciffnet.models import custom
     from ciffnet.runs.networks import read_spec

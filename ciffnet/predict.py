@@ -104,7 +104,7 @@ def predict(
     opened = Run(run)
     inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
     _check_values(name_column, tta, context)
-    opened.config.updated({"precision": precision})  # A bad value is named before any work.
+    opened.config.updated({"precision": precision})  # This refuses a bad value before any work is done.
     if patient is not None and not report:
         raise InputError("--patient chooses whom --report shows. Give --report too.")
     if heat_maps and not report:
@@ -127,7 +127,7 @@ def predict(
     if details or report:
         wanted = opened.config.sensitivity if details and sensitivity is None else sensitivity
         calibration = calibration_at(opened, chosen, wanted, prevalence, context)
-    _warn_of_idle_flags(opened, chosen, context, inputs.columns)
+    _warn_of_unused_flags(opened, chosen, context, inputs.columns)
     siblings = opened.config.scoring_context if context is None else context
 
     backend.start()
@@ -140,8 +140,8 @@ def predict(
         check_overlap(opened, scored_records, chosen, writes_vectors=bool(features_out))
         warn_about_inputs(opened, scored_records, chosen, inputs.have_a_table)
         check = check_for(opened, chosen, scored_records)
-        for lack in unchecked(opened, chosen, check):
-            logger.info(lack)
+        for message in unchecked(opened, chosen, check):
+            logger.info(message)
         ensemble = load_ensemble(opened, chosen, scored_records, precision, max(tta, 1))
         by_fold, vectors = _score_all(ensemble, siblings, check, keep_vectors=bool(features_out))
         warnings = check.warnings()
@@ -171,7 +171,7 @@ def _check_values(name_column: str, tta: int, context: int | None) -> None:
         raise InputError(f"--context must be from 0 to {LARGEST_CONTEXT}, not {context}.")
 
 
-def _warn_of_idle_flags(
+def _warn_of_unused_flags(
     run: Run, chosen: Mapping[int, int], context: int | None, columns: Mapping[str, str]
 ) -> None:
     if context and not run.uses_context(chosen):

@@ -1,4 +1,4 @@
-"""Checks new data for drift from a run's training data. All that scores or trains on records calls it."""
+"""Checks new data for drift from a run's training data."""
 
 import shlex
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tfrecords_tools.records import Records
 def about_scoring(
     run: Run, records: Records, where: str, uses_context: bool, have_a_table: bool = True
 ) -> list[str]:
-    """Return warnings about `records`, which are called `where`. Their features are in the run's order.
+    """Return warnings about `records`, naming them as `where`. Their features must be in the run's order.
 
     Records that lack a column of the run's inputs are refused, unless they were made without any table.
     """
@@ -22,17 +22,17 @@ def about_scoring(
             f"{run.path} takes columns that {records.path} has not kept: {listing(lacking, 50)}. Repeat its "
             f"`prepare` with a flag for each, such as --keep {shlex.quote(lacking[0])}."
         )
-    return _against(run.profile, records, where, run, uses_context, have_a_table)
+    return _drift_from(run.profile, records, where, run, uses_context, have_a_table)
 
 
 def about_training(run: Run, parent: Run | None, sets: Sequence[Records], uses_context: bool) -> list[str]:
-    """Return warnings about a run's records and its `--extra`, also beside its parent's records."""
+    """Return warnings about a run's records and its `--extra`, and about drift from its parent's records."""
     (records, *extras), columns = sets, run.description.inputs
     parents = parent.profile if parent else None
-    found = _against(parents, records, f"the records {records.path}", run, uses_context)
+    found = _drift_from(parents, records, f"the records {records.path}", run, uses_context)
     own = profile_of(records, columns) if extras else None
-    for extra in extras:  # Its patients are never context.
-        found += _against(own, extra, f"--extra {extra.path}", run, uses_context=False)
+    for extra in extras:  # The patients of --extra are never context.
+        found += _drift_from(own, extra, f"--extra {extra.path}", run, uses_context=False)
     for one in records, *extras:
         if run.config.metadata:
             found += _labels_in_metadata(one)
@@ -40,7 +40,7 @@ def about_training(run: Run, parent: Run | None, sets: Sequence[Records], uses_c
     return found
 
 
-def _against(
+def _drift_from(
     profile: Profile | None,
     records: Records,
     where: str,

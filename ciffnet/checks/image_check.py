@@ -22,7 +22,9 @@ REASONS = {
 
 
 class ImageCheck:
-    """`Ensemble.in_parts` gives it each image's pixels to `measure`, and then its vectors to `add`.
+    """Finds the images that are of poor quality, or unlike those that a run trained on.
+
+    `Ensemble.in_parts` gives each image's pixels to `measure`, and then its vectors to `add`.
 
     Attributes:
         faults: For each row of the records, a column of booleans for each of REASONS.
@@ -37,11 +39,12 @@ class ImageCheck:
         self._qualities: dict[int, Quality] = {}
 
     def measure(self, row: int, pixels: np.ndarray) -> None:
-        """Several threads may call it at once."""
+        """Measure an image's quality. Several threads may call this at once."""
         if self._pixels:
             self._qualities[row] = measure_quality(pixels, self._pixels.measured_at)
 
     def add(self, rows: np.ndarray, vectors: Sequence[np.ndarray]) -> None:
+        """Fill in `faults` for rows that were measured, given each network's vectors of them."""
         if not (usual := self._pixels):
             return
         qualities = [self._qualities.pop(row) for row in rows.tolist()]
@@ -62,7 +65,7 @@ class ImageCheck:
         """Each network's distance over its own limit, averaged as the networks' scores are."""
         relative, last, distances = [], None, np.zeros(0)
         for place, profile in self.profiles.items():
-            # Under a frozen backbone, the folds may all have one space.
+            # Under a frozen backbone, all folds may give the same vectors, and so the same distances.
             space = vectors[place], profile.scale, profile.sketches
             if last is None or not all(map(np.array_equal, space, last)):
                 distances, last = profile.distances(vectors[place]), space

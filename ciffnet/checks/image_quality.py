@@ -34,7 +34,7 @@ class Quality(NamedTuple):
 
 
 def measure_quality(pixels: np.ndarray, side: int) -> Quality:
-    """Of a square RGB image, which is first brought to `side` so that all sizes compare."""
+    """Measure a square RGB image, which is first resized to `side` so that all sizes are comparable."""
     image = Image.fromarray(pixels)
     grey = image.convert("L").convert("F").resize((side, side), Image.Resampling.BILINEAR)
     coarse_grey = np.asarray(grey.reduce(_COARSER))

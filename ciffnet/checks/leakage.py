@@ -28,13 +28,11 @@ def store_identities(run: Run, sets: Sequence[Records], earlier: Run | None) -> 
         earlier: The run that it starts from, if any, which knows the images of any runs before that.
     """
     described = run.description
-    at_hand = dict(
-        zip((one.fingerprint for one in (described.records, *described.extras)), sets, strict=True)
-    )
+    opened = dict(zip((one.fingerprint for one in (described.records, *described.extras)), sets, strict=True))
     for info in described.records, *described.extras, *described.ancestors:
         if run.identities(info).exists():
             continue
-        records = at_hand.get(info.fingerprint)
+        records = opened.get(info.fingerprint)
         found = (
             records.identities(run.config.inputs).compact() if records else _identities(earlier or run, info)
         )
@@ -85,7 +83,7 @@ class TrainingOverlap:
                 self.gaps.append(
                     f"an earlier ciffnet trained this run, and {where} cannot be found, so renamed "
                     "copies of those images would not be noticed. `ciffnet train --run RUN --records FOLDER` "
-                    "stores what the run needs to know them."
+                    "stores what the run needs to recognise them."
                 )
                 if info is not described.records:
                     continue

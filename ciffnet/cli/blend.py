@@ -42,7 +42,7 @@ def blend(
         submission=submission or [],
         test_table=test_table,
         test_records=test_records,
-        **flags.reading(table, positive, column, diagnosis, allow_missing),
+        **flags.score_file_options(table, positive, column, diagnosis, allow_missing),
     )
     show_blend(result)
     files = "oof.csv and submission.csv" if submission or test_records else "oof.csv"

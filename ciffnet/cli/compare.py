@@ -30,8 +30,8 @@ def compare(
     from ciffnet.compare import compare
     from ciffnet.reporting.terminal import show_comparison
 
-    reading = flags.reading(table, positive, column, diagnosis, allow_missing)
-    result = compare(flags.all_runs(run, runs), predictions=predictions or [], report=report, **reading)
+    options = flags.score_file_options(table, positive, column, diagnosis, allow_missing)
+    result = compare(flags.all_runs(run, runs), predictions=predictions or [], report=report, **options)
     if as_json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:

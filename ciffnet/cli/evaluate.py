@@ -65,7 +65,7 @@ def evaluate(
         out=out,
         gallery=gallery,
         heat_maps=heat_maps,
-        **flags.reading(table, positive, column, diagnosis, allow_missing),
+        **flags.score_file_options(table, positive, column, diagnosis, allow_missing),
     )
     if as_json:
         print(json.dumps(result, indent=2, allow_nan=False))

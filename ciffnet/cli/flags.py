@@ -36,7 +36,7 @@ Sensitivity = Annotated[
     float | None, Option(help="The share of positives to flag.  [default: the run's, or 0.9]")
 ]
 Prevalence = Annotated[
-    float | None, Option(help="Give risks for a site with this share of positives.  [default: the run's]")
+    float | None, Option(help="Give risks for a site with this prevalence.  [default: the run's]")
 ]
 HeatMaps = Annotated[
     bool, Option("--heat-maps", help="Add heat maps to --report. They explain little: see the manual.")
@@ -67,7 +67,7 @@ def all_runs(flagged: list[Path] | None, listed: list[Path] | None) -> list[Path
     return [*(flagged or []), *(listed or [])]
 
 
-def reading(
+def score_file_options(
     table: list[Path] | None,
     positive: str | None,
     column: list[str] | None,

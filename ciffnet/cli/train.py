@@ -55,7 +55,7 @@ def train(
         bool, Option("--dry-run", help="Estimate memory, disk space and time, and write nothing.")
     ] = False,
     shared_extractor: Annotated[
-        bool, Option("--shared-extractor", help="One backbone for a lesion and its context.")
+        bool, Option("--shared-extractor", help="Use one backbone for a lesion and its context.")
     ] = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log each epoch in RUN/tensorboard.")] = False,
     plugin: flags.Plugins = None,

@@ -63,7 +63,7 @@ class Ensemble:
     def in_parts(
         self, context: int, controls: bool = False, check: ImageCheck | None = None
     ) -> Iterator[Scored]:
-        """Score all the records' rows, in their order. One with a `check` must be the first scoring."""
+        """Score all rows in order. A `check` only works in the first call, as images are first decoded."""
         if isinstance(self.stored, Images):
             self.stored.on_decode = check.measure if check else None
         patient = self.records.rows["patient"].to_numpy()
@@ -78,13 +78,12 @@ class Ensemble:
         return np.concatenate([part.mean() for part in self.in_parts(context)])
 
     def score(self, rows: np.ndarray, context: int, controls: bool = False) -> Scored:
-        """With `controls`, also score with the other contexts, which costs only the head."""
+        """Score whole patients. `controls` adds the scores with no, fewer and other patients' siblings."""
         with_context = [network for network in self.networks if network.uses_context]
         encoded = with_black(rows, with_context[0]) if with_context else rows
         label = f"Scoring images {rows[0] + 1} to {rows[-1] + 1} of {len(self.records)}"
-        by_view = self._vectors(
-            encoded, label
-        )  # This comes first, since decoding also gives the images' keys.
+        # This comes first, since decoding also gives the keys by which siblings are ordered.
+        by_view = self._vectors(encoded, label)
         siblings = self.stored.siblings(self.records.rows, self.metadata, rows)
         index = siblings.index(context if with_context else 0)
         contexts = {"score": index} | (siblings.controls(context, seed=0) if controls else {})

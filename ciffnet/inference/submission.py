@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
 
     @property
     def have_a_table(self) -> bool:
-        """Records were made from one."""
+        """Whether a table was given, or records, which were made from one."""
         return bool(self.records or self.tables)
 
     @contextmanager
@@ -186,7 +186,7 @@ def is_submission(path: Path) -> bool:
 
 
 def joined_vectors(parts: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
-    """Each fold's features side by side, since they share no space. Folds that give the same count once."""
+    """Concatenate the folds' vectors, which cannot be averaged. Identical ones are included once."""
     distinct: list[np.ndarray] = []
     for own in map(np.concatenate, zip(*parts, strict=True)):
         if not any(np.array_equal(own, other) for other in distinct):

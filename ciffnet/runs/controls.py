@@ -29,7 +29,7 @@ def is_equal(run: Run, fold: int, phase: int) -> bool:
 
 
 def differences(run: Run, control: Run, fold: int, last_phase: int) -> list[str]:
-    """How the control differs, as clauses about "it". Phases that it has not finished are passed over."""
+    """List how the control differs, as clauses about "it". Phases that it has not finished are skipped."""
     found = [*_in_settings(run, control), *_in_records(run, control)]
     finished = [phase for phase in run.phases[:last_phase] if control.summary(fold, phase)]
     if found or not finished:
@@ -50,9 +50,9 @@ def _in_settings(run: Run, control: Run) -> Iterator[str]:
             yield f"it has {name} = {theirs}, and the model {ours}"
 
 
-def records_identity(config: Config, note: RecordsInfo) -> tuple[str, ...]:
-    """Digests of all in the records that a model with these settings reads."""
-    return note.fingerprint, note.details_fingerprint if config.reads_details else "", note.inputs_fingerprint
+def records_identity(config: Config, info: RecordsInfo) -> tuple[str, ...]:
+    """Return digests of everything in the records that a model with these settings reads."""
+    return info.fingerprint, info.details_fingerprint if config.reads_details else "", info.inputs_fingerprint
 
 
 def _in_records(run: Run, control: Run) -> Iterator[str]:
@@ -61,7 +61,7 @@ def _in_records(run: Run, control: Run) -> Iterator[str]:
     if identity(ours.records) != identity(theirs.records):
         yield f"it was trained on other --records, {theirs.records.places[-1]}"
     if list(map(identity, ours.extras)) != list(map(identity, theirs.extras)):
-        extras = listing(note.places[-1] for note in theirs.extras)
+        extras = listing(info.places[-1] for info in theirs.extras)
         yield f"it was trained with other --extra, {extras}" if extras else "it was trained without --extra"
 
 
@@ -84,7 +84,7 @@ def _in_parents(run: Run, control: Run, fold: int) -> Iterator[str]:
         return
     parent, parents_control = existing(Path(ours)), existing(Path(theirs))
     if parent is None or parents_control is None:
-        return  # A run stands without its parent, which `train --controls` checked at the time.
+        return  # The parent may be deleted, and `train --controls` checked its control at the time.
     start = _model_in(parent, run.started_from(fold))
     if start != _model_in(parents_control, control.started_from(fold)):
         yield f"it started from the control of another state of {ours} than the model did"
@@ -131,7 +131,7 @@ def _epochs_set(run: Run, fold: int, phase: int) -> int:
 
 
 def _epochs_trained(run: Run, fold: int, phase: int) -> int:
-    """Fewer than were set, if a callback stopped the phase."""
+    """Return the epochs that ran, which are fewer than were set if a callback stopped the phase."""
     return int((run.summary(fold, phase) or {})["epochs_trained"])
 
 
@@ -154,7 +154,7 @@ def _values_ever(run: Run, setting: str) -> list[object]:
 
 
 def _cosine_was_stretched(run: Run, phase: int) -> bool:
-    """Whether the phase's epochs were raised midway. A cosine's rates then differ from an unbroken one's."""
+    """Whether the phase's epochs were raised midway. That changes a cosine schedule's learning rates."""
     if run.config.schedule != "cosine":
         return False
     changes = [change for change in run.description.changes if change["setting"] == "epochs"]
@@ -162,7 +162,7 @@ def _cosine_was_stretched(run: Run, phase: int) -> bool:
 
 
 def _in_words(by_epoch: list[int]) -> str:
-    """Such as "32", or "32, then 8 from epoch 3"."""
+    """Describe a value by epoch, such as "32", or "32, then 8 from epoch 3"."""
     words = str(by_epoch[0])
     for epoch in range(1, len(by_epoch)):
         if by_epoch[epoch] != by_epoch[epoch - 1]:
@@ -191,24 +191,24 @@ def lack_of_control(run: Run, chosen: Mapping[int, int]) -> MissingControl | Non
         reason = f"the control in {run.control} is not the model's equal: {listing(faults, 5, '; ')}"
     else:
         reason = f"there is no no-context control for {describe_choice(lacking)}"
-    return MissingControl(reason, _hint(run, chosen, must_go=bool(faults)), bool(faults))
+    return MissingControl(reason, _hint(run, chosen, remove_first=bool(faults)), bool(faults))
 
 
-def _hint(run: Run, chosen: Mapping[int, int], must_go: bool) -> str:
+def _hint(run: Run, chosen: Mapping[int, int], remove_first: bool) -> str:
     path = shlex.quote(str(run.path))
     flags = _flags_that_repeat(run, chosen)
     if flags is not None:
         commands = _commands(f"--run {path} --controls{flags}", run, chosen)
-        return f"Remove {run.control}, and run {commands}." if must_go else f"Run {commands}."
+        return f"Remove {run.control}, and run {commands}." if remove_first else f"Run {commands}."
     why = "No control can repeat this model's training, since something was changed or stopped midway."
     if run.description.fine_tunes:
-        return f"{why} Fine-tune again in a new --run, with --controls, and let it run as it is set."
+        return f"{why} Fine-tune again in a new --run, with --controls, and change nothing midway."
     commands = _commands(f"--run NEW --init-from {path} --controls", run, chosen)
     return f"{why} Keep its phase 1, and train both afresh from there: {commands}."
 
 
 def _commands(arguments: str, run: Run, chosen: Mapping[int, int]) -> str:
-    """Those that train the chosen models' controls and no more, since the rest may take days."""
+    """Return the commands that train the chosen models' controls alone, since the rest may take days."""
     last = max(chosen.values())
     if last < run.phases[-1]:
         arguments += f" --phase {last}"

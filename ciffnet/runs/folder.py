@@ -46,7 +46,7 @@ class Description(BaseModel):
     config: Config
     records: RecordsInfo
     extras: list[RecordsInfo] = []
-    inputs: list[InputColumn] = []  # how the model takes the columns of that setting
+    inputs: list[InputColumn] = []  # how the columns of the setting `inputs` are encoded
     init_from: str | None = None
     fine_tunes: str | None = None
     ancestors: list[RecordsInfo] = []  # what the runs that it fine-tunes were trained on
@@ -87,6 +87,7 @@ class Run:
         self._links = owner / "links"
 
     def save(self, records: Records) -> None:
+        """Write the run's description, with all that it needs to know of its records when they are gone."""
         columns = ["image_name", "patient_id", "fold", "target", "sex", "age", "site", "group"]
         write_text(self.path / "images.csv", to_csv(records.rows[columns]))
         if records.manifest.kept:
@@ -157,7 +158,7 @@ class Run:
         return self.fold(fold) / f"phase{phase}-checkpoint.npz"
 
     def start(self, fold: int) -> Path:
-        """In a run that fine-tunes another, the weights that a fold took from it."""
+        """The file of `starting_weights`."""
         return self.fold(fold) / "start.npz"
 
     def split(self, fold: int) -> Path:
@@ -293,6 +294,7 @@ class Run:
         return self.out_of_fold({fold: phase for fold in self.folds if self.scores(fold, phase)})
 
     def out_of_fold(self, chosen: Mapping[int, int]) -> pd.DataFrame:
+        """The held-out predictions of the chosen phase of each fold."""
         done = [self.read_predictions(self.phase(k, n) / PREDICTIONS, [k]) for k, n in chosen.items()]
         return pd.concat(done, ignore_index=True) if done else pd.DataFrame()
 
@@ -301,11 +303,11 @@ class Run:
         stale = [self.phase(fold, first_phase)]
         for later in self.phases[first_phase:]:
             stale += [self.phase(fold, later), self.checkpoint(fold, later)]
-        shelf = self.fold(fold) / "superseded" / str(len(list(self.fold(fold).glob("superseded/*"))))
+        superseded = self.fold(fold) / "superseded" / str(len(list(self.fold(fold).glob("superseded/*"))))
         for path in reversed(stale):
             if path.exists():
-                shelf.mkdir(parents=True, exist_ok=True)
-                path.rename(shelf / path.name)
+                superseded.mkdir(parents=True, exist_ok=True)
+                path.rename(superseded / path.name)
 
 
 def profile_of(records: Records, inputs: Sequence[InputColumn] = ()) -> Profile:

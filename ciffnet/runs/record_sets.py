@@ -1,4 +1,4 @@
-"""What a run remembers of a record set, and other records held to the same rules."""
+"""What a run remembers of a record set, and the check that other records are compatible with it."""
 
 import os
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class RecordsInfo(BaseModel):
     kept: list[str] = []  # the headings of the kept columns, of which a run on these records has a copy
     kept_sha256: str = ""
     # These tell where the records came from. No comparison of runs looks at them.
-    format_version: int = 0  # Runs have noted it since version 4.
+    format_version: int = 0  # Runs have stored it since version 4.
     index_sha256: str = ""
     tables: dict[str, str] = {}
     flow: list[Step] = []
@@ -53,14 +53,14 @@ class RecordsInfo(BaseModel):
         )
 
     def moved(self, origin: Path, run: Path) -> "RecordsInfo":
-        """Describe the same records for another run than that in `origin`."""
+        """Describe the same records for the run in `run`, given that this describes them for `origin`."""
         place = next((origin / one for one in self.places if (origin / one).is_dir()), Path(self.places[-1]))
         return self.model_copy(update={"places": _places(place, run)})
 
     def conformed(self, other: Records, called: str = "") -> Records:
         """Return other records as a run on these takes them, with their features in its order.
 
-        Images that were cut or labelled by another rule, and other features, are refused.
+        Images that were cropped or labelled by another rule, and other features, are refused.
         """
         called, theirs = called or str(other.path), other.manifest
         by_name = self.feature_names and theirs.feature_names

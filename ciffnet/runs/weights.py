@@ -15,9 +15,8 @@ from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.files import atomic_write
 
 Arrays = dict[str, np.ndarray]
-Variables = dict[
-    str, Any
-]  # Keras variables. A name starts with that of a top-level layer, or with `optimizer`.
+# Keras variables by name. A name starts with that of a top-level layer, or with `optimizer`.
+Variables = dict[str, Any]
 
 
 def named(layers: Mapping[str, Any], seeds: bool = False) -> Variables:
@@ -30,27 +29,28 @@ def named(layers: Mapping[str, Any], seeds: bool = False) -> Variables:
 
 
 def _walk(layer: Any, path: str) -> Iterator[tuple[int, str]]:
-    """Each variable's id and name. One that several layers hold comes first under the innermost."""
+    """Yield each variable's id and name. A shared variable is first named under its innermost layer."""
     # Only models list their layers in public.
     children = layer._flatten_layers(include_self=False, recursive=False)
-    for child, role in zip(children, _roles(children, layer.name), strict=True):
-        yield from _walk(child, f"{path}/{role}")
+    for child, name in zip(children, _stable_names(children, layer.name), strict=True):
+        yield from _walk(child, f"{path}/{name}")
     inherited = {id(variable) for child in children for variable in child.variables}
     own = [variable for variable in layer.variables if id(variable) not in inherited]
     yield from (
-        (id(variable), f"{path}/{role}") for variable, role in zip(own, _roles(own, layer.name), strict=True)
+        (id(variable), f"{path}/{name}")
+        for variable, name in zip(own, _stable_names(own, layer.name), strict=True)
     )
 
 
-def _roles(siblings: Sequence[Any], parent: str) -> Iterator[str]:
-    """Give their names. Where Keras made one up from a counter of the process, the count starts anew here."""
+def _stable_names(siblings: Sequence[Any], parent: str) -> Iterator[str]:
+    """Yield their names, without the numbers that Keras adds from a counter that spans the whole process."""
     seen: Counter[str] = Counter()
     for one in siblings:
         name = one.name.removeprefix(f"{parent}_")  # Some layers repeat their parent's name, made up or not.
         stem = re.sub(r"_\d+$", "", name)
-        role = stem if stem.replace("_", "") == type(one).__name__.lower() else name
-        seen[role] += 1
-        yield role if seen[role] == 1 else f"{role}#{seen[role]}"
+        stable = stem if stem.replace("_", "") == type(one).__name__.lower() else name
+        seen[stable] += 1
+        yield stable if seen[stable] == 1 else f"{stable}#{seen[stable]}"
 
 
 def snapshot(variables: Variables) -> Arrays:
@@ -67,9 +67,8 @@ def of_layers(variables: Variables, layers: Collection[str]) -> Variables:
 
 def stored_layers(variables: Variables, arrays: Arrays) -> set[str]:
     """Return the names of the layers among `variables` for which there are arrays."""
-    return set(map(layer_of, migrations.named_by_position(arrays, list(variables)))) & set(
-        map(layer_of, variables)
-    )
+    stored = migrations.named_by_position(arrays, list(variables))
+    return set(map(layer_of, stored)) & set(map(layer_of, variables))
 
 
 def matched(variables: Variables, arrays: Arrays, origin: Path) -> Arrays:

@@ -1,4 +1,4 @@
-"""What all the folds and phases of a command train on, with what is encoded once and kept on disk."""
+"""The data that all folds and phases train on, with its caches of feature maps and vectors."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -70,7 +70,7 @@ class TrainingData:
 
     @cached_property
     def frozen_backbone(self) -> keras.Model:
-        """It is built only for maps that no cache has yet, or for callbacks."""
+        """The frozen backbone, which is built only if a cache must be filled or a callback needs it."""
         with self.engine.building(self.config.precision):
             return networks.starting_backbone(self.run)
 

@@ -61,7 +61,7 @@ class _WithoutCaches(TrainingData):
 class _Cost(NamedTuple):
     """One line of the table. `seconds` and `disk` come again for each fold, unless they are `shared`."""
 
-    cells: list[str]  # those before the time
+    cells: list[str]  # the columns before the total time
     seconds: float
     disk: int
     compiling: float = 0
@@ -137,9 +137,7 @@ def _phase_cost(trainer: Trainer, split: Split) -> _Cost:
         encoded += (trainer.epochs + 1) * len(split.validation)
     if not sampler.whole_patients:
         encoded += min(rows, 2 * TRAINING_SAMPLE)
-    encoding = 0.0
-    if network.extractors:
-        encoding = _seconds_per_image(data, data.source, data.predictor.extractor(network, "primary"))
+    encoding = _seconds_per_image(data, data.source, data.predictor.extractor(network, "primary"))
     compiling, epoch = _epoch_seconds(trainer) if trainer.epochs else (0, 0)
     plan = trainer.step.memory_plan
     memory = [plan.description, f"{plan.gb:.1f}"] if plan else ["no backbone pass", ""]
@@ -160,9 +158,8 @@ def _seconds(work: Callable[[], Any]) -> tuple[float, float]:
 
 def _seconds_per_image(data: TrainingData, source: Source, forward: Forward) -> float:
     rows = np.resize(np.arange(len(data.sets[0])), data.config.batch_size * data.engine.batches_between_waits)
-    return _seconds(lambda: list(data.predictor.stream(forward, source, rows, 0 * rows, "Timing")))[1] / len(
-        rows
-    )
+    _, seconds = _seconds(lambda: list(data.predictor.stream(forward, source, rows, 0 * rows, "Timing")))
+    return seconds / len(rows)
 
 
 def _epoch_seconds(trainer: Trainer) -> tuple[float, float]:

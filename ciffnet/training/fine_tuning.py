@@ -16,17 +16,16 @@ from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 
-_HIGHEST_LEARNING_RATE = (
-    1e-4  # Adam's first steps move every weight by the whole learning rate, however well it fits.
-)
-_OF_ITS_OWN_DATA = ("extra_weights", "withhold", "warmup_epochs", "cache_dir")
+# Adam's first steps move every weight by the whole learning rate, however well it fits.
+_HIGHEST_LEARNING_RATE = 1e-4
+# These settings suited the parent's own data, and go back to their deoverlaps.
+_NOT_INHERITED = ("extra_weights", "withhold", "warmup_epochs", "cache_dir")
 
 
 def starting_config(parent: Run) -> Config:
+    """Return the settings that a run starts from when it fine-tunes `parent`."""
     rates = [min(rate, _HIGHEST_LEARNING_RATE) for rate in parent.config.learning_rates]
-    return parent.config.updated(
-        Config().model_dump(include=set(_OF_ITS_OWN_DATA)) | {"learning_rates": rates}
-    )
+    return parent.config.updated(Config().model_dump(include=set(_NOT_INHERITED)) | {"learning_rates": rates})
 
 
 def choose_starts(run: Run, parent: Run, records: Records, folds: Sequence[int]) -> dict[int, Start]:
@@ -37,17 +36,17 @@ def choose_starts(run: Run, parent: Run, records: Records, folds: Sequence[int])
         held_out = records.rows["fold"].to_numpy() == fold
         # The folds that have trained furthest come first, and among them the one with this fold's number.
         order = sorted(trained, key=lambda k: (-trained[k], (k - fold) % len(parent.folds)))
-        faults = {k: [how for rows, how in overlap.by([k]) if rows[held_out].any()] for k in order}
-        if all(faults.values()):
+        overlaps = {k: [how for rows, how in overlap.by([k]) if rows[held_out].any()] for k in order}
+        if all(overlaps.values()):
             known = records.rows[np.any([rows for rows, _ in overlap.by(trained)], axis=0)]
             patients = listing(known["patient_id"].str.removeprefix(NO_PATIENT).unique(), most=50)
             raise InputError(
                 f"--fine-tune: each model of {parent.path} has seen some of the patients that fold {fold} of "
-                f"{records.path} holds out, so its AUC would be too high. {faults[order[0]][0]} Leave the "
+                f"{records.path} holds out, so its AUC would be too high. {overlaps[order[0]][0]} Leave the "
                 f"patients that it knows out of the table, or give them the folds in "
                 f"{parent.path / 'images.csv'}. They are: {patients}. {' '.join(overlap.details)}".strip()
             )
-        theirs = next(k for k in order if not faults[k])
+        theirs = next(k for k in order if not overlaps[k])
         start = Start(**parent.describe({theirs: trained[theirs]})[0])
         has_begun = run.start(fold).exists() and any(run.fold(fold).glob("phase*"))
         if not has_begun:
@@ -63,6 +62,7 @@ def choose_starts(run: Run, parent: Run, records: Records, folds: Sequence[int])
 
 
 def store_starts(run: Run, parent: Run, starts: Mapping[int, Start]) -> None:
+    """Copy each fold's starting weights into the run, which then no longer needs its parent."""
     for fold, start in starts.items():
         logger.info(f"Fold {fold} starts from phase {start.phase} of fold {start.fold} of {parent.path}.")
         write_json(run.start(fold).with_suffix(".json"), start.model_dump())

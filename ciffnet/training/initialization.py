@@ -45,12 +45,14 @@ def initialize_classifier(trainer: "Trainer") -> None:
 
 
 def start_at_prevalence(trainer: "Trainer") -> None:
-    """Set the classifier's bias to the log-odds of the positives' share of the loss."""
+    """Set the classifier's bias to the log-odds of the prevalence, after any class balancing."""
     config, sampler = trainer.config, trainer.sampler
     is_balanced = config.imbalance in ("weights", "oversample")
-    share = config.positive_share if is_balanced else sampler.labels[sampler.rows].mean()
+    prevalence = config.positive_share if is_balanced else sampler.labels[sampler.rows].mean()
     if not trainer.is_inherited:
-        trainer.network.layers["classifier"].get_layer("logit").bias.assign([np.log(share / (1 - share))])
+        trainer.network.layers["classifier"].get_layer("logit").bias.assign(
+            [np.log(prevalence / (1 - prevalence))]
+        )
 
 
 def initialize_fusion(trainer: "Trainer") -> None:
@@ -82,12 +84,11 @@ def _fit_probe(trainer: "Trainer", vectors: np.ndarray, towards: np.ndarray | No
 
 
 def _training_vectors(trainer: "Trainer") -> np.ndarray:
-    """Of shape (views, rows, vector size), as the head gets them, with metadata dropped as in training."""
+    """Return the head's inputs as (views, rows, vector size), with metadata dropped as in training."""
     config, network, data, rows = trainer.config, trainer.network, trainer.data, trainer.sampler.rows
     metadata, features, views = network.metadata, network.feature_size, 1
-    if (
-        data.caches_maps and config.probe and not trainer.sampler.cached_features
-    ):  # More cost only the pooling.
+    if data.caches_maps and config.probe and not trainer.sampler.cached_features:
+        # The maps are cached, so each further view costs only its pooling.
         views = min(view_count(config), max(_MOST_VALUES // (len(rows) * features), 1))
     found, rng = np.empty((views, len(rows), features + metadata.width), np.float32), np.random.default_rng(0)
     for view, vectors in enumerate(found):

@@ -1,4 +1,4 @@
-"""The run that a `train` command comes to, or the reason why it does not fit the one that exists.
+"""Works out a run's description from a `train` command, and refuses one that contradicts an existing run.
 
 Nothing here writes.
 """
@@ -45,7 +45,7 @@ class Request:
     parent: Run | None = None
 
     def agrees_with(self, run: Run) -> bool:
-        """Whether it goes on with a run that has no results yet. One that contradicts it starts anew."""
+        """Whether this request continues a run that has no results yet. Otherwise that run starts anew."""
         asked = run.config.updated(self.settings)
         if "inputs" in self.settings:
             asked = with_inputs_listed(asked, self.records)
@@ -102,7 +102,7 @@ def plan(request: Request, bound: bool) -> Run:
 
     Args:
         request: The command.
-        bound: Whether the run has results or is at work, so that only its resumable settings may change.
+        bound: Whether the run has results or is being trained, so that only resumable settings may change.
 
     Returns:
         The run as it would be stored.
@@ -150,8 +150,8 @@ def _config(request: Request, resumed: Run | None, bound: bool) -> Config:
     if parent:
         _refuse_differences(parent, config, Config.structure(), "A run shares these with its --fine-tune.")
     if origin:
-        advice = "A run shares these with its --init-from."
-        _refuse_differences(origin, config, settings_of_phase_1(config), advice)
+        hint = "A run shares these with its --init-from."
+        _refuse_differences(origin, config, settings_of_phase_1(config), hint)
         for key in "epochs", "learning_rates":  # Phase 1 is the origin's, whatever was asked for it.
             config = config.updated({key: (getattr(origin.config, key)[0], *getattr(config, key)[1:])})
     return config
@@ -169,18 +169,18 @@ def _input_columns(config: Config, records: Records, earlier: Run | None) -> lis
 
 def _ancestors(request: Request, resumed: Run | None) -> list[RecordsInfo]:
     """The other records that a run's weights have been trained on."""
-    notes = []
+    infos = []
     if resumed:
-        notes += [one.moved(resumed.path, request.path) for one in resumed.description.ancestors]
+        infos += [one.moved(resumed.path, request.path) for one in resumed.description.ancestors]
     if parent := request.parent:
         known = parent.description
         theirs = known.records, *known.extras, *known.ancestors
-        notes += [one.moved(parent.path, request.path) for one in theirs]
-    return list({one.fingerprint: one for one in notes}.values())
+        infos += [one.moved(parent.path, request.path) for one in theirs]
+    return list({one.fingerprint: one for one in infos}.values())
 
 
 def _refuse_other_start(run: Run, request: Request) -> None:
-    """A run that has results takes only more of the first phase that it started from, or that extended."""
+    """Refuse an --init-from or --fine-tune that a run with results did not start from."""
     if origin := request.origin:
         own_phases = (_has_first_phase_of(run, origin, fold) for fold in run.folds)
         if not (run.description.init_from and all(own_phases)):
@@ -202,14 +202,15 @@ def _has_first_phase_of(run: Run, origin: Run, fold: int) -> bool:
 
 
 def _continuing(old: Run, asked: Description) -> Description:
-    advice = "Start a new --run; with --init-from it can keep this one's phase 1."
-    _refuse_differences(old, asked.config, Config.names(resumable=False), advice)
+    """Return a resumed run's description, which logs what was changed. Refuse what may not change."""
+    hint = "Start a new --run; with --init-from it can keep this one's phase 1."
+    _refuse_differences(old, asked.config, Config.names(resumable=False), hint)
     if _fingerprints(old.description) != _fingerprints(asked):
         raise InputError(f"{old.path} is being trained on other --records or --extra.")
     for phase, epochs in zip(old.phases, asked.config.epochs, strict=True):
         done = max((old.summary(fold, phase) or {"epochs": 0})["epochs"] for fold in old.folds)
         if epochs < done:
-            raise InputError(f"{old.path} has trained {done} epochs of phase {phase}, not {epochs}. {advice}")
+            raise InputError(f"{old.path} has trained {done} epochs of phase {phase}, not {epochs}. {hint}")
     before, after = old.config.model_dump(), asked.config.model_dump()
     when = datetime.now(UTC).isoformat(timespec="seconds")
     changes = [
@@ -223,19 +224,19 @@ def _continuing(old: Run, asked: Description) -> Description:
 
 
 def _input_values(description: Description) -> list[str]:
-    notes = description.records, *description.extras
-    return [one.inputs_fingerprint for one in notes] if description.inputs else []
+    infos = description.records, *description.extras
+    return [one.inputs_fingerprint for one in infos] if description.inputs else []
 
 
 def _fingerprints(description: Description) -> list[str]:
-    """Of all that the run reads from its record sets."""
-    config, notes = description.config, (description.records, *description.extras)
+    """Return digests of everything that the run reads from its record sets."""
+    config, infos = description.config, (description.records, *description.extras)
     if config.reads_details:
-        return [one.fingerprint + one.details_fingerprint for one in notes]
-    return [one.fingerprint for one in notes]
+        return [one.fingerprint + one.details_fingerprint for one in infos]
+    return [one.fingerprint for one in infos]
 
 
-def _refuse_differences(run: Run, config: Config, keys: Sequence[str], advice: str) -> None:
+def _refuse_differences(run: Run, config: Config, keys: Sequence[str], hint: str) -> None:
     pairs = {key: (getattr(run.config, key), getattr(config, key)) for key in keys}
     differences = [
         f"{key} = {_briefly(ours, asked)}, not {_briefly(asked, ours)}"
@@ -243,7 +244,7 @@ def _refuse_differences(run: Run, config: Config, keys: Sequence[str], advice: s
         if ours != asked
     ]
     if differences:
-        raise InputError(f"{run.path} has {listing(differences, 20, '; ')}. {advice}")
+        raise InputError(f"{run.path} has {listing(differences, 20, '; ')}. {hint}")
 
 
 def _briefly(value: Any, other: Any) -> str:

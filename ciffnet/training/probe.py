@@ -36,14 +36,14 @@ def adapt_probe(
 def fit_probe(
     vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray, prior: Any = 0
 ) -> tuple[np.ndarray, float]:
-    """The kernel and bias for `vectors` of shape (views, rows, features).
+    """Return the kernel and bias for `vectors` of shape (views, rows, features).
 
     The L2 penalty is the one under which parts of the rows best predict the other `groups`' plain views.
     """
     weights = weights / weights.mean()
     held_out = [balanced_split(groups, labels, _PARTS, 0) == part for part in range(_PARTS)]
-    share = np.average(labels, weights=weights)
-    start = np.append(np.zeros(vectors.shape[-1]) + prior, np.log(share / (1 - share)))
+    prevalence = np.average(labels, weights=weights)
+    start = np.append(np.zeros(vectors.shape[-1]) + prior, np.log(prevalence / (1 - prevalence)))
     solutions, best = [start] * _PARTS, (np.inf, 0.0, start)
     for place, penalty in enumerate(_PENALTIES * vectors.shape[-1]):
         pairs = list(zip(held_out, solutions, strict=True))

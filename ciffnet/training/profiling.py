@@ -29,7 +29,10 @@ def lacks_profile(run: Run, fold: int, phase: int) -> bool:
 
 
 class Profiler:
-    """All workers take part. It changes no weight, and draws on none of training's random streams."""
+    """Profiles the training images for the image check.
+
+    All workers take part. It changes no weight, and draws on none of training's random streams.
+    """
 
     def __init__(self, data: TrainingData) -> None:
         self.data, self.run = data, data.run
@@ -38,14 +41,16 @@ class Profiler:
         """Profile a phase that has just finished. A run on features has no images to profile."""
         if not self.run.description.records.size:
             return None
-        return self._of_phase_before(network, fold) or self._made(network, fold, self.data.source)
+        return self._of_previous_phase(network, fold) or self._compute(network, fold, self.data.source)
 
     def add_to_stored(self, fold: int, phase: int) -> None:
         """Give a finished phase the profile that it lacks. Its cache may be gone, and is not made again."""
         engine = self.data.engine
         with engine.building(self.data.config.precision):
             network = networks.load_network(self.run, fold, phase)
-        profile = self._of_phase_before(network, fold) or self._made(network, fold, self._uncached)
+        profile = self._of_previous_phase(network, fold) or self._compute(
+            network, fold, self._uncached_source
+        )
         engine.exchange()  # Each worker must have seen that the file is lacking, before it appears.
         if engine.chief:
             remove_drafts(self.run.phase(fold, phase))
@@ -54,12 +59,12 @@ class Profiler:
         process.release_memory()
         logger.info(f"Fold {fold} phase {phase} now has a profile of its images.")
 
-    def _of_phase_before(self, network: Network, fold: int) -> ImageProfile | None:
-        """That profile, if this phase leaves the vectors as they were."""
+    def _of_previous_phase(self, network: Network, fold: int) -> ImageProfile | None:
+        """Return the previous phase's profile, if this phase leaves the vectors as they were."""
         is_unchanged = phases_of(self.run.config)[network.phase - 1].sampler.cached_features
         return ImageProfile.read(self.run, fold, network.phase - 1) if is_unchanged else None
 
-    def _made(self, network: Network, fold: int, source: Source) -> ImageProfile:
+    def _compute(self, network: Network, fold: int, source: Source) -> ImageProfile:
         predictor, rows = self.data.predictor, self._rows
         batches = predictor.stream(
             predictor.extractor(network, "primary"), source, rows, 0 * rows, "Profiling the images"
@@ -71,7 +76,7 @@ class Profiler:
         return sample_rows(self.data.table)
 
     @cached_property
-    def _uncached(self) -> Source:
+    def _uncached_source(self) -> Source:
         data, rows = self.data, self._rows
         if not data.caches_maps:
             return data.stored

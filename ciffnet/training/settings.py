@@ -44,10 +44,10 @@ def resolve_settings(
     config = (base or _defaults(records, settings)).updated(settings)
     if records.manifest.size:
         config = config.updated({"size": config.size or records.manifest.size})
-    elif idle := [key for key, value in _WITHOUT_IMAGES.items() if getattr(config, key) != value]:
+    elif unused := [key for key, value in _WITHOUT_IMAGES.items() if getattr(config, key) != value]:
         held = "features" if records.manifest.features else "no images"
         raise InputError(
-            f"{records.path} holds {held}, so these have no use: {listing(idle)}. Leave them out."
+            f"{records.path} holds {held}, so these have no use: {listing(unused)}. Leave them out."
         )
     if records.manifest.is_table_only and not config.inputs:
         raise InputError(f"{records.path} holds only columns, so the setting inputs needs at least one.")

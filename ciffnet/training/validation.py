@@ -54,11 +54,8 @@ class Validator:
 
     def out_of_fold(self, rows: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
         """Return the predictions, also with other contexts, and the attention over siblings."""
-        vectors, limit, score = (
-            self._vectors(rows),
-            self.config.scoring_context,
-            self.data.predictor.scorer(self.network),
-        )
+        vectors, limit = self._vectors(rows), self.config.scoring_context
+        score = self.data.predictor.scorer(self.network)
         index = self._index(rows, limit)
         scores = score(vectors, index)
         columns, attention = {"target": expit(scores.logit)}, {}  # In a submission, `target` is the score.
@@ -70,9 +67,8 @@ class Validator:
         return folder.out_of_fold(self.data.table.iloc[rows], **columns), attention
 
     def _logits(self, rows: np.ndarray) -> np.ndarray:
-        return self.data.predictor.scorer(self.network)(
-            self._vectors(rows), self._index(rows, self.config.context)
-        ).logit
+        score = self.data.predictor.scorer(self.network)
+        return score(self._vectors(rows), self._index(rows, self.config.context)).logit
 
     def _vectors(self, rows: np.ndarray) -> np.ndarray:
         if not (self._keeps_vectors and rows.tobytes() in self._kept):
@@ -85,6 +81,6 @@ class Validator:
         return self.data.stored.siblings(self.data.table, self.data.metadata, rows)
 
     def _index(self, rows: np.ndarray, limit: int) -> np.ndarray:
-        return (
-            self._siblings(rows).index(limit) if self.network.uses_context else np.full((len(rows), 1), EMPTY)
-        )
+        if not self.network.uses_context:
+            return np.full((len(rows), 1), EMPTY)
+        return self._siblings(rows).index(limit)

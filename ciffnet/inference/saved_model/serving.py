@@ -100,7 +100,7 @@ def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
 
 def _columns(columns: Sequence[InputColumn], tensors: Sequence[tf.Tensor], count: tf.Tensor) -> tf.Tensor:
     """`input_columns.encode`, in the graph. NaN is unknown, and so is a word that is no class."""
-    ticks, known, values = [tf.zeros((count, 0))], [], []
+    one_hots, known, values = [tf.zeros((count, 0))], [], []
     for column, cells in zip(columns, tensors, strict=True):
         cells = cells[:, None]
         if column.classes:
@@ -109,11 +109,11 @@ def _columns(columns: Sequence[InputColumn], tensors: Sequence[tf.Tensor], count
             # TensorFlow cannot normalize Unicode, so both ways of writing an accent are compared.
             composed = list(map(word_key, column.classes))
             decomposed = [unicodedata.normalize("NFD", key) for key in composed]
-            ticks.append(tf.cast((keys == composed) | (keys == decomposed), tf.float32))
+            one_hots.append(tf.cast((keys == composed) | (keys == decomposed), tf.float32))
         else:
             known.append(tf.cast(tf.math.is_finite(cells), tf.float32))
             values.append(tf.where(tf.math.is_finite(cells) & (cells != 0), cells, 0.0))
-    return tf.concat([*ticks, *known, *values], axis=1)
+    return tf.concat([*one_hots, *known, *values], axis=1)
 
 
 def _logit(networks: Sequence[Network], images: tf.Tensor, known: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
@@ -189,5 +189,5 @@ def _siblings(keys: tf.Tensor, known: tf.Tensor, limit: int, merge_copies: bool)
     others = tf.size(candidates) - 1
     slots = tf.maximum(tf.minimum(others, limit), 1)
     places = (2 * tf.range(slots) + 1) * others // (2 * slots)
-    places += tf.cast(places >= own_place[:, None], tf.int32)  # Each steps over itself.
+    places += tf.cast(places >= own_place[:, None], tf.int32)  # Each lesion skips itself.
     return tf.where(others > 0, tf.gather(candidates, tf.minimum(places, others)), EMPTY)
