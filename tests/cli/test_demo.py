@@ -21,10 +21,10 @@ def demo(tmp_path_factory):
     return folder / "demo"
 
 
-def test_the_output_fits_two_screens_and_warns_only_of_the_blurred_picture(demo):
+def test_the_output_fits_two_screens_and_warns_only_of_the_blurred_image(demo):
     output = (demo.parent / "output.txt").read_text()
     assert len(output.splitlines()) <= 100 and output.count("Warning") == 1
-    assert re.search("Warning: 1 of .* pictures is doubtful.*\n.*TEST_000063: .*blurred", output)
+    assert re.search("Warning: 1 of .* images failed the image check.*\n.*TEST_000063: .*blurred", output)
     assert "Patient context helps" in output
     page = (demo / "patient.html").read_text(encoding="utf-8")
     assert "⚠ blurred" in page and "▲ raised" in page

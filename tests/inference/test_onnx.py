@@ -167,7 +167,7 @@ def test_the_manuals_example_equals_predict_with_onnxruntime_alone(
 def test_under_jax_tensorflow_writes_it_or_its_absence_is_named(
     trained, without_context, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("ciffnet.inference.writing.engines.load", lambda: "jax")
+    monkeypatch.setattr("ciffnet.backend.load", lambda: "jax")
     choice = {"format": "onnx", "fold": 0, "phase": 1}
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", environment_of("jax")["PYTHONPATH"])
@@ -220,7 +220,7 @@ def test_erfc_becomes_standard_operators():
     np.testing.assert_allclose(found, erfc(erfc(values)), atol=1e-6)
 
 
-def test_what_cannot_be_written_is_refused_with_its_cure(trained, tmp_path, monkeypatch):
+def test_what_cannot_be_written_is_refused_with_a_hint(trained, tmp_path, monkeypatch):
     def refused(name, message, **options):
         with pytest.raises(api.InputError, match=message):
             api.export(trained.path, tmp_path / name, **options)
@@ -228,6 +228,7 @@ def test_what_cannot_be_written_is_refused_with_its_cure(trained, tmp_path, monk
     refused("model", "must end in .onnx", format="onnx")
     refused("model.onnx", "must end in .keras", format="keras")
     refused("model.onnx", "Add --format onnx")
+    refused("model.keras", "Add --format keras")
     monkeypatch.setattr("ciffnet.inference.onnx_file._LARGEST_BYTES", 1000)
     refused("model.onnx", "at most 2 GB.*--fold K", format="onnx")
     monkeypatch.setitem(sys.modules, "tf2onnx", None)

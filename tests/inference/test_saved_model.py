@@ -4,6 +4,7 @@ import shutil
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from PIL import Image
@@ -13,6 +14,7 @@ from ciffnet.data.synthetic import draw_lesion
 from tests.making import SMALL, icc_profile, make_records, python
 from tfrecords_tools.records import Records
 
+POINT = {"sensitivity": 0.5, "prevalence": 0.01}
 LOADER = """
 import sys, numpy as np, tensorflow as tf
 model = tf.saved_model.load("model")
@@ -38,17 +40,44 @@ def stored_patients(folder, sizes):
     return records.path, np.split(pixels, np.cumsum(sizes)[:-1])
 
 
-def test_tensorflow_alone_matches_predict_for_1_3_and_240_lesions(trained, tmp_path):
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    return api.export(trained.path, tmp_path_factory.mktemp("exported") / "model", **POINT)
+
+
+@pytest.fixture(scope="module")
+def model(exported):
+    return tf.saved_model.load(exported)
+
+
+def test_tensorflow_alone_matches_predict_for_1_3_and_240_lesions(trained, exported, tmp_path):
     records, patients = stored_patients(tmp_path / "images", [1, 3, 240])
-    api.export(trained.path, tmp_path / "model")
+    shutil.copytree(exported, tmp_path / "model")
     np.savez(tmp_path / "in.npz", *patients)
     python("-c", LOADER, cwd=tmp_path, check=True)
     found = np.concatenate(list(np.load(tmp_path / "out.npz").values()))
     np.testing.assert_allclose(found, api.predict(trained.path, records=records)["target"], atol=1e-5)
     assert "not a medical device" in (tmp_path / "model" / "README.md").read_text()
-    api.export(trained.path, tmp_path / "model")
+    api.export(trained.path, tmp_path / "model", **POINT)
     with pytest.raises(api.InputError, match="already exists"):
-        api.export(trained.path, tmp_path / "model", fold=0)
+        api.export(trained.path, tmp_path / "model", fold=0, **POINT)
+
+
+def test_it_chooses_the_same_siblings_among_images_of_equal_brightness(trained, model, tmp_path):
+    """Plain blocks of 8×8 pixels come through JPEG alike wherever they lie, so shuffling keeps their sum."""
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(0, 255, (16, 3), np.uint8)
+    given = [rng.permutation(blocks).reshape(4, 4, 3).repeat(8, 0).repeat(8, 1) for _ in range(50)]
+    names = [f"{n:02}" for n in range(len(given))]
+    table = pd.DataFrame({"image_name": names, "patient_id": "one"})
+    records = api.prepare(dict(zip(names, given, strict=True)), table, tmp_path / "records", size=32)
+    images = np.array([tf.io.decode_jpeg(records.jpeg(n)) for n in records.in_table_order()])
+    assert len(set(images.sum(axis=(1, 2, 3)))) == 1 and len(images) > trained.config.scoring_context + 1
+    np.testing.assert_allclose(
+        model.signatures["serving_default"](images=images)["probability"],
+        api.predict(trained.path, records=records.path)["target"],
+        atol=1e-5,
+    )
 
 
 def test_a_moved_run_with_black_context_a_frozen_backbone_and_another_size(tmp_path):
@@ -87,47 +116,31 @@ def test_a_moved_run_with_black_context_a_frozen_backbone_and_another_size(tmp_p
     assert abs(from_a_phone[0] - found[0]) > 1e-4
 
 
-def test_details_and_both_exports_give_one_risk_and_one_flag(trained, tmp_path):
-    records, [images] = stored_patients(tmp_path / "images", [30])
-    point = {"sensitivity": 0.5, "prevalence": 0.01}
-    details = api.predict(trained.path, records=records, details=True, **point)
+def test_details_and_both_exports_give_one_risk_and_one_flag(trained, model, tmp_path):
+    records, [images] = stored_patients(tmp_path / "images", [40])
+    details = api.predict(trained.path, records=records, details=True, **POINT)
     folds = [api.predict(trained.path, records=records, fold=k)["target"] for k in (0, 1)]
     np.testing.assert_allclose(details["target"], np.mean(folds, axis=0), atol=1e-6)
     np.testing.assert_allclose(details["spread"], np.std(folds, axis=0, ddof=1), atol=1e-6)
     assert details["rank"][details["target"].idxmax()] == 1 and 0 < details["flagged"].mean() < 1
-    serve = tf.saved_model.load(api.export(trained.path, tmp_path / "model", **point)).signatures[
-        "serving_default"
-    ]
-    model = keras.saving.load_model(api.export(trained.path, tmp_path / "m.keras", format="keras", **point))
-    [(names, inputs)], details = (
-        api.model_inputs(trained.path, records=records),
-        details.set_index("image_name"),
+    serve = model.signatures["serving_default"]
+    in_keras = keras.saving.load_model(
+        api.export(trained.path, tmp_path / "m.keras", format="keras", **POINT)
     )
-    for found, expected in (serve(images=images), details), (model(inputs), details.loc[names]):
+    [(names, inputs)] = api.model_inputs(trained.path, records=records)
+    details = details.set_index("image_name")
+    for found, expected in (serve(images=images), details), (in_keras(inputs), details.loc[names]):
         for ours, theirs in ("probability", "target"), ("risk", "risk"), ("flagged", "flagged"):
             np.testing.assert_allclose(np.asarray(found[ours], float), expected[theirs], atol=1e-5)
     with pytest.raises(api.InputError, match="such as 0.02 for 2%"):
         api.predict(trained.path, records=records, details=True, prevalence=2)
 
 
-def test_an_older_export_is_neither_replaced_nor_taken_for_a_new_one(trained, tmp_path):
-    known, folds = trained.description.records, trained.describe(trained.trained())
-    stored = {
-        "format_version": 1,
-        "size": known.size,
-        "geometry": "crop",
-        "positive": "melanoma",
-        "context": 10,
-    }
-    (tmp_path / "variables").mkdir()
-    for name in (
-        "export.json",
-        "saved_model.pb",
-        "README.md",
-        "variables/variables.index",
-        "variables/variables.data-0",
-    ):
-        (tmp_path / name).write_text(json.dumps(stored | {"folds": folds}))
+@pytest.mark.parametrize("version", [1, 3])
+def test_an_older_export_is_neither_replaced_nor_taken_for_a_new_one(trained, exported, tmp_path, version):
+    older = shutil.copytree(exported, tmp_path / "older")
+    described = json.dumps(json.loads((older / "export.json").read_text()) | {"format_version": version})
+    (older / "export.json").write_text(described)
     with pytest.raises(api.InputError, match="Choose another --out"):
-        api.export(trained.path, tmp_path)
-    assert json.loads((tmp_path / "export.json").read_text())["format_version"] == 1
+        api.export(trained.path, older, **POINT)
+    assert (older / "export.json").read_text() == described

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,9 @@ from PIL import Image
 
 from ciffnet import api
 from ciffnet.inference import ensemble
+from tests.making import textured
+
+STORED = Path(__file__).parents[1] / "fixtures/v1"
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +33,18 @@ def test_row_order_names_and_other_patients_change_nothing(trained, cohort, expe
     table = table[table["patient_id"].isin(table["patient_id"].value_counts().index[:5])].sample(
         frac=1, random_state=0
     )
-    assert table["patient_id"].value_counts().max() > 11  # so that the choice of context matters
+    assert table["patient_id"].value_counts().max() > 11
     for n, name in enumerate(table["image_name"]):
         shutil.copy(cohort / "images" / f"{name}.jpg", tmp_path / f"{n}.jpg")
     table.assign(image_name=range(len(table))).to_csv(tmp_path / "table.csv", index=False)
     monkeypatch.setattr(ensemble, "_VIEWS_AT_ONCE", 20)
     found = api.predict(trained.path, images=tmp_path, table=tmp_path / "table.csv", fold=0)
     np.testing.assert_allclose(found["target"], expected[table["image_name"]], atol=1e-5)
+
+    few = {"fold": 0, "context": 3}  # Beyond the limit, it matters which siblings are chosen.
+    sampled = api.predict(trained.path, records=cohort / "records", **few).set_index("image_name")["target"]
+    found = api.predict(trained.path, images=tmp_path, table=tmp_path / "table.csv", **few)
+    np.testing.assert_allclose(found["target"], sampled[table["image_name"]], atol=1e-5)
 
 
 def test_folds_are_averaged_each_at_its_last_phase(trained, cohort, expected):
@@ -91,3 +100,22 @@ def test_another_geometry_is_refused(trained, cohort, tmp_path):
     api.prepare(cohort / "images", cohort / "table.csv", tmp_path / "squashed", size=32, geometry="squash")
     with pytest.raises(api.InputError, match="--geometry squash"):
         api.predict(trained.path, records=tmp_path / "squashed")
+
+
+def test_a_name_that_is_a_signed_number_stays_as_typed_and_a_formula_does_not(tmp_path):
+    names = ["-3205742176803893704", "+17", "-1.5e3", "-1+1", "=A1"]
+    for n, name in enumerate(names):
+        textured(n).save(tmp_path / f"{name}.png")
+    api.predict(
+        STORED / "run", images=tmp_path, table=pd.DataFrame({"image": names}), out=tmp_path / "out.csv"
+    )
+    written = pd.read_csv(tmp_path / "out.csv", dtype=str)["image_name"].tolist()
+    assert written == [*names[:3], "'-1+1", "'=A1"]
+
+
+def test_a_list_of_files_is_scored_in_its_order_as_their_folder_is(tmp_path):
+    for shade, name in enumerate("abc"):
+        Image.new("L", (32, 32), 100 * shade).save(tmp_path / f"{name}.png")
+    expected = api.predict(STORED / "run", images=tmp_path).iloc[[2, 0, 1]].reset_index(drop=True)
+    found = api.predict(STORED / "run", images=[tmp_path / f"{name}.png" for name in "cab"])
+    pd.testing.assert_frame_equal(found, expected)

@@ -74,6 +74,7 @@ def test_shuffled_and_renamed_inputs_get_the_same_scores_and_figures(run, tmp_pa
     assert "Warning" not in capsys.readouterr().err
 
     own = (NEW_TABLE["patient_id"] == NEW_TABLE["patient_id"].mode()[0]).to_numpy()
+    assert own.sum() > run.config.scoring_context + 1 and features[own].duplicated().any()
     serve = tf.saved_model.load(api.export(run.path, tmp_path / "model")).signatures["serving_metadata"]
     blank, age = tf.constant([""] * own.sum()), NEW_TABLE["age"][own].to_numpy("float32")
     served = serve(features=features[own].to_numpy("float32"), age=age, sex=blank, site=blank)
@@ -97,7 +98,7 @@ def test_fine_tuning_takes_the_columns_by_name_and_so_does_its_run(run, tmp_path
     np.testing.assert_allclose(held_out, expected[held_out.index], atol=1e-5)
 
 
-def test_other_names_are_refused_and_other_units_and_no_names_are_doubted(run, capsys):
+def test_other_names_are_refused_and_spare_or_unnamed_features_are_mentioned(run, capsys):
     with pytest.raises(api.InputError, match="--features lacks these features of the run: colour"):
         scores(run, NEW_FEATURES.rename(columns={"colour": "color"}), NEW_TABLE)
     expected = scores(run, NEW_FEATURES, NEW_TABLE)
@@ -107,9 +108,6 @@ def test_other_names_are_refused_and_other_units_and_no_names_are_doubted(run, c
     assert scores(run, NEW_FEATURES.to_numpy(), NEW_TABLE).equals(expected)
     said = capsys.readouterr().err
     assert "taken as width, asymmetry, colour, border" in said and "Warning" not in said
-    scores(run, NEW_FEATURES.to_numpy()[:, ::-1], NEW_TABLE.drop(columns="age"))
-    said = capsys.readouterr().err
-    assert "2 of 4 features differ far from training: asymmetry is" in said and "0 of" in said
 
 
 def test_the_same_vectors_under_new_names_leak_through_neither_extra_nor_test(run, tmp_path, capsys):

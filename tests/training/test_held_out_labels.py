@@ -6,7 +6,7 @@ import pytest
 
 from ciffnet import api
 from ciffnet.config import Config
-from ciffnet.data import sampling
+from ciffnet.data.sampling import CachedFeatures, PatientGroups, SingleImages
 from tests.making import odd_vectors
 
 
@@ -46,7 +46,7 @@ def test_flipping_them_changes_no_weight_trained_on_features_with_an_inner_split
 
 
 @pytest.mark.parametrize("imbalance", ["weights", "oversample"])
-@pytest.mark.parametrize("kind", sampling.REGISTRY)
+@pytest.mark.parametrize("kind", [SingleImages, CachedFeatures, PatientGroups])
 def test_flipping_them_changes_no_kind_of_batch_and_no_class_weight(kind, imbalance):
     row = np.arange(120)
     table = pd.DataFrame({"patient": row // 6, "lesion": row, "fold": row // 6 % 2, "record_set": 0})
@@ -54,7 +54,7 @@ def test_flipping_them_changes_no_kind_of_batch_and_no_class_weight(kind, imbala
 
     def drawn(table):
         training, config = row[table["fold"] != 0], Config(imbalance=imbalance)
-        sampler = sampling.REGISTRY[kind](training, table, config, uses_context=True)
+        sampler = kind(training, table, config, uses_context=kind is not SingleImages)
         return sampler.class_weights, sampler.draw(np.random.default_rng(0))
 
     np.testing.assert_equal(drawn(table), drawn(with_fold_0_flipped(table)))

@@ -33,7 +33,9 @@ def test_summaries_of_tokens_are_the_class_token_and_the_patches_statistics():
 
 @pytest.mark.parametrize("plan", [Plan(), Plan(recomputed=9)])
 def test_the_tuned_pass_through_several_depths_has_the_models_values_and_gradients(plan):
-    backbone, spec = fetch_backbone("tiny", "none", 64, depths=3, pooling=("mean", "spread"))
+    backbone, spec = fetch_backbone(
+        Config(backbone="tiny", weights="none", size=64, depths=3, pooling=("mean", "spread"))
+    )
     images, found = tf.constant(RNG.uniform(0, 255, (4, 64, 64, 3)), tf.float32), []
     assert spec.pooled == 2 * (16 + 32 + 48)
     for call in lambda: backbone(images, training=True), lambda: TensorFlowPass(backbone).train(images, plan):
@@ -54,7 +56,7 @@ def test_a_row_without_a_diagnosis_says_only_whether_it_is_melanoma():
     )
 
 
-def test_aligned_sources_differ_in_neither_features_nor_share_of_positives():
+def test_aligned_sources_differ_in_neither_features_nor_prevalence():
     table = pd.DataFrame({"record_set": np.repeat([0, 1], 600)})
     table["target"] = (RNG.random(1200) < np.where(table["record_set"], 0.5, 0.1)).astype(int)
     rows, plain = np.arange(1200), RNG.normal(size=(1200, 2)) + table[["target"]].to_numpy()
@@ -82,8 +84,9 @@ def test_colour_jitter_and_coarse_dropout_spare_the_plain_view_and_repeat(cohort
 
 
 class Interrupt(keras.callbacks.Callback):
-    def on_epoch_end(self, epoch, logs=None):
-        raise KeyboardInterrupt
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == 1:
+            raise KeyboardInterrupt
 
 
 def test_all_ingredients_together_resume_exactly_and_reach_every_export(cohort, tmp_path):
@@ -118,6 +121,7 @@ def test_all_ingredients_together_resume_exactly_and_reach_every_export(cohort, 
     unbroken = api.train(records.path, tmp_path / "unbroken", **recipe | {"phase": 1})
     with pytest.raises(KeyboardInterrupt):
         api.train(records.path, tmp_path / "run", callbacks=[Interrupt()], **recipe)
+    assert (tmp_path / "run/fold0/phase1-checkpoint.npz").exists()
     run = api.train(run=tmp_path / "run", fold=0, phase=2)
     np.testing.assert_allclose(run.predictions(1)["target"], unbroken.predictions(1)["target"], atol=1e-6)
     assert run.history(0, 1)["learning_rate"].iloc[-1] < 1e-4

@@ -10,10 +10,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
-from ciffnet.runs import controls as control_equality
+from ciffnet.api import InputError
+from ciffnet.runs import controls
 from ciffnet.runs.folder import Run
 from tests.making import ENGINE, SMALL, odd_measurements
-from tfrecords_tools._support.errors import InputError
 
 TABLE = odd_measurements(200)
 NEW = odd_measurements(3, seed=1, prefix="NEW").drop(columns="target")
@@ -39,7 +39,7 @@ def auc_of(run):
 def test_only_context_finds_a_measurement_that_differs_from_its_siblings(run):
     assert auc_of(run) > 0.9
     assert auc_of(Run(run.control)) == pytest.approx(0.5, abs=0.1)
-    assert control_equality.is_equal(run, 0, 2)
+    assert controls.is_equal(run, 0, 2)
 
 
 def test_numbers_are_standardised_on_the_training_rows_that_have_them(run):
@@ -78,15 +78,6 @@ def test_missing_columns_and_words_among_numbers_are_refused(run, tmp_path):
         api.predict(run.path, table=NEW.assign(lv_noise="high"))
 
 
-def test_odd_values_are_warned_of_and_an_unseen_class_is_unknown(run, capsys):
-    blank = api.predict(run.path, table=NEW.assign(**{"Skin Type": ""}))
-    assert "Skin Type is known for 0%" in capsys.readouterr().err
-    assert api.predict(run.path, table=NEW.assign(**{"Skin Type": "VI"})).equals(blank)
-    assert "never learnt" in capsys.readouterr().err
-    api.predict(run.path, table=NEW.assign(**{"Size (mm)": NEW["Size (mm)"] / 10}))
-    assert "Check its units" in capsys.readouterr().err
-
-
 def test_other_records_are_evaluated_with_the_control(run, tmp_path):
     records = prepare(odd_measurements(60, seed=5, prefix="TEST"), tmp_path / "test")
     found = api.evaluate(run.path, test=records.path, resamples=100, report=tmp_path / "report.html")
@@ -112,7 +103,8 @@ def test_the_keras_export_scores_as_predict_does(run, tmp_path):
 def test_the_saved_model_takes_columns_by_name(run, tmp_path):
     import tensorflow as tf
 
-    patient = odd_measurements(3, seed=2, prefix="NEW").assign(patient_id="one")
+    patient = odd_measurements(6, seed=2, prefix="NEW").assign(patient_id="one")
+    assert len(patient) > 1.5 * run.config.scoring_context
     patient.loc[10:, COLUMNS] = (
         patient.loc[10:, COLUMNS].assign(lv_noise=-0.0).round(-2)
     )  # These are often equal.
@@ -153,7 +145,7 @@ def test_other_values_are_noticed_and_more_kept_columns_are_welcome(run, tmp_pat
             api.train(other.path, fold=0, **arguments)
     control = Run(run.control)
     control.description.records.inputs_fingerprint = "other"
-    assert "other --records" in control_equality.differences(run, control, 0, 2)[0]
+    assert "other --records" in controls.differences(run, control, 0, 2)[0]
 
 
 def test_fine_tuning_keeps_the_parents_classes_and_extra_sets_may_lack_columns(run, tmp_path, capsys):

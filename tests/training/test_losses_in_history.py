@@ -1,6 +1,6 @@
 """What an epoch trains and validates on.
 
-The rate is too low to move a weight, so each loss follows from the scores that `predict` gives.
+The learning rate is too low to move a weight, so each loss follows from the scores that `predict` gives.
 """
 
 import keras

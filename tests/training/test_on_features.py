@@ -49,7 +49,7 @@ def test_a_run_on_features_predicts_and_exports_what_it_held_out(tmp_path):
     np.testing.assert_allclose(scores.set_axis(TABLE["image_name"])[held_out.index], held_out, atol=1e-5)
     serve = tf.saved_model.load(api.export(run.path, tmp_path / "model")).signatures["serving_default"]
     own = (TABLE["patient_id"] == TABLE["patient_id"].mode()[0]).to_numpy()
-    assert own.sum() > run.config.context + 1
+    assert own.sum() > run.config.scoring_context + 1
     np.testing.assert_allclose(
         serve(features=VECTORS[own].astype("float32"))["probability"], scores[own], atol=1e-5
     )

@@ -8,13 +8,14 @@ from sklearn.metrics import roc_auc_score
 from ciffnet import api
 from ciffnet.config import Config
 from ciffnet.data.splits import make_split
+from ciffnet.models.backbones import fetch_backbone
 from ciffnet.runs.networks import load_network, starting_backbone
 from tests.making import ENGINE, SMALL, make_records
 from tfrecords_tools.records import Records
 
 
-def values(part, moving):
-    return np.concatenate([v.numpy().ravel() for v in part.weights if v.name.startswith("moving") == moving])
+def values(layer, moving):
+    return np.concatenate([v.numpy().ravel() for v in layer.weights if v.name.startswith("moving") == moving])
 
 
 def test_each_phase_leaves_its_files_and_traces_once(trained):
@@ -31,15 +32,16 @@ def test_each_phase_leaves_its_files_and_traces_once(trained):
         assert trained.summary(0, phase)["engine"] == ENGINE
 
 
-def test_frozen_weights_stay_frozen_and_the_extractors_part_in_phase_3(trained):
+def test_frozen_weights_stay_frozen_and_the_extractors_diverge_in_phase_3(trained):
     first, third = (load_network(trained, 0, phase) for phase in (1, 3))
-    before = first.parts["backbone"]
-    assert {key.partition("/")[0] for key in np.load(trained.phase(0, 2) / "weights.npz")} == {"head"}
+    before = first.layers["backbone"]
+    stored = [{key.partition("/")[0] for key in trained.phase_weights(0, phase)} for phase in (1, 2)]
+    assert stored[0] == {"backbone", "mksa", "classifier"} and stored[0].isdisjoint(stored[1])
     for name in ("backbone", "context_backbone"):
-        np.testing.assert_array_equal(values(third.parts[name], True), values(before, True))
-        assert (values(third.parts[name], False) != values(before, False)).mean() > 0.5
+        np.testing.assert_array_equal(values(third.layers[name], True), values(before, True))
+        assert (values(third.layers[name], False) != values(before, False)).mean() > 0.5
     assert (
-        values(third.parts["backbone"], False) != values(third.parts["context_backbone"], False)
+        values(third.layers["backbone"], False) != values(third.layers["context_backbone"], False)
     ).mean() > 0.5
     # Training's own predictions show that it, too, had phase 1's extractor throughout phase 2.
     scores = api.predict(
@@ -51,9 +53,7 @@ def test_frozen_weights_stay_frozen_and_the_extractors_part_in_phase_3(trained):
 
 def test_phase_2_begins_where_phase_1_ended_and_the_warm_up_holds_the_backbone(cohort, tmp_path):
     recipe = {"fold": 0, "phase": 2, "epochs": (1, 0, 0), "warmup_epochs": 1, "imbalance": "oversample"}
-    from ciffnet.models.backbones import fetch_backbone
-
-    start = fetch_backbone("tiny", "none", 32)[0]
+    start = fetch_backbone(Config(backbone="tiny", weights="none", size=32))[0]
     start.layers[-1].save_weights(tmp_path / "start.weights.h5")
     run = api.train(
         cohort / "records", tmp_path / "run", weights=str(tmp_path / "start.weights.h5"), **recipe, **SMALL
@@ -61,7 +61,7 @@ def test_phase_2_begins_where_phase_1_ended_and_the_warm_up_holds_the_backbone(c
     np.testing.assert_allclose(run.predictions(1)["target"], run.predictions(2)["target"], atol=1e-6)
     for moving in (False, True):
         np.testing.assert_array_equal(
-            values(load_network(run, 0, 1).parts["backbone"], moving), values(start, moving)
+            values(load_network(run, 0, 1).layers["backbone"], moving), values(start, moving)
         )
         np.testing.assert_array_equal(values(starting_backbone(run), moving), values(start, moving))
 

@@ -6,10 +6,10 @@ import sys
 import keras
 import numpy as np
 import pytest
-from ciffnet.training.tasks import Task
 
 from ciffnet import api
 from ciffnet.runs.folder import Run
+from ciffnet.training.step import TrainStep
 from experiments import faults
 from tests.making import SMALL
 from tfrecords_tools._support.program import run_command
@@ -24,13 +24,13 @@ def test_kills_in_each_phase_change_nothing(tmp_path):
 
 def test_a_stop_one_epoch_before_a_reduction_keeps_the_schedule(cohort, tmp_path):
     def stop(epoch, logs):
-        if epoch == 1:
+        if epoch == 2:
             raise KeyboardInterrupt
 
-    # At this rate the loss stands still, so the schedule halves it after every second epoch.
+    # At this learning rate the loss stands still, so the schedule halves it after every second epoch.
     still = {"learning_rates": (1e-9,) * 3, "epochs": (6, 0, 0), "monitor": "fold", "freeze_backbone": True}
     with pytest.raises(KeyboardInterrupt):
-        stopper = keras.callbacks.LambdaCallback(on_epoch_end=stop)
+        stopper = keras.callbacks.LambdaCallback(on_epoch_begin=stop)
         api.train(cohort / "records", tmp_path / "run", callbacks=[stopper], **LIGHT, **still)
     rates = api.train(run=tmp_path / "run", phase=1, fold=0).history(0, 1)["learning_rate"]
     np.testing.assert_allclose(rates * 1e9, [1, 1, 1, 0.5, 0.5, 0.25], rtol=1e-5)
@@ -48,7 +48,11 @@ def test_a_nan_and_a_full_disk_keep_the_last_good_state(cohort, tmp_path, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     for target, fault, message in [
-        ((Task, "run_epoch"), lambda *args: float("nan"), "NaN or infinite. The state after epoch 1 is kept"),
+        (
+            (TrainStep, "run_epoch"),
+            lambda *args: float("nan"),
+            "NaN or infinite. The state after epoch 1 is kept",
+        ),
         ((np, "savez"), full, "the disk is full"),
     ]:
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):

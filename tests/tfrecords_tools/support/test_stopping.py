@@ -80,8 +80,8 @@ def test_a_signal_stops_a_command_wherever_it_lands(tmp_path, place, number, lef
 
 def test_a_stopped_dry_run_says_that_nothing_was_written():
     program = (
-        "import signal, sys; from ciffnet import cli; from ciffnet.training import job;"
-        "job.train = lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM);"
+        "import signal, sys; from ciffnet import api, cli;"
+        "api.train = lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM);"
         "sys.argv = ['ciffnet', 'train', '--dry-run']; cli.main()"
     )
     ended = python("-c", program)

@@ -3,9 +3,9 @@ import shutil
 
 import numpy as np
 import pytest
-from ciffnet.runs.opening import holding
 
 from ciffnet import api
+from ciffnet.training.opening import holding
 from tests.making import make_records
 
 
@@ -65,7 +65,7 @@ def test_init_from_mixes_no_two_models(run, tmp_path):
 
 
 def test_stopped_before_its_first_checkpoint_a_run_resumes_what_it_was_told(cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr("ciffnet.training.folds.FoldTraining.train", lambda *args: None)
+    monkeypatch.setattr("ciffnet.training.folds.train_folds", lambda *args: None)
     extra, path = make_records(tmp_path, 3, seed=5, prefix="EXTRA"), tmp_path / "run"
     api.train(cohort / "records", path, extra=extra.path, backbone="tiny", width=8)
     for again in {}, {"records": cohort / "records", "backbone": "tiny", "epochs": (1, 1, 1)}:
@@ -81,12 +81,11 @@ def test_a_positive_share_near_0_or_1_is_refused(cohort, tmp_path, imbalance, sh
         api.train(cohort / "records", tmp_path / "run", imbalance=imbalance, positive_share=share)
 
 
-def test_a_fold_in_training_is_refused_and_another_is_not(run, capsys):
+def test_a_fold_in_training_is_refused_and_another_is_not(run):
     with holding(run, [1]):
         with pytest.raises(api.InputError, match="Another process is training fold 1"):
             api.train(run=run, fold=1)
-        api.train(run=run, fold=0)
-    assert "phase 3 is already done" in capsys.readouterr().err
+        assert api.train(run=run, fold=0).last_phase(0) == 3
 
 
 def test_a_folder_that_is_no_run_is_left_alone(cohort):

@@ -1,4 +1,4 @@
-"""Each cure for a control that is missing or unequal is followed, and must end in a verdict."""
+"""Each hint for a control that is missing or unequal is followed, and must end in a verdict."""
 
 import re
 import shlex
@@ -8,8 +8,6 @@ import pytest
 from typer.testing import CliRunner
 
 from ciffnet import api, cli
-from ciffnet.models import architectures
-from ciffnet.runs.controls import CONTEXT_SETTINGS
 from tests.making import odd_vectors
 from tfrecords_tools._support.program import make_app
 
@@ -36,6 +34,12 @@ def follow(result):
     for command in re.findall(r"`ciffnet (train .+?)`", advice):
         done = CliRunner().invoke(make_app(*cli.COMMANDS), shlex.split(command))
         assert done.exit_code == 0, done.output
+
+
+def new_records():
+    table, vectors = odd_vectors(40, 4, seed=1)
+    table = table.assign(image_name="new_" + table["image_name"], patient_id=table["patient_id"] + 100)
+    return api.prepare(features=vectors, table=table, out="new", folds=2).path
 
 
 def evaluate(run):
@@ -67,17 +71,17 @@ def test_a_batch_size_that_was_changed_before_the_control_began_leaves_it_equal(
 
 def test_a_fine_tuned_model_needs_a_control_that_was_fine_tuned_alike(run):
     api.train(run=run, phase=2, controls=True)
-    table, vectors = odd_vectors(40, 4, seed=1)
-    table = table.assign(image_name="new_" + table["image_name"], patient_id=table["patient_id"] + 100)
-    api.prepare(features=vectors, table=table, out="new", folds=2)
-    api.train("new", "tuned", fine_tune=run, phase=2)
+    tuned = api.train(new_records(), "tuned", fine_tune=run, phase=2)
     api.train("new", "tuned/no-context", init_from="tuned", phase=2, cff=False, ccff=False)
     unfair = evaluate("tuned")
     assert "it was not fine-tuned from the control of" in unfair["verdict"]["sentence"]
     follow(unfair)
     assert evaluate("tuned")["verdict"]["answer"] != "untested"
 
-
-def test_every_architecture_takes_its_context_out_by_settings_that_may_differ():
-    for name in architectures.REGISTRY:
-        assert set(architectures.find(name).without_context()) <= set(CONTEXT_SETTINGS)
+    # Older runs did not store which model of the parent they took, which is then found by its weights.
+    fair = evaluate("tuned")["verdict"]
+    for file in list(tuned.path.rglob("start.json")):
+        file.unlink()
+    assert evaluate("tuned")["verdict"] == fair
+    api.train(run=run, fold=0, phase=2, epochs=(0, 2, 0))  # Only its phase 1 is still as the run took it.
+    assert tuned.started_from(0).phase == 2

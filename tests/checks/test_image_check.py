@@ -1,4 +1,4 @@
-"""The check of each picture, as `predict` and `evaluate --test` give it."""
+"""The check of each image, as `predict` and `evaluate --test` give it."""
 
 import shlex
 import shutil
@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter
 from ciffnet import api
 from ciffnet.cli.predict import predict
 from ciffnet.cli.train import train
-from ciffnet.data import decoding
+from ciffnet.data import loading
 from ciffnet.data.synthetic import generate
 from ciffnet.runs import weights
 from tfrecords_tools._support.program import make_app
@@ -26,7 +26,7 @@ SPOILT = {
 
 @pytest.fixture(scope="module")
 def new(tmp_path_factory):
-    """Three new patients, of whom the first has four bad pictures. Only the first two are positive."""
+    """Three new patients, of whom the first has four bad images. Only the first two are positive."""
     folder = tmp_path_factory.mktemp("new")
     table = pd.read_csv(generate(folder, 3, seed=7, prefix="NEW"))
     table.assign(target=(table.index < 2).astype(int)).to_csv(folder / "table.csv", index=False)
@@ -38,23 +38,23 @@ def new(tmp_path_factory):
             Image.new("RGB", (32, 32), "grey"),
             fourth.resize((40, 12)),
         ]
-    for picture, file in zip(spoilt, files, strict=True):
-        picture.save(file, quality=95)
+    for image, file in zip(spoilt, files, strict=True):
+        image.save(file, quality=95)
     api.prepare(folder / "images", folder / "table.csv", folder / "records", size=32, folds=1)
     return folder
 
 
-def test_bad_pictures_are_named_with_their_reasons_and_siblings(trained, new, tmp_path, capsys, monkeypatch):
-    decoded, decode = [], decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda jpeg, into: decoded.append(jpeg) or decode(jpeg, into))
+def test_bad_images_are_named_with_their_reasons_and_siblings(trained, new, tmp_path, capsys, monkeypatch):
+    decoded, decode = [], loading.decode_jpeg
+    monkeypatch.setattr(loading, "decode_jpeg", lambda jpeg, into: decoded.append(jpeg) or decode(jpeg, into))
     found = api.predict(trained.path, images=new / "images", table=new / "table.csv", details=True, tta=2)
     assert len(found) == 34 and len(decoded) == 2 * trained.config.batch_size  # The last batch is padded.
     warnings = found.set_index("image_name")["warning"]
     assert found.columns[-1] == "warning" and set(warnings.index[warnings != ""]) == set(SPOILT)
     assert all(reason in warnings[name].split("; ") for name, reason in SPOILT.items())
     said = capsys.readouterr().err
-    assert f"Warning: 4 of {len(found)} pictures are doubtful" in said
-    siblings = min((found["patient_id"] == "NEW_P0000").sum() - 1, trained.config.context)
+    assert f"Warning: 4 of {len(found)} images failed the image check" in said
+    siblings = min((found["patient_id"] == "NEW_P0000").sum() - 1, trained.config.scoring_context)
     assert f"NEW_000000: {warnings['NEW_000000']}. It was context for {siblings} lesions: NEW_0" in said
 
     page = tmp_path / "page.html"
@@ -88,7 +88,7 @@ def test_evaluate_gives_their_share(trained, new):
     assert (found["images"], found["share_among_positives"]) == (4, 1)
     assert found["share"] == 4 / len(pd.read_csv(new / "table.csv"))
     assert found["by_reason"]["blank"] == found["by_reason"]["small"] == 1
-    assert any("doubts 4 images" in note and "a sign" in note for note in result["notes"])
+    assert any("4 images" in note and "a sign" in note for note in result["notes"])
 
 
 def test_a_run_without_profiles_scores_alike_and_gains_the_same_ones(trained, new, tmp_path, capsys):
@@ -101,10 +101,10 @@ def test_a_run_without_profiles_scores_alike_and_gains_the_same_ones(trained, ne
         api.predict(one, records=new / "records", details=True) for one in (trained.path, run)
     )
     assert checked["target"].equals(unchecked["target"]) and set(unchecked["warning"]) == {""}
-    [note] = [line for line in capsys.readouterr().err.splitlines() if "has no profile" in line]
-    assert not note.startswith("Warning") and not any(file.exists() for file in files)
+    [message] = [line for line in capsys.readouterr().err.splitlines() if "has no profile" in line]
+    assert not message.startswith("Warning") and not any(file.exists() for file in files)
 
-    for command in note.partition("trains nothing: ")[2].split(" && "):
+    for command in message.partition("trains nothing: ")[2].split(" && "):
         make_app(train, predict)(shlex.split(command)[1:], standalone_mode=False)
     assert "epoch" not in capsys.readouterr().err and len(files) == 5
     for file, arrays in zip(files, before, strict=True):

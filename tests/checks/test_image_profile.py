@@ -1,4 +1,4 @@
-"""The profile's sample, distances and limits, on made-up vectors and pictures."""
+"""The profile's sample, distances and limits, on made-up vectors and images."""
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,7 @@ def test_distances_are_those_of_the_whole_vectors(features, tolerance):
     np.testing.assert_allclose(profile.distances(new), chords.mean(axis=1), rtol=2 * tolerance)
 
 
-def test_near_identical_siblings_do_not_make_new_patients_doubtful():
+def test_near_identical_siblings_do_not_make_new_patients_fail():
     rng, groups = np.random.default_rng(0), np.arange(400) // 10
     vectors = 3 + rng.normal(size=(40, 32))[groups] + rng.normal(0, 0.01, (400, 32))
     profile = ImageProfile.of(None, vectors, table_of(groups), 0)
@@ -50,7 +50,7 @@ def test_near_identical_siblings_do_not_make_new_patients_doubtful():
     assert (profile.distances(rng.normal(0, 3, (500, 32))) > profile.furthest).all()
 
 
-def test_the_limit_suits_unseen_pictures_where_training_drew_its_own_together():
+def test_the_limit_suits_unseen_images_where_training_drew_its_own_together():
     rng, table = np.random.default_rng(0), table_of(np.arange(500), fold=np.arange(500) // 20)
     vectors = 5 + rng.normal(size=(500, 32)) * np.where(table["fold"] == 0, 1, 0.5)[:, None]
     aware, unaware = (ImageProfile.of(None, vectors, table, fold) for fold in (0, 99))
@@ -59,9 +59,9 @@ def test_the_limit_suits_unseen_pictures_where_training_drew_its_own_together():
 
 
 @pytest.mark.parametrize("groups", [[0], [0] * 50, [0, 1, 2]])
-def test_too_few_pictures_or_patients_doubt_nothing(groups):
-    table, pictures = table_of(groups), [grainy(n)[:16, :16] for n in range(len(groups))]
-    pixels = PixelProfile.of(16, [measure_quality(one, 16) for one in pictures], table, 16)
+def test_too_few_images_or_patients_set_no_limit(groups):
+    table, images = table_of(groups), [grainy(n)[:16, :16] for n in range(len(groups))]
+    pixels = PixelProfile.of(16, [measure_quality(one, 16) for one in images], table, 16)
     profile = ImageProfile.of(pixels, np.random.default_rng(0).random((len(groups), 4)), table, 0)
     assert profile.furthest == pixels.furthest_texture == np.inf
 
@@ -81,6 +81,6 @@ def test_blur_is_told_from_faintness_and_a_page_from_grain():
 
 
 @pytest.mark.parametrize(("sides", "least"), [(0, 192), (4000, 192), (150, 75)])
-def test_small_is_under_half_of_the_models_size_or_of_its_own_small_pictures(sides, least):
+def test_small_is_under_half_of_the_models_size_or_of_its_own_small_images(sides, least):
     table = table_of([0], original_side=sides)
     assert PixelProfile.of(128, [measure_quality(grainy(0), 128)], table, 384).least_side == least
