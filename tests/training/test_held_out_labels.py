@@ -55,6 +55,6 @@ def test_flipping_them_changes_no_kind_of_batch_and_no_class_weight(kind, imbala
     def drawn(table):
         training, config = row[table["fold"] != 0], Config(imbalance=imbalance)
         sampler = kind(training, table, config, uses_context=kind is not SingleImages)
-        return sampler.class_weights, sampler.draw(np.random.default_rng(0))
+        return sampler.class_weights, sampler.epoch(np.random.default_rng(0))
 
     np.testing.assert_equal(drawn(table), drawn(with_fold_0_flipped(table)))
