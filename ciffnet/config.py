@@ -110,7 +110,9 @@ class Config(BaseModel):
     )
 
     cff: bool = _structure(True, "fusion", "Fuse the siblings' features")
-    ccff: bool = _structure(True, "fusion", "Fuse their comparisons. With both false and no `fusion`, there is no context")
+    ccff: bool = _structure(
+        True, "fusion", "Fuse their comparisons. With both false and no `fusion`, there is no context"
+    )
     contrast: bool = _structure(
         False, "fusion", "With CCFF, also each feature's distance from the siblings' mean"
     )
@@ -365,5 +367,7 @@ def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
             try:
                 settings |= tomllib.loads(pair)
             except tomllib.TOMLDecodeError as error:
-                raise InputError(f"--set {key} needs a class's name or a TOML inline table: {error}.") from None
+                raise InputError(
+                    f"--set {key} needs a class's name or a TOML inline table: {error}."
+                ) from None
     return settings

@@ -24,7 +24,10 @@ new = pd.read_csv(generate(folder / "new", patients=2, seed=1, prefix="NEW")).dr
 
 
 def pixels_of(table: pd.DataFrame, images: Path) -> np.ndarray:
-    return np.stack([np.ravel(Image.open(images / f"{name}.jpg")) for name in table["image_name"]]) / 255
+    return (
+        np.stack([np.asarray(Image.open(images / f"{name}.jpg")).ravel() for name in table["image_name"]])
+        / 255
+    )
 
 
 # An array of features has a row for each row of the table, in its order.

@@ -57,7 +57,8 @@ with warnings.catch_warnings(record=True) as caught:
     small = {"backbone": "tiny", "mksa": False, "width": 8, "views": 1, "epochs": (1, 1, 0)}
     run = api.train(sys.argv[1], sys.argv[2], fold=0, phase=2, **small)
     api.predict(run.path, records=sys.argv[1])
-assert [n for n, (old, new) in enumerate(zip(before, state())) if old != new] == []
+changed = [new for old, new in zip(before, state()) if old != new]
+assert not changed, changed
 assert any(one.category is api.CiffnetWarning and "trained on" in str(one.message) for one in caught)
 """
 

@@ -16,6 +16,7 @@ from ciffnet.backend.devices import Accelerator
 from ciffnet.config import Config
 from ciffnet.data.loading import Placed
 from ciffnet.layers.base import Tensor
+from ciffnet.models.builders import seeded
 from tfrecords_tools._support.messages import logger
 
 Variables = Sequence[keras.Variable]
@@ -97,12 +98,12 @@ class Engine(ABC):
         """Return the context in which to make variables. Under TensorFlow, it is the strategy's scope."""
 
     @contextmanager
-    def building(self, precision: str = "float32") -> Iterator[None]:
-        """Build layers in the engine's scope under a precision policy, and then restore the process's own."""
+    def building(self, precision: str = "float32", seed: int = 0) -> Iterator[None]:
+        """Build layers in the engine's scope. The process keeps its own precision policy and random state."""
         before = keras.config.dtype_policy()
         keras.config.set_dtype_policy(precision)
         try:
-            with self.scope():
+            with self.scope(), seeded(seed):
                 yield
         finally:
             keras.config.set_dtype_policy(before)

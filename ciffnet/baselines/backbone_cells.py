@@ -13,7 +13,6 @@ from ciffnet.inference.predictor import Predictor
 from ciffnet.layers.base import Tensor
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.models.backbones.depths import summaries
-from ciffnet.models.builders import seeded
 
 
 class BackboneCells:
@@ -23,7 +22,7 @@ class BackboneCells:
         self.engine = engine
         self.grid = grid
         self._batch_size = 0
-        with engine.building(), seeded(config.seed):
+        with engine.building(seed=config.seed):
             backbone, _ = fetch_backbone(config.updated({"pooling": ["mean"]}))
         self._pools = summaries(backbone)
         self._maps = keras.Model(backbone.input, [pool.input for pool in self._pools])

@@ -44,7 +44,10 @@ HeatMaps = Annotated[
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Leave out the images that lack a score.")]
 Plugins = Annotated[
     list[str] | None,
-    Option(metavar="MODULE", help="Import a module or .py file that has your own Keras classes. Repeatable."),
+    Option(
+        metavar="MODULE",
+        help="Import a module or .py file with your Keras classes, as for --set fusion=NAME. Repeatable.",
+    ),
 ]
 
 

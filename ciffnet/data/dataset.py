@@ -69,7 +69,10 @@ def make_dataset(records: Records, rows: np.ndarray, config: Config, training: b
         pool = {"": keras.ops.vectorized_map(model_input, batch["pool"])}
         if metadata.width:
             pool["_metadata"] = batch["metadata"]
-        inputs = {f"primary{kind}": keras.ops.take(own, batch["primary_in_pool"], axis=0) for kind, own in pool.items()}
+        inputs = {
+            f"primary{kind}": keras.ops.take(own, batch["primary_in_pool"], axis=0)
+            for kind, own in pool.items()
+        }
         targets = {"logit": keras.ops.take(batch["label"], batch["primary_in_pool"])}
         if config.has_context:
             inputs |= {f"context{kind}": own for kind, own in pool.items()} | {"index": batch["index"]}
@@ -116,7 +119,14 @@ def _in_order(rows: np.ndarray, index: np.ndarray, config: Config) -> list[Batch
         pool = np.union1d(primaries, theirs[theirs != EMPTY])
         places = np.where(theirs == EMPTY, EMPTY, np.searchsorted(pool, theirs))
         in_pool = np.searchsorted(pool, primaries)
-        batches.append({"context": pool, "context_view": np.zeros_like(pool), "primary_in_pool": in_pool, "index": places})
+        batches.append(
+            {
+                "context": pool,
+                "context_view": np.zeros_like(pool),
+                "primary_in_pool": in_pool,
+                "index": places,
+            }
+        )
     return batches
 
 

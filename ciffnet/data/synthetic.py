@@ -40,12 +40,25 @@ def generate(
     prefix: str = "SYNTHETIC",
     blurred: Collection[int] = (),
 ) -> Path:
-    """Write `images/` and `table.csv`, in ISIC 2020's layout with a `skin_tone`, and return the table's path.
+    """Write `images/` and `table.csv`, in ISIC 2020's layout with a `skin_tone`.
 
     Four in ten melanomas look atypical in themselves. The others have the opposite of their patient's colour,
     which is as common as any other in the cohort, so only their siblings give them away.
 
-    The images whose numbers are among `blurred` are out of focus.
+    Args:
+        out: The folder to write in.
+        patients: How many. Each has 5 to 14 lesions.
+        size: The images' side in pixels.
+        seed: Decides everything that is drawn.
+        prefix: Begins each image's name and patient's id.
+        blurred: The numbers of images that are to be out of focus.
+
+    Returns:
+        The table's path.
+
+    Example:
+        >>> table = generate(Path("data"), patients=100)
+        >>> api.prepare("data/images", table, "records/synthetic", size=32)
     """
     rng = np.random.default_rng(seed)
     (out / "images").mkdir(parents=True, exist_ok=True)

@@ -77,7 +77,9 @@ def _constructed(part: str, given: Mapping[str, Any]) -> Any:
     """The user's own class of that name comes before one of ciffnet's or Keras's."""
     name = str(given.get("class_name", ""))
     named = [one for one in _subclasses(_BASES[part]) if one.__name__.lower() == name.lower()]
-    found = [one for one in named if one in _users_classes()] or [one for one in named if "legacy" not in one.__module__]
+    found = [one for one in named if one in _users_classes()] or [
+        one for one in named if "legacy" not in one.__module__
+    ]
     if not found:
         raise InputError(f"No {part} class is named {name!r}. Import its module, or name that in --plugin.")
     if len(modules := sorted({one.__module__ for one in found})) > 1:
@@ -187,7 +189,11 @@ def _imported_class(stored: Serialised) -> type:
     found = [one for one in named if one.__module__ == module]
     if not found and ">" not in str(stored.get("registered_name")):
         file = module.rpartition(".")[2]
-        found = [one for one in named if module == "__main__" or one.__module__.rpartition(".")[2] in (file, "__main__")]
+        found = [
+            one
+            for one in named
+            if module == "__main__" or one.__module__.rpartition(".")[2] in (file, "__main__")
+        ]
     if len({one.__module__ for one in found}) != 1:
         raise _not_imported(module, name)
     return found[-1]  # A notebook may have defined it several times.
@@ -198,7 +204,8 @@ def _not_imported(module: str, name: str, is_function: bool = False) -> InputErr
     plugin = "FILE.py" if module == "__main__" else module
     hint = " Decorate it with keras.saving.register_keras_serializable." if is_function else ""
     return InputError(
-        f"The model needs your {name}. Import {where}, and no other with that name, or give --plugin {plugin}.{hint}"
+        f"The model needs your {name}. Import {where}, and no other with that name, or give "
+        f"--plugin {plugin}.{hint}"
     )
 
 

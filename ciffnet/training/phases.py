@@ -47,7 +47,11 @@ class Phase:
 PHASES = (
     # 1. The feature extractor learns from single images.
     Phase(
-        SingleImages, epochs=15, learning_rate=1e-3, setting_groups=("extractor",), initialize=initialize_classifier
+        SingleImages,
+        epochs=15,
+        learning_rate=1e-3,
+        setting_groups=("extractor",),
+        initialize=initialize_classifier,
     ),
     # 2. The fusion learns from the frozen extractor's cached features.
     Phase(
@@ -60,7 +64,11 @@ PHASES = (
     ),
     # 3. Everything is fine-tuned on groups of one patient's images.
     Phase(
-        PatientGroups, epochs=5, learning_rate=1e-5, setting_groups=("fusion", "fine-tuning"), copy_prefix="context_"
+        PatientGroups,
+        epochs=5,
+        learning_rate=1e-5,
+        setting_groups=("fusion", "fine-tuning"),
+        copy_prefix="context_",
     ),
 )
 

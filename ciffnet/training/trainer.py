@@ -21,7 +21,7 @@ from ciffnet.data.metadata import allowed_classes
 from ciffnet.data.splits import Split
 from ciffnet.evaluation.metrics import auc
 from ciffnet.models.backbones import rebuild_backbone
-from ciffnet.models.builders import build_network, seeded
+from ciffnet.models.builders import build_network
 from ciffnet.models.network import Network, is_backbone
 from ciffnet.runs import networks, weights
 from ciffnet.runs.controls import BATCHING
@@ -94,7 +94,7 @@ class Trainer:
             )
 
         seed = np.random.default_rng([self.config.seed, self.fold, self.number]).integers(2**31)
-        with self.engine.building(self.config.precision), seeded(int(seed)):
+        with self.engine.building(self.config.precision, int(seed)):
             network = build_network(
                 self.config, self.data.spec, run.description.inputs, new_backbone, self.number
             )
@@ -159,9 +159,12 @@ class Trainer:
         """Run the epochs that are left, keep the best epoch's weights, and return its number."""
         config, has_validation = self.config, bool(len(self.split.validation))
         plateau = keras.callbacks.ReduceLROnPlateau(
-            "val_loss" if has_validation else "loss", config.plateau_factor, config.plateau_patience, mode="min"
+            "val_loss" if has_validation else "loss",
+            config.plateau_factor,
+            config.plateau_patience,
+            mode="min",
         )
-        # Callbacks find the optimiser on this model. ReduceLROnPlateau needs no more, so it may be an empty one.
+        # Callbacks find the optimiser on this model. ReduceLROnPlateau needs no more than an empty one.
         self.model = self.whole_model() if user_callbacks else keras.Model()
         self.model.stop_training = False
         callbacks = keras.callbacks.CallbackList(

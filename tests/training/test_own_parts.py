@@ -139,7 +139,16 @@ def test_the_command_takes_a_keras_file_and_classes_by_name(cohort, tmp_path):
         "--config",
         "recipe.toml",
     ]
-    command += ["--set", 'fusion={class_name="MeanDistance", config={units=6}}', "--epochs", "0,1,0", "--fold", 0, "--phase", 2]
+    command += [
+        "--set",
+        'fusion={class_name="MeanDistance", config={units=6}}',
+        "--epochs",
+        "0,1,0",
+        "--fold",
+        0,
+        "--phase",
+        2,
+    ]
     done = python(*command, "--plugin", ROOT / "tests/own_parts.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     (tmp_path / "cnn.keras").unlink()  # The run has all that it needs of it.
