@@ -13,7 +13,7 @@ demo: install
 
 # Keras keeps one backend for a process's life, so these run a second time, under JAX and without TensorFlow.
 ON_BOTH_ENGINES := $(addprefix tests/backend/test_,choice.py compiling.py crossing.py engine.py jax_pass.py memory.py) \
-	$(addprefix tests/training/test_,callbacks.py optimizer.py own_parts.py step.py survival.py) \
+	$(addprefix tests/training/test_,callbacks.py hardware.py optimizer.py own_parts.py selection.py step.py survival.py) \
 	tests/experiments/test_accelerator.py tests/inference/test_heat_maps.py tests/models/test_timm_models.py \
 	tests/runs/test_formats.py
 QUICK := tests/tfrecords_tools/support tests/data tests/evaluation tests/layers/test_formulas.py \

@@ -71,9 +71,10 @@ class Config(BaseModel):
     )
     backbone: str = _structure("efficientnet-b3", "every phase", "One of the [backbones](#backbones)")
     weights: str = _structure(
-        "imagenet",
+        "noisy-student",
         "every phase",
-        "The backbone's: `imagenet`, `noisy-student`, `none` or a file. Your own backbone keeps its `own`",
+        "Or `imagenet`, `none` or a file. Other backbones than `efficientnet-b0` to `-b7` default to "
+        "`imagenet`, and yours to its `own`",
     )
     size: Side | None = _structure(None, "every phase", "The model's image size, if not the records'")
     freeze_backbone: bool = _structure(False, "every phase", "Never train the backbone, and cache its maps")
@@ -106,7 +107,8 @@ class Config(BaseModel):
     probe: bool = _setting(
         False,
         "extractor",
-        "Start the classifier as a [logistic regression](method.md#the-probe) on the vectors",
+        "Start the classifier as a [logistic regression](method.md#the-probe). `train` turns it on for a "
+        "pretrained backbone",
     )
 
     cff: bool = _structure(True, "fusion", "Fuse the siblings' features")
@@ -114,7 +116,9 @@ class Config(BaseModel):
         True, "fusion", "Fuse their comparisons. With both false and no `fusion`, there is no context"
     )
     contrast: bool = _structure(
-        False, "fusion", "With CCFF, also each feature's distance from the siblings' mean"
+        False,
+        "fusion",
+        "With CCFF, also each feature's distance from the siblings' mean. `train` turns it on",
     )
     fusion: dict[str, Any] | None = _structure(
         None, "fusion", "[Your own layer](extending.md), in the place of CFF, CCFF and `contrast`"
@@ -140,7 +144,7 @@ class Config(BaseModel):
         (), "each its own", "Per phase. CIFF-Net's are 15, 20, 5", True
     )
     learning_rates: tuple[PositiveFloat, ...] = _setting(
-        (), "each its own", "Per phase. CIFF-Net's are 1e-3, 1e-4, 1e-5"
+        (), "each its own", "Per phase. CIFF-Net's are 1e-3 (1e-4 with `probe`), 1e-3, 1e-5"
     )
     batch_size: int = _setting(32, "every phase", "Lesions per step, over all devices", True, ge=1, le=8192)
     optimizer: dict[str, Any] | None = _setting(
@@ -163,13 +167,11 @@ class Config(BaseModel):
     )
     plateau_factor: float = _setting(0.5, "every phase", "Of ReduceLROnPlateau", gt=0, lt=1)
     plateau_patience: NonNegativeInt = _setting(2, "every phase", "Of ReduceLROnPlateau")
-    monitor: Literal["inner", "train", "fold"] = _setting(
-        "inner",
+    monitor: Literal["auto", "inner", "train", "fold"] = _setting(
+        "auto",
         "every phase",
-        "Whose loss sets the schedule and the epoch: `inner`, `train`, or `fold` (marked optimistic)",
-    )
-    withhold: Share = _setting(
-        0.0, "extractor", "Share of training patients that it does not see, in twentieths. 1 leaves `--extra`"
+        "`auto` [checks each phase](method.md#phases-that-cannot-harm). Unchecked, the schedule and the "
+        "epoch follow an `inner` split, `train`, or the `fold` (marked optimistic)",
     )
     extra_weights: tuple[PositiveFloat, ...] = _setting(
         (), "extractor", "In the loss, one for each `--extra`"
@@ -186,10 +188,11 @@ class Config(BaseModel):
     loss: dict[str, Any] | None = _setting(
         None, "every phase", "[Your own loss](extending.md), in the place of the cross-entropy"
     )
-    imbalance: Literal["none", "weights", "oversample", "focal"] = _setting(
-        "none",
+    imbalance: Literal["auto", "none", "weights", "oversample", "focal"] = _setting(
+        "auto",
         "every phase",
-        "`weights`, `oversample` or `focal`. Patient groups are weighted, never oversampled",
+        "`auto` draws phase 2's epochs with a tenth positive. Or `none`, `weights`, `oversample` or `focal`. "
+        "Patient groups are weighted, never oversampled",
     )
     positive_share: float = _setting(
         0.5, "every phase", "The positives' share by weights or oversampling", gt=0, lt=1
@@ -241,6 +244,16 @@ class Config(BaseModel):
         return self.architecture == "ciff-net" and bool(self.cff or self.ccff or self.fusion)
 
     @property
+    def checks_phases(self) -> bool:
+        """Whether a later phase must beat the earlier one. It takes `residual` to fall back on phase 1."""
+        return self.monitor == "auto" and self.architecture == "ciff-net" and self.residual
+
+    @property
+    def is_cross_fitted(self) -> bool:
+        """Whether phase 1 is only a probe, which can cheaply score each patient as if they were new."""
+        return self.checks_phases and self.probe and self.epochs[:1] == (0,)
+
+    @property
     def needs_diagnoses(self) -> bool:
         return self.diagnosis_weight > 0 or self.architecture == "taxonomies"
 
@@ -281,6 +294,12 @@ class Config(BaseModel):
         merged = self.model_dump() | dict(changes)
         if isinstance(merged["inputs"], str):
             merged["inputs"] = [merged["inputs"]]
+        if (
+            "weights" not in changes
+            and merged["weights"] == "noisy-student"
+            and not _has_noisy_student(merged["backbone"])
+        ):
+            merged["weights"] = "imagenet"
         if merged["backbone"] == "tiny" and merged["weights"] == "imagenet":
             merged["weights"] = "none"  # tiny has no pretrained weights
         if _is_custom(str(merged["backbone"])) and merged["weights"] == "imagenet":
@@ -302,6 +321,10 @@ class Config(BaseModel):
             raise InputError(f"Bad setting {key} = {merged[key]!r}: {reason}.") from None
 
 
+def _has_noisy_student(backbone: str) -> bool:
+    return backbone in APPLICATIONS and backbone.startswith("efficientnet-")
+
+
 def _is_custom(backbone: str) -> bool:
     return backbone.startswith(CUSTOM_BACKBONE) or backbone.endswith(".keras")
 
@@ -320,7 +343,7 @@ def check_backbone(config: Config) -> None:
         raise InputError(
             "The setting beside needs depths of 1 or more. To leave it out, give --set beside=[]."
         )
-    if weights == "noisy-student" and not (name in known and name.startswith("efficientnet-")):
+    if weights == "noisy-student" and not _has_noisy_student(name):
         raise InputError(f"Noisy-student weights exist for efficientnet-b0 to -b7 only, not for {name}.")
     keeps_own = weights == "own" and config.has_custom_backbone
     if weights not in ("imagenet", "noisy-student", "none") and not keeps_own and not Path(weights).is_file():

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ciffnet import backend
 from ciffnet.config import CUSTOM_PARTS, Config
-from ciffnet.data.splits import FEWEST_INNER_POSITIVES, make_split
+from ciffnet.data.splits import make_split
 from ciffnet.runs.folder import choose
 from ciffnet.runs.record_sets import labelled_records
 from tfrecords_tools._support.errors import InputError, listing
@@ -20,7 +20,6 @@ _TRAINER_ONLY = (
     "diagnosis_weight",
     "extra_weights",
     "align_sources",
-    "withhold",
 )
 
 
@@ -70,9 +69,8 @@ def dataset(
     rows = {"train": parts.train, "validation": parts.validation, "test": parts.held_out}[split]
     if not len(rows):
         raise InputError(
-            f'Fold {fold} has no validation split, which needs monitor="inner" and {FEWEST_INNER_POSITIVES} '
-            'positives in a seventh of the training patients. split="test" is the held-out fold, whose '
-            "figures are optimistic if you choose an epoch by them."
+            f"Fold {fold} has no validation split, for want of positives or because of `monitor`. "
+            'split="test" is the held-out fold, whose figures are optimistic if you choose an epoch by them.'
         )
     if not find_spec("tensorflow"):
         raise InputError("A tf.data.Dataset needs TensorFlow, under JAX too: pip install tensorflow")

@@ -19,7 +19,7 @@ from ciffnet.config import CUSTOM_PARTS, WITHOUT_CONTEXT, Config, read_settings
 from ciffnet.data.metadata import has_diagnoses
 from ciffnet.data.splits import Split, all_rows, make_split
 from ciffnet.evaluation.operating_point import store_calibration
-from ciffnet.runs import folder
+from ciffnet.runs import folder, migrations
 from ciffnet.runs.folder import Run, existing
 from ciffnet.runs.results import has_control
 from tfrecords_tools._support.errors import InputError, RunError
@@ -86,6 +86,7 @@ def train(
     from ciffnet.training import dry_run as estimating
     from ciffnet.training import fine_tuning, folds, opening, planning
     from ciffnet.training.callbacks import require_tensorboard
+    from ciffnet.training.settings import lacks_siblings
 
     if tensorboard:
         require_tensorboard()
@@ -99,7 +100,10 @@ def train(
     request = request.fine_tuning(parent or planning.remembered_parent(request, chosen))
     planned = planning.plan(request, bound=folder.has_results(path))
     last_phase = max(folder.choose(phase, planned.phases, "--phase"))
-    sets, uses_context = [request.records, *request.extras], planned.config.has_context and last_phase > 1
+    sets = [request.records, *request.extras]
+    uses_context = (
+        planned.config.has_context and last_phase > 1 and not lacks_siblings(planned.config, sets[0])
+    )
 
     starts = (
         fine_tuning.choose_starts(planned, request.parent, request.records, chosen) if request.parent else {}
@@ -108,7 +112,9 @@ def train(
     if columns := planned.description.inputs:
         logger.info(f"Inputs: {in_words(columns)}.")
     control_start = _control_start(planned) if controls and uses_context else None
-    splits = {k: make_split(sets[0], sets[1:], k, planned.config) for k in chosen}
+    splits = {
+        k: make_split(sets[0], sets[1:], k, planned.config, planned.description.withheld) for k in chosen
+    }
     _require_annotations(planned.config, sets, splits)
     engine = backend.start(planned.config.cpu_replicas, many_workers=True)
     backbone = opening.checked_backbone(request, planned, backbone, needs_it=dry_run)
@@ -153,7 +159,8 @@ def _read_config(
     if not config:
         return {}
     known = existing(run) or (Run(fine_tune) if fine_tune else None)
-    return read_settings(Path(config), architecture or (known.config.architecture if known else None))
+    settings = read_settings(Path(config), architecture or (known.config.architecture if known else None))
+    return migrations.config_file(settings, config)
 
 
 def _is_object(key: str, value: Any) -> bool:

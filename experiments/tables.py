@@ -124,7 +124,8 @@ def tables(
 ) -> None:
     """Train a table's rows and write it as CSV and Markdown. The same command again resumes."""
     given = parse_settings(settings or []) | ({"backbone": backbone} if backbone else {})
-    study = Study(records, extra or [], out, fold, read_settings(config) | given)
+    # `contrast` is not in the paper, and would count towards CCFF's rows.
+    study = Study(records, extra or [], out, fold, {"contrast": False} | read_settings(config) | given)
     if which != "table2" and (test or one_backbone):
         raise InputError("--test and --one-backbone go with table2 only.")
     if one_backbone and (resnet or densenet or efficientnet):

@@ -14,7 +14,8 @@ from scipy.ndimage import gaussian_filter
 from ciffnet import api
 from ciffnet.data.synthetic import generate
 
-SMALL = {"backbone": "tiny", "width": 16, "views": 2}
+# Unchecked, a later phase keeps what it trained, however little a few epochs on a few patients gain.
+SMALL = {"backbone": "tiny", "width": 16, "views": 2, "monitor": "inner"}
 ENGINE = os.environ.get("KERAS_BACKEND", "tensorflow")
 OTHER_ENGINE = {"tensorflow": "jax", "jax": "tensorflow"}[ENGINE]
 WITHOUT_TENSORFLOW = Path(__file__).parent / "without_tensorflow"

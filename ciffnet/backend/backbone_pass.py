@@ -52,10 +52,7 @@ class BackbonePass(ABC):
     def __init__(self, backbone: keras.Model, whole: Block) -> None:
         self.variables, self.blocks = backbone.variables, graph.cut(whole)
         self.largest, self.has_summaries = whole.largest, bool(whole.summaries)
-        self.updates_statistics = any(
-            isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            for layer in backbone._flatten_layers()  # Only models list their layers in public.
-        )
+        self.updates_statistics = bool(learning_batch_norms(backbone))
         self._place = {id(variable): n for n, variable in enumerate(self.variables)}
         self._depth_drops = [node.operation for node in whole.nodes if _drops_whole_images(node.operation)]
 
@@ -65,7 +62,7 @@ class BackbonePass(ABC):
     def train(self, images: Tensor, plan: Plan) -> Tensor:
         # Stochastic depth is drawn for the whole batch at once, so no plan changes which images it drops.
         ones = ops.ones_like(images[:, :1, :1, :1])
-        masks = {n: layer(ones, training=True) for n, layer in enumerate(self._depth_drops)}
+        masks = {n: self.draw_mask(layer, ones) for n, layer in enumerate(self._depth_drops)}
         mode = Mode(self.read(), masks, True)
         if plan.chunks > 1:
             maps, changed = self.in_chunks(mode, images, plan)
@@ -74,6 +71,9 @@ class BackbonePass(ABC):
         for n, value in changed.items():
             self.variables[n].assign(value)
         return maps
+
+    def draw_mask(self, layer: keras.Layer, ones: Tensor) -> Tensor:
+        return layer(ones, training=True)
 
     def read(self) -> Values:
         return {n: variable.value for n, variable in enumerate(self.variables)}
@@ -118,12 +118,18 @@ class BackbonePass(ABC):
     def in_chunks(self, mode: Mode, images: Tensor, plan: Plan) -> tuple[Tensor, Values]:
         """Do what `run` does chunk by chunk, keeping no activations. Each runs again for the gradient.
 
-        Seeds pass from chunk to chunk. BatchNorm's statistics move once, to the mean of the chunks' moves.
+        Seeds pass from chunk to chunk. BatchNorm's statistics must be fixed.
         """
 
     @abstractmethod
     def kept_values(self, node: Node) -> int:
         """Count an operation's activations per image that must be kept for the backward pass."""
+
+
+def learning_batch_norms(layer: keras.Layer) -> list[keras.layers.BatchNormalization]:
+    """List the BatchNorms within a layer that take their statistics from each batch."""
+    inner = layer._flatten_layers()  # Only models list their layers in public.
+    return [one for one in inner if isinstance(one, keras.layers.BatchNormalization) and one.trainable]
 
 
 def run_nodes(

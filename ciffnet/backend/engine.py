@@ -197,6 +197,10 @@ class Engine(ABC):
         """Join all replicas' rows. Gradients flow back to the replica that made each."""
         return rows
 
+    def own_share(self, rows: Tensor) -> Tensor:
+        """Take this replica's part of what `all_gather` would give."""
+        return rows
+
     def all_reduce(self, gradients: list[Tensor]) -> list[Tensor]:
         """Add up all replicas' gradients."""
         return gradients
@@ -204,7 +208,3 @@ class Engine(ABC):
     def adam_kernel(self, config: Config) -> Callable[..., None] | None:
         """Return a single kernel that does what `optimizer.adam` does, if the engine needs one for speed."""
         return None
-
-    def average_over_replicas(self, variables: Variables) -> Callable[[], None]:
-        """Return a function that gives every replica's copy of these variables the mean of the copies."""
-        return lambda: None

@@ -63,10 +63,16 @@ class Footprint:
         backbone, most = self.backbone, max(size.passes)
         for plan in _by_speed(len(backbone.blocks), most, backbone.updates_statistics):
             if (gb := self.peak_gb(size, plan)) <= memory_gb:
-                return MemoryPlan(plan, gb, _describe(plan, backbone, most))
+                return MemoryPlan(plan, gb, _describe(plan, backbone))
+        needs = f"Training needs about {gb:.1f} GB, and memory_gb is {memory_gb:g}."
+        if backbone.updates_statistics:
+            raise InputError(
+                f"{needs} The batch cannot be split, since BatchNorm would then learn otherwise. Raise "
+                "memory_gb if the device has more, lower --batch-size, or give --set probe=true, which fixes "
+                "BatchNorm's statistics."
+            )
         raise InputError(
-            f"Training needs about {gb:.1f} GB even with one image at a time, and memory_gb is "
-            f"{memory_gb:g}. Raise it if the device has more, or choose a smaller --backbone or --size."
+            f"{needs} Raise it if the device has more, or choose a smaller --backbone or --size."
         )
 
 
@@ -86,24 +92,18 @@ def values_outside_backbones(model: keras.Model) -> int:
 
 def _by_speed(blocks: int, images: int, updates_statistics: bool) -> Iterator[Plan]:
     """Yield the plans from the fastest to the one that needs the least memory."""
-    # Chunks shrink the batch that BatchNorm sees, so while its statistics move, recomputing is tried first.
-    # With fixed statistics, chunks are as exact and as fast as recomputing, with a more predictable peak.
-    if updates_statistics:
+    if updates_statistics:  # Chunks would shrink the batch that BatchNorm sees, and so change the result.
         yield from (Plan(recomputed) for recomputed in range(blocks + 1))
-    else:
-        yield Plan()
-        yield from (Plan(0, chunks) for chunks in range(2, images + 1))
-    yield from (Plan(blocks, chunks) for chunks in range(2, images + 1))
+        return
+    # Chunks are as fast as recomputing, with a more predictable peak.
+    for recomputed in 0, blocks:
+        yield from (Plan(recomputed, chunks) for chunks in range(2 if recomputed else 1, images + 1))
 
 
-def _describe(plan: Plan, backbone: BackbonePass, images: int) -> str:
+def _describe(plan: Plan, backbone: BackbonePass) -> str:
     forms = []
     if plan.recomputed:
         forms.append(f"{plan.recomputed} of {len(backbone.blocks)} blocks recomputed")
     if plan.chunks > 1:
         forms.append(f"{plan.chunks} chunks")
-        if backbone.updates_statistics:
-            forms.append(
-                f"so BatchNorm sees {math.ceil(images / plan.chunks)} images at a time, not {images}"
-            )
     return ", ".join(forms) or "the plain step"

@@ -12,7 +12,8 @@ P primaries and, where there is context, a pool of C context images:
     primary_in_pool         (P,)  in patient groups, each primary's own place in the pool
 
 Some settings add `primary_known` and `context_known` (the metadata that dropout leaves), `mix` (mixup's
-shares), `loss_weight` (that of the row's record set) and `diagnosis`.
+shares), `loss_weight` (that of the row's record set), `diagnosis`, and `logit_offset` (which the loss adds
+to the primary's logit).
 """
 
 from abc import ABC, abstractmethod
@@ -30,6 +31,8 @@ from ciffnet.data.siblings import BLACK, EMPTY, patient_rows, values_of
 
 Batch = dict[str, np.ndarray]
 Rng = np.random.Generator
+_DRAWN_PREVALENCE = 0.1  # Under `imbalance = auto`, phase 2 draws rarer positives up to this share.
+_FEWEST_DRAWN_BATCHES = 32
 _POOL_LEEWAY = 6  # A pool may be this many images from its usual size, if groups then pack better.
 
 
@@ -107,15 +110,18 @@ class SingleImages(Sampler):
     def roles(self) -> dict[str, int]:
         return {"primary": self.config.batch_size}
 
-    def draw_rows(self, rng: Rng) -> list[Batch]:
-        """Each row comes once, or positives more often if oversampled. The first rows fill the last batch."""
+    def rows_of_epoch(self, rng: Rng) -> np.ndarray:
+        """Each row comes once, or positives more often if oversampled."""
         rows, labels, config = self.rows, self.labels, self.config
         positives = rows[labels[rows] == 1]
-        if config.imbalance == "oversample" and len(positives):
-            wanted = round((len(rows) - len(positives)) * config.positive_share / (1 - config.positive_share))
-            rows = np.concatenate(
-                [rows, np.resize(rng.permutation(positives), max(wanted - len(positives), 0))]
-            )
+        if config.imbalance != "oversample" or not len(positives):
+            return rows
+        wanted = round((len(rows) - len(positives)) * config.positive_share / (1 - config.positive_share))
+        return np.concatenate([rows, np.resize(rng.permutation(positives), max(wanted - len(positives), 0))])
+
+    def draw_rows(self, rng: Rng) -> list[Batch]:
+        """The first rows fill the last batch."""
+        rows, labels, config = self.rows_of_epoch(rng), self.labels, self.config
         order = rng.permutation(rows)
         shape = -(-len(order) // config.batch_size), config.batch_size
         weights = (np.arange(np.prod(shape)).reshape(shape) < len(order)).astype(np.float32)
@@ -141,6 +147,33 @@ class CachedFeatures(SingleImages):
     def roles(self) -> dict[str, int]:
         pool = {"context": self.config.batch_size * self.config.context}
         return super().roles | (pool if self.uses_context else {})
+
+    @cached_property
+    def _drawn_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many negatives and positives there are, and how many of each an epoch draws."""
+        counts = np.bincount(self.labels[self.rows], minlength=2)
+        if self.config.imbalance != "auto" or not 0 < counts[1] < _DRAWN_PREVALENCE * counts.sum():
+            return counts, counts
+        fewest = min(_FEWEST_DRAWN_BATCHES * self.config.batch_size, counts.sum())
+        positives = max(counts[1], round(_DRAWN_PREVALENCE * fewest))
+        return counts, np.array([round(positives / _DRAWN_PREVALENCE) - positives, positives])
+
+    def rows_of_epoch(self, rng: Rng) -> np.ndarray:
+        """Where positives are rare, an epoch has all of them, with a fresh sample of the negatives."""
+        counts, drawn = self._drawn_counts
+        if (counts == drawn).all():
+            return super().rows_of_epoch(rng)
+        by_class = (self.rows[self.labels[self.rows] == label] for label in (0, 1))
+        return np.concatenate(
+            [np.resize(rng.permutation(own), n) for own, n in zip(by_class, drawn, strict=True)]
+        )
+
+    def with_values(self, drawn: Batch) -> Batch:
+        """Drawing positives more often raises their log-odds. The offset keeps that out of the weights."""
+        batch, (counts, in_epoch) = super().with_values(drawn), self._drawn_counts
+        negatives, positives = np.log(np.maximum(in_epoch, 1) / np.maximum(counts, 1))
+        offset = batch.get("logit_offset", np.zeros_like(batch["label"]))
+        return batch | {"logit_offset": offset + np.float32(positives - negatives)}
 
     def draw_rows(self, rng: Rng) -> list[Batch]:
         batches = super().draw_rows(rng)

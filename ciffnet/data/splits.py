@@ -13,9 +13,9 @@ from tfrecords_tools.folds import balanced_split
 from tfrecords_tools.links import overlap
 from tfrecords_tools.records import Records
 
-INNER_PARTS = 7
-FEWEST_INNER_POSITIVES = 20
-_WITHHELD_PARTS = 20  # The setting `withhold` counts in these.
+_INNER_PARTS, _INNER_PARTS_IF_FEW = 7, 5  # The validation split is one of so many parts.
+_ENOUGH_POSITIVES = 20
+_WITHHELD_PARTS = 20
 
 
 @dataclass(frozen=True)
@@ -47,25 +47,26 @@ def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def make_split(records: Records, extras: Sequence[Records], fold: int, config: Config) -> Split:
+def make_split(
+    records: Records, extras: Sequence[Records], fold: int, config: Config, withheld: float = 0.0
+) -> Split:
     """Hold a fold out, set a validation split aside, and add the `--extra` rows that neither is linked to."""
-    split = _own_split(records, fold, config)
+    split = _own_split(records, fold, config, withheld)
     single_images, messages = split.single_images, list(split.messages)
     start = len(records)
     for extra in extras:
-        unseen = np.concatenate([split.held_out, split.validation])
+        unseen = np.concatenate([split.held_out, np.setdiff1d(split.validation, split.single_images)])
         usable, message = _usable_extra(records, extra, unseen, config)
         single_images = np.concatenate([single_images, start + usable])
         messages.append(f"{extra.path}: {message}" if len(extras) > 1 else message)
         start += len(extra)
     if len(np.unique(all_rows(records, extras)["target"].to_numpy()[single_images])) < 2:
-        hint = " With withhold = 1, it trains on --extra alone." if config.withhold == 1 else ""
-        hint += f" {messages[-1]}" if extras else ""
+        hint = f" {messages[-1]}" if extras else ""
         raise InputError(f"Fold {fold} leaves phase 1 without both positive and negative images.{hint}")
     return replace(split, single_images=single_images, messages=tuple(messages))
 
 
-def _own_split(records: Records, fold: int, config: Config) -> Split:
+def _own_split(records: Records, fold: int, config: Config, withheld: float) -> Split:
     """Split the records alone, without `--extra`."""
     folds, labels, groups = (records.rows[name].to_numpy() for name in ("fold", "target", "group"))
     held_out, train = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
@@ -75,17 +76,25 @@ def _own_split(records: Records, fold: int, config: Config) -> Split:
     def dealt(rows: np.ndarray, parts: int) -> np.ndarray:
         return balanced_split(groups[rows], labels[rows], parts, records.manifest.seed + fold)
 
-    monitor, validation, messages = config.monitor, train[:0], []
-    if monitor == "inner":
-        # The last part, since the first is dealt the patient with the most melanomas.
-        inner = dealt(train, INNER_PARTS) == INNER_PARTS - 1
+    def last_part(parts: int) -> np.ndarray:
+        """The first is dealt the patient with the most melanomas."""
+        return np.asarray(dealt(train, parts) == parts - 1)
+
+    monitor, validation, messages, everyone = config.monitor, train[:0], [], train
+    if monitor in ("auto", "inner"):
+        inner = last_part(_INNER_PARTS)
         positives = labels[train[inner]].sum()
-        if positives >= FEWEST_INNER_POSITIVES:
+        is_usable = positives >= _ENOUGH_POSITIVES
+        if monitor == "auto" and not is_usable:
+            inner = last_part(_INNER_PARTS_IF_FEW)
+            positives = labels[train[inner]].sum()
+            is_usable = all(len(np.unique(labels[train[own]])) == 2 for own in (inner, ~inner))
+        if is_usable:
             validation, train = train[inner], train[~inner]
-        else:
+        elif not config.is_cross_fitted:
             monitor = "train"
             messages.append(
-                f"A validation split would have {positives} positives, fewer than {FEWEST_INNER_POSITIVES}: "
+                f"A validation split would have {counted(positives, 'positive')}, which is too few: "
                 "training on all training patients for the set epochs, scheduled by the training loss."
             )
     elif monitor == "fold":
@@ -93,9 +102,9 @@ def _own_split(records: Records, fold: int, config: Config) -> Split:
         messages.append(
             "The schedule and the choice of epoch follow the reported fold: its AUC is optimistic."
         )
-    single_images = train
-    if config.withhold:
-        single_images = train[dealt(train, _WITHHELD_PARTS) >= round(_WITHHELD_PARTS * config.withhold)]
+    single_images = everyone if config.is_cross_fitted else train
+    if withheld:
+        single_images = train[dealt(train, _WITHHELD_PARTS) >= round(_WITHHELD_PARTS * withheld)]
     return Split(single_images, train, validation, held_out, monitor, tuple(messages))
 
 
@@ -124,7 +133,7 @@ def _links(records: Records, extra: Records, inputs: tuple[str, ...]) -> overlap
 def describe(split: Split, records: Records) -> pd.DataFrame:
     """List how this fold uses each patient, for a person to read."""
     use = np.full(len(records), "train, after phase 1", dtype=object)
-    use[split.single_images[split.single_images < len(records)]] = "train"
     use[split.validation] = "inner"
+    use[split.single_images[split.single_images < len(records)]] = "train"
     use[split.held_out] = "held out"
     return pd.DataFrame({"patient_id": records.rows["patient_id"], "use": use}).drop_duplicates()

@@ -1,6 +1,6 @@
 """The notes of an evaluation: what a reader must know in order to interpret its figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -52,6 +52,22 @@ def about_folds(run: Run, rows: pd.DataFrame) -> list[str]:
     if run.config.monitor == "fold":
         notes.append(OPTIMISTIC)
     return notes
+
+
+def about_checks(runs: Sequence[Run], chosen: Mapping[int, int]) -> list[str]:
+    """The note on the folds in which no later phase beat phase 1."""
+
+    def kept_phase_1(run: Run, fold: int) -> bool:
+        checks = [(run.summary(fold, phase) or {})["check"] for phase in run.phases[: chosen[fold]]]
+        return any(checks) and not any(check["factor"] for check in checks if check)
+
+    kept = [kept_phase_1(run, fold) for run in runs for fold in chosen]
+    if not any(kept):
+        return []
+    return [
+        f"{sum(kept)} of {counted(len(kept), 'model')} kept phase 1's scores, since no later phase beat them on "
+        "unseen training patients. Context changes no score there."
+    ]
 
 
 def about_runs(result: dict[str, Any], rows: pd.DataFrame, runs: Sequence[Run]) -> list[str]:

@@ -133,6 +133,7 @@ def of_runs(
     else:
         result |= mean_over_seeds([_about_training(run, rows) for run in runs])
         result["notes"] = notes.about_folds(first, rows) + notes.about_runs(result, rows, runs)
+    result["notes"] += notes.about_checks(runs, chosen)
     if lack and lack.is_unequal:
         result["notes"].append(notes.about_control(lack))
     return Evaluation(result, rows, scores, by_columns, runs, chosen, external)

@@ -32,6 +32,7 @@ from tfrecords_tools.diagnoses import CLASSES
 # The layers with weights that phase 1 can have. Which of them exist depends on the settings.
 POOLING_LAYERS = ("se", "cbam", "mksa", "standardise_inputs")
 PHASE_1_LAYERS = ("backbone", *POOLING_LAYERS, "columns", "classifier")
+FUSION_LOGITS = ("logit", "contrast_logit")  # the layers whose outputs are added to phase 1's logit
 _CONTRAST_GAIN = 10.0  # Adam moves a single weight slowly, and thousands of others would fit noise first.
 
 

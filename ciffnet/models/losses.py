@@ -127,7 +127,7 @@ def ciffnet_loss(batch: Tensors, outputs: Tensors, lesion_loss: LesionLoss, conf
     Returns:
         The compound loss where the head uses context, and otherwise the primary's own.
     """
-    loss = lesion_loss(batch["label"], outputs["logit"])
+    loss = lesion_loss(batch["label"], outputs["logit"] + batch.get("logit_offset", 0.0))
     if "context_logit" in outputs:
         of_context = lesion_loss(batch["context_label"], outputs["context_logit"])
         loss = _compound(loss, of_context, batch["index"], config.primary_weight)

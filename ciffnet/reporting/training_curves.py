@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 def plot_history(
     history: Sequence[Mapping[str, Any]], title: str, chosen: int, monitor: str, path: Path
 ) -> None:
-    validation = "reported fold (optimistic)" if monitor == "fold" else "inner split"
+    validation = "reported fold (optimistic)" if monitor == "fold" else "validation"
     panels = {"Loss": {"loss": "training", "val_loss": validation}, "AUC": {"val_auc": validation}}
     if monitor == "train":
         panels = {"Loss": {"loss": "training"}}

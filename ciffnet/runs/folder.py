@@ -36,6 +36,7 @@ HISTORY = "history.csv"
 CURVES = "curves.png"
 PREDICTIONS = "predictions.csv"
 ATTENTION = "attention.npz"
+CROSS_FITTED = "cross-fitted.npz"
 IMAGE_PROFILE = "pictures.npz"
 SUMMARY = "summary.json"
 
@@ -51,6 +52,7 @@ class Description(BaseModel):
     fine_tunes: str | None = None
     ancestors: list[RecordsInfo] = []  # what the runs that it fine-tunes were trained on
     changes: list[dict[str, Any]] = []
+    withheld: float = 0.0  # the share of patients that a run of format 3 or earlier keeps from phase 1
 
 
 class Start(BaseModel):

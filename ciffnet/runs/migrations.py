@@ -6,6 +6,7 @@ Nothing here writes, so an old run's files stay as they are. Records have `tfrec
     Version 2   No profile of the records. Summaries lack `uses_context`. Checkpoints lack the starting loss.
     Version 3   No groups or identities of the images, and no record of where a fine-tuned fold started.
                 Weights lie under the parts `neck` and `head`. Scoring took `context` siblings.
+                The setting `withhold` kept patients from phase 1.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from tfrecords_tools._support.errors import InputError
+from tfrecords_tools._support.messages import warn
 from tfrecords_tools.links.groups import with_groups
 from tfrecords_tools.links.overlap import ID_COLUMNS, Identities
 
@@ -44,14 +46,24 @@ def description(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.get("extra"):
         stored = stored | {"extras": [stored["extra"]]}
     config = stored.get("config")
-    if isinstance(config, dict) and "scoring_context" not in config and "context" in config:
-        stored = stored | {"config": config | {"scoring_context": config["context"]}}
-    return stored
+    if not isinstance(config, dict) or "withhold" not in config and "scoring_context" in config:
+        return stored
+    config = {"scoring_context": config.get("context")} | config
+    return stored | {"withheld": config.pop("withhold", 0.0), "config": config}
+
+
+def config_file(settings: dict[str, Any], path: object) -> dict[str, Any]:
+    """Bring the settings of a user's TOML file up to date."""
+    if settings.get("withhold"):
+        warn(
+            f"{path} sets withhold, which a new run ignores: monitor = auto keeps patients back for phase 2."
+        )
+    return {name: value for name, value in settings.items() if name != "withhold"}
 
 
 def summary(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Bring the content of a finished phase's `summary.json` up to date."""
-    added = {"epochs_trained": stored.get("epochs")}
+    added = {"epochs_trained": stored.get("epochs"), "check": None}
     if "uses_context" not in stored:  # Only a model with context has scores without it.
         predictions = folder / "predictions.csv"
         added["uses_context"] = (

@@ -61,9 +61,9 @@ def starting_backbone(run: Run, name: str = "backbone") -> keras.Model:
 
 def load_network(run: Run, fold: int, phase: int) -> Network:
     """Load a finished phase's network. Under `freeze_backbone` it has no backbone, and takes feature maps."""
-    spec = read_spec(run)
+    spec, built_as = read_spec(run), (run.summary(fold, phase) or {}).get("model_of_phase", phase)
     network = build_network(
-        run.config, spec, run.description.inputs, lambda name: rebuild_backbone(spec, name), phase
+        run.config, spec, run.description.inputs, lambda name: rebuild_backbone(spec, name), built_as
     )
     weights.restore(
         weights.named(network.layers), run.weights_after(fold, phase), run.phase(fold, phase) / WEIGHTS

@@ -12,6 +12,7 @@ import numpy as np
 from ciffnet.runs import migrations, weights
 
 _PLATEAU_STATE = ("best", "wait", "cooldown_counter")  # the attributes of ReduceLROnPlateau that change
+_SETS_OF_ARRAYS = ("best", "cross_validation")
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Progress:
         stopped_at: If a callback ended the phase, the number of epochs that was set then.
         plateau: The state of ReduceLROnPlateau.
         best: The weights of the best epoch so far, where they may differ from the present ones.
+        cross_validation: The state of the copies by which phase 2 is validated, and each epoch's logits.
     """
 
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -31,6 +33,7 @@ class Progress:
     stopped_at: int | None = None
     plateau: dict[str, Any] = field(default_factory=dict)
     best: weights.Arrays = field(default_factory=dict)
+    cross_validation: weights.Arrays = field(default_factory=dict)
 
     @property
     def best_epoch(self) -> int:
@@ -49,17 +52,21 @@ class Progress:
 
 
 def save(path: Path, progress: Progress, variables: weights.Variables) -> None:
-    state = {name: value for name, value in vars(progress).items() if name != "best"}
-    best = {f"best/{name}": array for name, array in progress.best.items()}
-    weights.save(path, weights.snapshot(variables) | best | {"state": np.array(json.dumps(state))})
+    state = {name: value for name, value in vars(progress).items() if name not in _SETS_OF_ARRAYS}
+    more = {
+        f"{kind}/{name}": one for kind in _SETS_OF_ARRAYS for name, one in getattr(progress, kind).items()
+    }
+    weights.save(path, weights.snapshot(variables) | more | {"state": np.array(json.dumps(state))})
 
 
 def load(path: Path, architecture: str) -> tuple[Progress, weights.Arrays]:
     """Read a checkpoint's progress, and the arrays for `restore`."""
     arrays = migrations.with_current_names(weights.load(path), architecture)
     state = migrations.checkpoint_state(json.loads(str(arrays.pop("state"))))
-    best = {name.removeprefix("best/"): arrays.pop(name) for name in list(arrays) if name.startswith("best/")}
-    return Progress(**state, best=best), arrays
+    for kind in _SETS_OF_ARRAYS:
+        own = [name for name in arrays if name.startswith(f"{kind}/")]
+        state[kind] = {name.removeprefix(f"{kind}/"): arrays.pop(name) for name in own}
+    return Progress(**state), arrays
 
 
 def restore(

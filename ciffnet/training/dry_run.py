@@ -23,6 +23,7 @@ from ciffnet.models.network import Network
 from ciffnet.runs.folder import Run
 from ciffnet.training.data import TrainingData
 from ciffnet.training.phases import phases_of
+from ciffnet.training.probe import PARTS
 from ciffnet.training.trainer import Trainer
 from ciffnet.training.validation import TRAINING_SAMPLE
 from tfrecords_tools._support.messages import logger
@@ -139,6 +140,8 @@ def _phase_cost(trainer: Trainer, split: Split) -> _Cost:
         encoded += min(rows, 2 * TRAINING_SAMPLE)
     encoding = _seconds_per_image(data, data.source, data.predictor.extractor(network, "primary"))
     compiling, epoch = _epoch_seconds(trainer) if trainer.epochs else (0, 0)
+    if sampler.cached_features and data.config.checks_phases:  # Each copy's epoch is at most as long.
+        epoch *= 1 + PARTS
     plan = trainer.step.memory_plan
     memory = [plan.description, f"{plan.gb:.1f}"] if plan else ["no backbone pass", ""]
     seconds = trainer.epochs * epoch + encoded * len(network.extractors) * encoding

@@ -19,7 +19,7 @@ from tfrecords_tools.records import Records
 # Adam's first steps move every weight by the whole learning rate, however well it fits.
 _HIGHEST_LEARNING_RATE = 1e-4
 # These settings suited the parent's own data, and go back to their defaults.
-_NOT_INHERITED = ("extra_weights", "withhold", "warmup_epochs", "cache_dir")
+_NOT_INHERITED = ("extra_weights", "monitor", "warmup_epochs", "cache_dir")
 
 
 def starting_config(parent: Run) -> Config:

@@ -8,6 +8,7 @@ import keras
 
 from ciffnet.backend import process
 from ciffnet.backend.engine import Engine
+from ciffnet.config import Config
 from ciffnet.data.splits import Split, describe
 from ciffnet.runs import folder, networks
 from ciffnet.runs.folder import Run
@@ -16,6 +17,8 @@ from ciffnet.training.callbacks import Callbacks, continuing, tensorboard_in
 from ciffnet.training.data import TrainingData
 from ciffnet.training.phases import phases_of
 from ciffnet.training.profiling import Profiler, lacks_profile
+from ciffnet.training.selection import CHECKED_TRAINERS
+from ciffnet.training.settings import lacks_siblings
 from ciffnet.training.step import TrainStep
 from ciffnet.training.trainer import Trainer
 from tfrecords_tools._support.errors import InputError, RunError
@@ -56,9 +59,7 @@ def train_folds(
 
     def train_phase(fold: int, number: int) -> None:
         data, profiler = opened()
-        trainer = (phases_of(run.config)[number - 1].trainer or Trainer)(
-            data, splits[fold], fold, number, kept_steps
-        )
+        trainer = _trainer_class(run.config, number)(data, splits[fold], fold, number, kept_steps)
         with _callbacks_for(trainer, callbacks, tensorboard, len(splits) > 1) as own:
             found = trainer.train(own)
         if len(set(engine.exchange(int(found.summary["weights_digest"][:15], 16)))) > 1:
@@ -82,13 +83,19 @@ def train_folds(
                 opened()
                 _begin_fold(run, sets[0], fold, split, engine)
                 has_begun = True
-            if phase.epochs:
+            if phase.epochs and not (number > 1 and lacks_siblings(run.config, sets[0])):
                 train_phase(fold, number)
             else:
                 _repeat_previous(run, fold, number, engine)
             if fold == max(splits):
                 _forget_steps(kept_steps or {}, number)
             process.release_memory()
+
+
+def _trainer_class(config: Config, number: int) -> type[Trainer]:
+    if config.checks_phases and number in CHECKED_TRAINERS:
+        return CHECKED_TRAINERS[number]
+    return phases_of(config)[number - 1].trainer or Trainer
 
 
 def _open_data(
@@ -98,7 +105,8 @@ def _open_data(
         one.verify()
     engine.announce(run.config)
     if run.config.has_context and last_phase > 1 and sets[0].manifest.patients == len(sets[0]):
-        warn("no patient has two images (are there patient ids?), so context cannot be learnt.")
+        skipped = " Phases 2 and 3 are skipped." if lacks_siblings(run.config, sets[0]) else ""
+        warn(f"no patient has two images (are there patient ids?), so context cannot be learnt.{skipped}")
     if engine.chief:
         # In the scope of several workers, building would wait for the others to take part.
         with engine.building() if engine.workers == 1 else nullcontext():

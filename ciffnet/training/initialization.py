@@ -8,7 +8,8 @@ from keras import ops
 from ciffnet.config import Config
 from ciffnet.data.cache import view_count
 from ciffnet.data.sampling import class_weights
-from ciffnet.training.probe import adapt_probe, fit_probe
+from ciffnet.training.probe import PARTS, adapt_probe, fit_probe
+from tfrecords_tools.folds import balanced_split
 
 if TYPE_CHECKING:
     from ciffnet.training.trainer import Trainer
@@ -78,9 +79,20 @@ def _fit_probe(trainer: "Trainer", vectors: np.ndarray, towards: np.ndarray | No
     weights = np.take(class_weights(labels, trainer.config), labels)
     if "loss_weight" in sampler.per_row:
         weights = weights * sampler.per_row["loss_weight"][sampler.rows]
-    problem = vectors, labels, weights, _groups(trainer)
-    kernel, bias = fit_probe(*problem) if towards is None else adapt_probe(*problem, towards)
-    classifier.get_layer("logit").set_weights([kernel[:, None], np.array([bias])])
+    # The records' own patients and those of `--extra` are each split evenly.
+    part, is_own, groups = (
+        np.empty(len(labels), int),
+        sampler.rows < len(trainer.data.sets[0]),
+        _groups(trainer),
+    )
+    for rows in filter(np.any, (is_own, ~is_own)):
+        part[rows] = balanced_split(groups[rows], labels[rows], PARTS, 0)
+    problem = vectors, labels, weights, part
+    probe = fit_probe(*problem) if towards is None else adapt_probe(*problem, towards)
+    classifier.get_layer("logit").set_weights([probe.kernel[:, None], np.array([probe.bias])])
+    if trainer.config.is_cross_fitted:
+        found = {"rows": sampler.rows, "part": part, "offset": probe.offsets.astype(np.float32)}
+        trainer.cross_fitted = {name: values[is_own] for name, values in found.items()}
 
 
 def _training_vectors(trainer: "Trainer") -> np.ndarray:

@@ -57,7 +57,7 @@ PHASES = (
     Phase(
         CachedFeatures,
         epochs=20,
-        learning_rate=1e-4,
+        learning_rate=1e-3,
         setting_groups=("fusion",),
         frozen=PHASE_1_LAYERS,
         initialize=initialize_fusion,

@@ -120,6 +120,7 @@ def plan(request: Request, bound: bool) -> Run:
         init_from=str(request.origin.path) if request.origin else None,
         fine_tunes=str(request.parent.path.resolve()) if request.parent else None,
         ancestors=_ancestors(request, resumed),
+        withheld=resumed.description.withheld if resumed else 0.0,
     )
     for run in old if bound else None, request.origin:
         if run and _input_values(run.description) != _input_values(described):

@@ -3,22 +3,26 @@
 A few hundred steps of Adam with no penalty end far from this solution. docs/results.md has the figures.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from tfrecords_tools.folds import balanced_split
-
-_PARTS = 3
+PARTS = 3
 _PENALTIES = np.geomspace(1e3, 1e-4, 15)  # per dimension, from the strongest down
 _MOST_ITERATIONS = 100
 
 
+class Probe(NamedTuple):
+    kernel: np.ndarray
+    bias: float
+    offsets: np.ndarray  # how each row's logit changes if the fit leaves out the row's part
+
+
 def adapt_probe(
-    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray, kernel: np.ndarray
-) -> tuple[np.ndarray, float]:
+    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, part: np.ndarray, kernel: np.ndarray
+) -> Probe:
     """As `fit_probe`, but the penalty draws the solution towards a multiple of `kernel`.
 
     The old kernel's logit joins the vectors as one more feature, whose weight is that multiple. The feature
@@ -28,23 +32,23 @@ def adapt_probe(
     centre = old_logits[0].mean()
     joined = np.concatenate([vectors, emphasis * (old_logits - centre)[..., None]], axis=-1)
     as_before = np.append(np.zeros_like(kernel), 1 / emphasis)
-    solution, bias = fit_probe(joined, labels, weights, groups, prior=as_before)
+    solution, bias, offsets = fit_probe(joined, labels, weights, part, prior=as_before)
     change, multiple = solution[:-1], solution[-1] * emphasis
-    return change + multiple * kernel, bias - multiple * centre
+    return Probe(change + multiple * kernel, bias - multiple * centre, offsets)
 
 
 def fit_probe(
-    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray, prior: Any = 0
-) -> tuple[np.ndarray, float]:
-    """Return the kernel and bias for `vectors` of shape (views, rows, features).
+    vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray, part: np.ndarray, prior: Any = 0
+) -> Probe:
+    """Fit `vectors` of shape (views, rows, features).
 
-    The L2 penalty is the one under which parts of the rows best predict the other `groups`' plain views.
+    The L2 penalty is the one under which each `part`'s plain views are best predicted from the other parts.
     """
     weights = weights / weights.mean()
-    held_out = [balanced_split(groups, labels, _PARTS, 0) == part for part in range(_PARTS)]
+    held_out = [part == number for number in range(PARTS)]
     prevalence = np.average(labels, weights=weights)
     start = np.append(np.zeros(vectors.shape[-1]) + prior, np.log(prevalence / (1 - prevalence)))
-    solutions, best = [start] * _PARTS, (np.inf, 0.0, start)
+    solutions, best = [start] * PARTS, (np.inf, 0.0, [start])
     for place, penalty in enumerate(_PENALTIES * vectors.shape[-1]):
         pairs = list(zip(held_out, solutions, strict=True))
         solutions = [solve(vectors, labels, weights * ~own, penalty, begin, prior) for own, begin in pairs]
@@ -53,11 +57,12 @@ def fit_probe(
             for own, solution in zip(held_out, solutions, strict=True)
         )
         if loss < best[0]:
-            best, best_place = (loss, penalty, np.mean(solutions, axis=0)), place
+            best, best_place = (loss, penalty, solutions), place
         elif place > best_place + 1:  # Two weaker penalties in a row did no better.
             break
-    solution = solve(vectors, labels, weights, best[1], best[2], prior)
-    return solution[:-1], float(solution[-1])
+    solution = solve(vectors, labels, weights, best[1], np.mean(best[2], axis=0), prior)
+    left_out = np.choose(part, [_logits(vectors[0], one) for one in best[2]])
+    return Probe(solution[:-1], float(solution[-1]), left_out - _logits(vectors[0], solution))
 
 
 def solve(

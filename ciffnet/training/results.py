@@ -30,6 +30,7 @@ class Results:
     summary: dict[str, Any]
     predictions: pd.DataFrame | None = None
     attention: weights.Arrays = field(default_factory=dict)
+    cross_fitted: weights.Arrays = field(default_factory=dict)
 
     @classmethod
     def of(cls, trainer: "Trainer", chosen_epoch: int) -> Self:
@@ -40,7 +41,8 @@ class Results:
             "epochs": trainer.epochs,
             "epochs_trained": len(progress.history),
             "chosen_epoch": chosen_epoch,
-            "monitor": trainer.split.monitor if len(trainer.split.validation) else "train",
+            "monitor": trainer.split.monitor if len(trainer.validation_rows()) else "train",
+            "check": trainer.check,
             "auc": None,
             "training_auc": None,
             "weight_decay": trainer.weight_decay,
@@ -58,7 +60,12 @@ class Results:
             "memory_plan": plan.description if plan else None,
             "weights_digest": weights.digest(arrays),
         }
-        return cls(arrays, progress.history, summary)
+        return cls(
+            arrays,
+            progress.history,
+            summary,
+            cross_fitted=trainer.cross_fitted if trainer.number == 1 else {},
+        )
 
     def describe(self) -> str:
         summary, figures = self.summary, []
@@ -78,6 +85,8 @@ class Results:
                 profile.save(draft / folder.IMAGE_PROFILE)
             if self.attention:
                 weights.save(draft / folder.ATTENTION, self.attention)
+            if self.cross_fitted:
+                weights.save(draft / folder.CROSS_FITTED, self.cross_fitted)
             if self.predictions is not None:
                 write_text(draft / folder.PREDICTIONS, to_csv(self.predictions))
             write_text(draft / folder.HISTORY, to_csv(pd.DataFrame(self.history or {"epoch": []})))
@@ -90,7 +99,12 @@ class Results:
 def repeat_previous(run: Run, fold: int, phase: int) -> None:
     """Give a phase that has nothing to train the result of the one before it, with no epochs."""
     with atomic_write(run.phase(fold, phase)) as draft:
-        shutil.copytree(run.phase(fold, phase - 1), draft, ignore=shutil.ignore_patterns(folder.CURVES))
+        shutil.copytree(
+            run.phase(fold, phase - 1),
+            draft,
+            ignore=shutil.ignore_patterns(folder.CURVES, folder.CROSS_FITTED),
+        )
         no_epochs = dict.fromkeys(("epochs", "epochs_trained", "chosen_epoch"), 0)
-        write_json(draft / folder.SUMMARY, (run.summary(fold, phase - 1) or {}) | no_epochs)
+        summary = {"model_of_phase": phase - 1} | (run.summary(fold, phase - 1) or {})
+        write_json(draft / folder.SUMMARY, summary | no_epochs | {"check": None})
         write_text(draft / folder.HISTORY, "epoch\n")

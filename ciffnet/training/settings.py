@@ -25,6 +25,9 @@ _WITHOUT_IMAGES: dict[str, Any] = {
     **dict.fromkeys(AUGMENTATIONS, False),
 }
 
+# Adam's first steps move every weight by the whole learning rate, which would undo the probe's fit.
+_LEARNING_RATE_AFTER_PROBE = 1e-4
+
 
 def resolve_settings(
     records: Records, base: Config | None, settings: Mapping[str, Any], first_learning_rate: float | None
@@ -59,11 +62,20 @@ def resolve_settings(
             raise InputError(f"Bad setting {key} = {given}: needs {len(phases)} values, one for each phase.")
     epochs = [count if phase.epochs else 0 for count, phase in zip(config.epochs, phases, strict=False)]
     epochs = epochs or [phase.epochs for phase in phases]
+    if lacks_siblings(config, records):
+        epochs[1:] = [0, 0]
     rates = list(config.learning_rates) or [phase.learning_rate for phase in phases]
+    if config.probe and not config.learning_rates:
+        rates[0] = _LEARNING_RATE_AFTER_PROBE
     if first_learning_rate:
         first = next((rate for rate, count in zip(rates, epochs, strict=True) if count), rates[0])
         rates = [float(f"{rate * first_learning_rate / first:.6g}") for rate in rates]
     return with_inputs_listed(config.updated({"epochs": epochs, "learning_rates": rates}), records)
+
+
+def lacks_siblings(config: Config, records: Records) -> bool:
+    """Whether the later phases are skipped, because they are there for context and no lesion has any."""
+    return config.checks_phases and config.has_context and records.manifest.patients == len(records)
 
 
 def with_inputs_listed(config: Config, records: Records) -> Config:
@@ -80,7 +92,10 @@ def with_inputs_listed(config: Config, records: Records) -> Config:
 def _defaults(records: Records, settings: Mapping[str, Any]) -> Config:
     manifest = records.manifest
     if manifest.size:
-        return Config()
+        given = Config().updated(settings)
+        if given.architecture != "ciff-net":
+            return Config()
+        return Config(contrast=True, probe=given.weights not in ("none", "own"))
     inputs: tuple[str, ...] = ()
     if manifest.is_table_only:
         inputs = Config().updated(settings).inputs or tuple(manifest.kept)

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from ciffnet.backend import memory
-from ciffnet.backend.backbone_pass import Plan
+from ciffnet.backend.backbone_pass import Plan, learning_batch_norms
 from ciffnet.backend.engine import Engine
 from ciffnet.config import Config
 from ciffnet.data.loading import Source, load_ahead
@@ -20,6 +20,7 @@ from ciffnet.models.network import Network, is_backbone, layers_of, with_backbon
 from ciffnet.runs import weights
 from ciffnet.training.optimizer import Optimizer
 from ciffnet.training.phases import Phase
+from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.terminal import progress
 
 _MIXED_TARGETS = ("label", "loss_weight", "diagnosis")
@@ -75,11 +76,12 @@ class TrainStep:
         )
 
         self._trained_backbones = set(filter(is_backbone, map(weights.layer_of, trained)))
-        self._backbone_pass = cache(lambda backbone: engine.backbone_pass(backbone, config))
+        of_backbones = config.updated({"xla": False}) if self._share_batch_statistics(layers) else config
+        self._backbone_pass = cache(lambda backbone: engine.backbone_pass(backbone, of_backbones))
         self.memory_plan = self._plan_memory([*extractors.values(), head], beside_other_steps)
         self.head = self._with_planned_passes(head)
         self.extractors = {role: self._with_planned_passes(model) for role, model in extractors.items()}
-        self._compile(layers)
+        self._compile()
 
     # One step
 
@@ -104,17 +106,24 @@ class TrainStep:
         """Augment each role's images, encode them, and pass the vectors through the head."""
         inputs = {}
         for role in self.roles:
-            x = _mixed(batch, self.engine.model_inputs(batch[role]))
+            x = self._mixed(batch, self.engine.model_inputs(batch[role]))
             if role in self.extractors:  # Otherwise the inputs are cached vectors, or the head takes images.
                 x = self.extractors[role](x, training=True)
             if f"{role}_metadata" in batch:
-                x = ops.concatenate([x, _mixed(batch, batch[f"{role}_metadata"])], axis=-1)
+                x = ops.concatenate([x, self._mixed(batch, batch[f"{role}_metadata"])], axis=-1)
             inputs[role] = x
         if "context" in inputs:  # A lesion's siblings may have been encoded on another device.
             inputs |= {"context": self.engine.all_gather(inputs["context"]), "index": batch["index"]}
         if "primary" not in inputs:  # With one extractor, the primaries were encoded as part of the pool.
             inputs["primary"] = ops.take(inputs["context"], batch["primary_in_pool"], axis=0)
-        return dict(self.head(inputs, training=True))
+        if not (self.engine.runs_replicas_apart and self.config.dropout and not self.network.training_model):
+            return dict(self.head(inputs, training=True))
+        # Each replica runs the head on the whole batch, so that dropout draws as it would on one device.
+        whole = {name: x if name == "context" else self.engine.all_gather(x) for name, x in inputs.items()}
+        outputs = self.head(whole, training=True)
+        return {
+            name: x if name == "context_logit" else self.engine.own_share(x) for name, x in outputs.items()
+        }
 
     def compute_loss(self, batch: Tensors, outputs: Tensors) -> Tensor:
         """Return the sum of the primaries' losses, each divided by the number of primaries in the update.
@@ -131,10 +140,20 @@ class TrainStep:
 
         each = each_loss(batch)
         if "mix" in batch:
-            partners = {name: ops.roll(batch[name], 1, axis=0) for name in _MIXED_TARGETS if name in batch}
+            partners = {name: self._partners(batch[name]) for name in _MIXED_TARGETS if name in batch}
             each = batch["mix"] * each + (1 - batch["mix"]) * each_loss({**batch, **partners})
         penalties = [one.regularizer(one.value) for one in self.optimizer.trained if one.regularizer]
         return ops.sum(sum(penalties, each) * batch["sample_weight"])
+
+    def _mixed(self, batch: Tensors, values: Tensor) -> Tensor:
+        if "mix" not in batch:
+            return values
+        own = ops.reshape(batch["mix"], [-1] + [1] * (len(values.shape) - 1))
+        return own * values + (1 - own) * self._partners(values)
+
+    def _partners(self, values: Tensor) -> Tensor:
+        """In mixup, each row is blended with the one before it in the whole batch."""
+        return self.engine.own_share(ops.roll(self.engine.all_gather(values), 1, axis=0))
 
     # One epoch
 
@@ -192,7 +211,6 @@ class TrainStep:
                     counts = counts[: n + 1]
                     break
         self.synchronize()
-        self._average_statistics()
         if learning_rates is not None:
             variable.assign(learning_rate)
         return total / float(counts.sum())
@@ -220,6 +238,18 @@ class TrainStep:
         if is_backbone(layer):
             return self.config.backbone_rate
         return self.config.mksa_rate if layer in POOLING_LAYERS else 1.0
+
+    def _share_batch_statistics(self, layers: Mapping[str, keras.Layer]) -> bool:
+        """Let BatchNorm see the whole batch. Return whether that takes an exchange, which XLA cannot make."""
+        norms = [one for layer in layers.values() for one in learning_batch_norms(layer)]
+        if norms and self.config.batch_size % self.engine.replicas and not self.phase.sampler.whole_patients:
+            raise InputError(
+                f"--batch-size must be a multiple of the {self.engine.replicas} devices, since padding would "
+                "change BatchNorm's statistics."
+            )
+        for norm in norms:
+            norm.synchronized = self.engine.runs_replicas_apart
+        return bool(norms) and self.engine.runs_replicas_apart
 
     def _plan_memory(self, models: list[keras.Model], beside_other_steps: bool) -> memory.MemoryPlan | None:
         if not self._trained_backbones:
@@ -249,13 +279,13 @@ class TrainStep:
 
         return with_backbone_call(model, call)
 
-    def _compile(self, layers: Mapping[str, keras.Layer]) -> None:
+    def _compile(self) -> None:
         engine, config, plan = self.engine, self.config, self.memory_plan.plan if self.memory_plan else Plan()
         self._gradients: Callable[..., tuple[Tensor, list[Tensor]]] = self.loss_and_gradients
         self._update: Callable[..., None] = self.optimizer.update
-        # Under TensorFlow, XLA can neither exchange the pool between replicas nor loop over uneven chunks.
+        # Under TensorFlow, XLA can neither exchange values between replicas nor loop over uneven chunks.
         # In such a step, the augmentation and each backbone are still compiled separately.
-        if config.xla and plan.chunks == 1 and not ("context" in self.roles and engine.runs_replicas_apart):
+        if config.xla and plan.chunks == 1 and not engine.runs_replicas_apart:
             self._gradients = engine.with_xla(self.loss_and_gradients, self._variables)
         if config.xla and not config.optimizer:
             self._update = engine.with_xla(
@@ -267,20 +297,3 @@ class TrainStep:
             return self.train_step(*arguments)
 
         self.compiled = engine.compile_step(counting_traces, self._variables, config)
-        # Keras 3 lets each replica keep moving statistics of its own. After each epoch, all get the mean.
-        statistics = [
-            variable
-            for layer in layers.values()
-            for inner in layer._flatten_layers()  # Only models list their layers in public.
-            if isinstance(inner, keras.layers.BatchNormalization) and inner.trainable
-            for variable in (inner.moving_mean, inner.moving_variance)
-        ]
-        self._average_statistics = engine.average_over_replicas(statistics)
-
-
-def _mixed(batch: Tensors, values: Tensor) -> Tensor:
-    """In mixup, each row is blended with the one before it."""
-    if "mix" not in batch:
-        return values
-    own = ops.reshape(batch["mix"], [-1] + [1] * (len(values.shape) - 1))
-    return own * values + (1 - own) * ops.roll(values, 1, axis=0)

@@ -18,6 +18,7 @@ import numpy as np
 from ciffnet.data.alignment import Aligned, record_set_weights
 from ciffnet.data.loading import Source
 from ciffnet.data.metadata import allowed_classes
+from ciffnet.data.sampling import Sampler
 from ciffnet.data.splits import Split
 from ciffnet.evaluation.metrics import auc
 from ciffnet.models.backbones import rebuild_backbone
@@ -25,7 +26,7 @@ from ciffnet.models.builders import build_network
 from ciffnet.models.network import Network, is_backbone
 from ciffnet.runs import networks, weights
 from ciffnet.runs.controls import BATCHING
-from ciffnet.runs.folder import WEIGHTS
+from ciffnet.runs.folder import CROSS_FITTED, WEIGHTS
 from ciffnet.training import checkpoints, fine_tuning
 from ciffnet.training.callbacks import follows_batches, restored_epoch
 from ciffnet.training.checkpoints import Progress
@@ -67,6 +68,12 @@ class Trainer:
         rows = data.sets[0].rows
         self.weight_decay = self.config.weight_decay_for(rows["target"][rows["fold"] != fold].sum())
         self.is_inherited = False  # whether its weights come from the run of `--fine-tune`
+        self.check: dict[str, Any] | None = None  # how it compared with the earlier phase: see selection.py
+        # If phase 1 is only a probe: the training `rows`, their `part`, and the `offset` of their logits.
+        path = self.run.phase(fold, 1) / CROSS_FITTED
+        self.cross_fitted = (
+            weights.load(path) if number > 1 and self.config.checks_phases and path.exists() else {}
+        )
 
     def train(self, callbacks: Sequence[keras.callbacks.Callback] = ()) -> Results:
         """Train the phase, or the rest of it, and return what its folder is to hold."""
@@ -115,8 +122,11 @@ class Trainer:
         for name in set(self.phase.frozen) & set(network.layers):
             network.layers[name].trainable = False
 
-        kind, per_row = self.phase.sampler, {}
-        rows = self.split.train if kind.whole_patients else self.split.single_images
+        kind, rows, per_row = self.phase.sampler, self.training_rows(), {}
+        offsets = np.zeros(len(table), np.float32)
+        if self.cross_fitted:
+            offsets[self.cross_fitted["rows"]] = self.cross_fitted["offset"]
+            per_row["logit_offset"] = offsets
         if not kind.whole_patients and (config.extra_weights or config.align_sources):
             per_row["loss_weight"] = record_set_weights(rows, table, config)
         if config.needs_diagnoses and self.number == 1:
@@ -134,9 +144,15 @@ class Trainer:
         self.source: Source = data.source
         if config.align_sources and rows.max() >= len(data.sets[0]):
             self.source = Aligned(self.source, np.union1d(rows, self.split.train), table)
-        self.validator = Validator(data, self.network, self.source, kind.cached_features)
+        self.validator = Validator(data, self.network, self.source, kind.cached_features, offsets)
         if kind.cached_features:
             self.source = data.cached_features(self.network, self.fold, rows)
+
+    def training_rows(self) -> np.ndarray:
+        return self.split.train if self.phase.sampler.whole_patients else self.split.single_images
+
+    def validation_rows(self) -> np.ndarray:
+        return self.split.validation
 
     def _new_or_kept_step(self, network: Network) -> TrainStep:
         """An earlier fold's step is reused, so this fold's weights are copied into its network."""
@@ -157,7 +173,7 @@ class Trainer:
 
     def fit(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> int:
         """Run the epochs that are left, keep the best epoch's weights, and return its number."""
-        config, has_validation = self.config, bool(len(self.split.validation))
+        config, has_validation = self.config, bool(len(self.validation_rows()))
         plateau = keras.callbacks.ReduceLROnPlateau(
             "val_loss" if has_validation else "loss",
             config.plateau_factor,
@@ -195,24 +211,15 @@ class Trainer:
     def train_epoch(self, epoch: int, callbacks: keras.callbacks.CallbackList) -> dict[str, Any]:
         """Train and validate for one epoch, add it to the history, and return its logs."""
         config, step, started = self.config, self._step_for_epoch(epoch), time.monotonic()
-        label = f"{self.label} epoch {epoch + 1}/{self.epochs}"
-        batches = self.sampler.epoch(np.random.default_rng([config.seed, self.fold, self.number, epoch]))
-        rates = None
-        if config.schedule == "cosine":
-            rates = config.learning_rates[self.number - 1] * cosine_schedule(
-                epoch, self.epochs, len(batches), config.ramp
-            )
-        callbacks.set_params(callbacks.params | {"steps": len(batches)})
-        callbacks.on_epoch_begin(self.earlier_epochs + epoch, self._fold_and_phase())
-        batch_callbacks = callbacks if any(map(follows_batches, callbacks.callbacks)) else None
-        logs = {"loss": step.run_epoch(self.sampler, self.source, batches, label, rates, batch_callbacks)}
+        label = self._label_of(epoch)
+        logs = {"loss": self.run_epoch(self.sampler, epoch, callbacks)}
 
         finite = math.isfinite(logs["loss"]) and all(
             np.isfinite(one.numpy()).all() for one in self.trained_weights.values()
         )
-        if finite and len(self.split.validation):
+        if finite and len(self.validation_rows()):
             callbacks.on_test_begin()
-            with self._averaged_weights():
+            with self.averaged_weights():
                 logs |= self.validate()
             callbacks.on_test_end({name.removeprefix("val_"): logs[name] for name in logs if name != "loss"})
         if not (finite and math.isfinite(logs.get("val_loss", 0))):
@@ -232,8 +239,25 @@ class Trainer:
         self.progress.history.append({"epoch": epoch + 1, **logs, **how})
         return logs
 
+    def run_epoch(
+        self, sampler: Sampler, epoch: int, callbacks: keras.callbacks.CallbackList | None
+    ) -> float:
+        """Draw an epoch's batches, take a step on each, and return the mean loss."""
+        config, rates = self.config, None
+        batches = sampler.epoch(np.random.default_rng([config.seed, self.fold, self.number, epoch]))
+        if config.schedule == "cosine":
+            factors = cosine_schedule(epoch, self.epochs, len(batches), config.ramp)
+            rates = config.learning_rates[self.number - 1] * factors
+        if callbacks:
+            callbacks.set_params(callbacks.params | {"steps": len(batches)})
+            callbacks.on_epoch_begin(self.earlier_epochs + epoch, self._fold_and_phase())
+        of_batches = callbacks if callbacks and any(map(follows_batches, callbacks.callbacks)) else None
+        step = self._step_for_epoch(epoch)
+        return step.run_epoch(sampler, self.source, batches, self._label_of(epoch), rates, of_batches)
+
     def validate(self) -> dict[str, float]:
-        return self.validator.logs(self.split.validation)
+        rows = self.validation_rows()
+        return self.validator.logs_of(rows, self.validator.logits(rows))
 
     def choose_weights(self, callbacks: keras.callbacks.CallbackList, logs: dict[str, Any]) -> int:
         """End the `fit`, and return the epoch whose weights stay: the best, unless a callback has chosen."""
@@ -245,7 +269,8 @@ class Trainer:
             return len(progress.history)
         if progress.best:
             weights.restore(self.trained_weights, progress.best, self.checkpoint)
-        if progress.history and not progress.best_epoch:
+        is_checked = self.config.checks_phases and self.number > 1  # It then logs its own decision.
+        if progress.history and not progress.best_epoch and not is_checked:
             logger.info(
                 f"{self.label} keeps its starting weights, since no epoch had a lower val_loss than their "
                 f"{progress.start_loss:.4f}. A lower learning rate or more epochs may do better."
@@ -274,6 +299,9 @@ class Trainer:
         """Those of the fold's earlier phases. Callbacks see this phase's epochs numbered on from them."""
         return sum((self.run.summary(self.fold, n) or {})["epochs_trained"] for n in range(1, self.number))
 
+    def _label_of(self, epoch: int) -> str:
+        return f"{self.label} epoch {epoch + 1}/{self.epochs}"
+
     def _fold_and_phase(self) -> dict[str, Any]:
         return {"fold": self.fold, "phase": self.number}
 
@@ -294,7 +322,7 @@ class Trainer:
 
     def _start(self) -> Progress:
         self._reset_optimizer(0)
-        if len(self.split.validation) and self.epochs and math.isfinite(loss := self.validate()["val_loss"]):
+        if len(self.validation_rows()) and self.epochs and math.isfinite(loss := self.validate()["val_loss"]):
             return Progress(start_loss=loss, best=weights.snapshot(self.trained_weights))
         return Progress()
 
@@ -315,7 +343,7 @@ class Trainer:
         return weights.named(small | self.trained_layers, seeds=True) | self.model.optimizer.state()
 
     @contextmanager
-    def _averaged_weights(self) -> Iterator[None]:
+    def averaged_weights(self) -> Iterator[None]:
         """Put the moving averages in the place of the weights."""
         averages = self.model.optimizer.averages
         own = weights.snapshot({name: self.trained_weights[name] for name in averages})

@@ -25,32 +25,48 @@ class Validator:
         network: The network, whose weights may change between calls.
         source: What its extractors take.
         has_frozen_extractor: Whether the vectors cannot change, and so may be kept from one call to the next.
+        offsets: What is added to each row's logit in validation, so that it is as if phase 1 had not seen it.
     """
 
     def __init__(
-        self, data: TrainingData, network: Network, source: Source, has_frozen_extractor: bool
+        self,
+        data: TrainingData,
+        network: Network,
+        source: Source,
+        has_frozen_extractor: bool,
+        offsets: np.ndarray,
     ) -> None:
         self.data, self.network, self.source, self.config = data, network, source, data.config
         self.labels, self._lesion_loss = data.table["target"].to_numpy(), lesion_loss_of(data.config)
-        self._keeps_vectors = has_frozen_extractor
+        self._keeps_vectors, self._offsets = has_frozen_extractor, offsets
+        self._indices: dict[bytes, np.ndarray] = {}
         self._kept: dict[bytes, np.ndarray] = {}
 
-    def logs(self, rows: np.ndarray) -> dict[str, float]:
-        """Return `val_loss` and `val_auc`.
+    def logits(self, rows: np.ndarray) -> np.ndarray:
+        """Score validation rows. To save time, each lesion has only as many siblings as in training."""
+        if rows.tobytes() not in self._indices:
+            self._indices[rows.tobytes()] = self._index(rows, self.config.context)
+        score = self.data.predictor.scorer(self.network)
+        return np.asarray(
+            score(self._vectors(rows), self._indices[rows.tobytes()]).logit + self._offsets[rows]
+        )
 
-        To save time, each lesion has only as many siblings as in training.
-        """
-        logits, labels = self._logits(rows), self.labels[rows]
+    def loss(self, rows: np.ndarray, logits: np.ndarray) -> float:
+        labels = self.labels[rows]
         each = self._lesion_loss(labels, logits) * weight_of_class(labels, class_weights(labels, self.config))
-        score = auc(labels, logits) if np.isfinite(logits).all() else None
-        return {"val_loss": float(np.mean(each)), "val_auc": float("nan") if score is None else score}
+        return float(np.mean(each))
+
+    def logs_of(self, rows: np.ndarray, logits: np.ndarray) -> dict[str, float]:
+        """Return `val_loss` and `val_auc`."""
+        score = auc(self.labels[rows], logits) if np.isfinite(logits).all() else None
+        return {"val_loss": self.loss(rows, logits), "val_auc": float("nan") if score is None else score}
 
     def training_auc(self, rows: np.ndarray) -> float | None:
         rng = np.random.default_rng(0)
         sample = np.concatenate(
             [rng.permutation(rows[self.labels[rows] == y])[:TRAINING_SAMPLE] for y in (0, 1)]
         )
-        return auc(self.labels[sample], self._logits(sample))
+        return auc(self.labels[sample], self.logits(sample))
 
     def out_of_fold(self, rows: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
         """Return the predictions, also with other contexts, and the attention over siblings."""
@@ -66,16 +82,14 @@ class Validator:
             attention = {"rows": rows, "siblings": siblings, "weights": scores.attention}
         return folder.out_of_fold(self.data.table.iloc[rows], **columns), attention
 
-    def _logits(self, rows: np.ndarray) -> np.ndarray:
-        score = self.data.predictor.scorer(self.network)
-        return score(self._vectors(rows), self._index(rows, self.config.context)).logit
-
     def _vectors(self, rows: np.ndarray) -> np.ndarray:
-        if not (self._keeps_vectors and rows.tobytes() in self._kept):
+        if (vectors := self._kept.get(rows.tobytes())) is None:
             encoded = with_black(rows, self.network)
             features = self.data.predictor.features(self.network, self.source, encoded)
-            self._kept = {rows.tobytes(): with_metadata(features, encoded, self.data.metadata)}
-        return self._kept[rows.tobytes()]
+            vectors = with_metadata(features, encoded, self.data.metadata)
+        if self._keeps_vectors:
+            self._kept[rows.tobytes()] = vectors
+        return vectors
 
     def _siblings(self, rows: np.ndarray) -> Siblings:
         return self.data.stored.siblings(self.data.table, self.data.metadata, rows)

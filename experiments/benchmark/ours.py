@@ -65,7 +65,9 @@ class Training:
 class Ours:
     def __init__(self, setup: Setup, settings: dict[str, Any] | None = None) -> None:
         self.setup, self.rng = setup, np.random.default_rng(0)
-        self.settings = {"backbone": setup.backbone, "weights": "none", "size": setup.size} | (settings or {})
+        # As in the baselines, an epoch has every lesion once.
+        fixed = {"backbone": setup.backbone, "weights": "none", "size": setup.size, "imbalance": "none"}
+        self.settings = fixed | (settings or {})
         self.config = Config().updated(self.settings)
         sizes = setup.patient_sizes()
         patient = np.repeat(np.arange(len(sizes)), sizes)

@@ -41,24 +41,15 @@ def test_training_gives_the_maps_gradients_and_state_of_keras(frozen, dropout, o
     assert_alike(step(model, lambda x: ours.train(x, plan)), step(model, lambda x: model(x, training=True)))
 
 
-def test_chunks_are_batches_of_their_own_whose_statistics_move_once():
+def test_chunks_draw_dropout_as_batches_of_their_own():
     """With dropout on single values, whose second pass must meet the first one's masks."""
-    model = backbone(dropout=0.3)
+    model = backbone(True, 0.3)
     for layer in model.layers[-1].layers:
         if layer.name.endswith("drop"):
             layer.rate = 0
-    statistics = model.non_trainable_weights
 
     def by_halves(images):
-        start, maps, moved = [v.value for v in statistics], [], []
-        for half in images[:3], images[3:]:
-            for variable, value in zip(statistics, start, strict=True):
-                variable.assign(value)
-            maps.append(model(half, training=True))
-            moved.append([v.value for v in statistics])
-        for variable, *values in zip(statistics, *moved, strict=True):
-            variable.assign(sum(values) / 2)
-        return keras.ops.concatenate(maps)
+        return keras.ops.concatenate([model(half, training=True) for half in (images[:3], images[3:])])
 
     ours = step(model, lambda x: JaxPass(model).train(x, Plan(99, chunks=2)), IMAGES[:6])
     assert_alike(ours, step(model, by_halves, IMAGES[:6]))

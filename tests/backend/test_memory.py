@@ -7,7 +7,7 @@ from ciffnet import api, backend
 from ciffnet.backend import memory
 from ciffnet.backend.backbone_pass import Plan
 from ciffnet.config import Config
-from ciffnet.models.backbones import fetch_backbone
+from ciffnet.models.backbones import fetch_backbone, freeze_statistics
 from ciffnet.runs.folder import Run
 from ciffnet.training.step import TrainStep
 from tests.making import ENGINE, SMALL
@@ -15,17 +15,21 @@ from tests.making import ENGINE, SMALL
 
 def test_less_memory_gives_the_plain_step_then_recomputed_blocks_then_chunks_then_a_refusal():
     config = Config(backbone="efficientnet-b0", weights="none", size=384)
-    tuned = backend.start().backbone_pass(fetch_backbone(config)[0], config)
-    footprint, load = memory.Footprint(tuned, 4), memory.StepSize((32,), 4_000_000)
-    budgets = 40, 8, 3
-    plain, recomputed, chunks = (footprint.choose_plan(load, gb) for gb in budgets)
+    backbone, load = fetch_backbone(config)[0], memory.StepSize((32,), 4_000_000)
+    footprint, budgets = memory.Footprint(backend.start().backbone_pass(backbone, config), 4), (40, 8, 3)
+    plain, recomputed = (footprint.choose_plan(load, gb) for gb in budgets[:2])
     assert plain.plan == Plan() and recomputed.plan.recomputed > 0 and recomputed.plan.chunks == 1
-    assert chunks.plan.chunks > 1 and "BatchNorm sees" in chunks.description
+    with pytest.raises(api.InputError, match="BatchNorm"):
+        footprint.choose_plan(load, 3)
+    freeze_statistics(backbone)
+    fixed = memory.Footprint(backend.start().backbone_pass(backbone, config), 4)
+    chunks = fixed.choose_plan(load, 3)
+    assert chunks.plan.chunks > 1
     assert all(one.gb <= gb for one, gb in zip((plain, recomputed, chunks), budgets, strict=True))
     among_folds = load._replace(beside_other_steps=True)
     assert footprint.choose_plan(among_folds, recomputed.gb).plan != recomputed.plan
     with pytest.raises(api.InputError, match="memory_gb.*--backbone"):
-        footprint.choose_plan(load, 1)
+        fixed.choose_plan(load, 1)
 
 
 def exhausted(*args):

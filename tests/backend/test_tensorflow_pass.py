@@ -56,25 +56,15 @@ def test_a_map_that_is_narrower_than_its_kernel_is_padded_as_keras_does(stride):
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
 
-def test_chunks_are_batches_of_their_own_whose_statistics_move_once():
+def test_chunks_draw_dropout_as_batches_of_their_own():
     """With dropout on single values, whose second pass must meet the first one's masks."""
-    ours, theirs = backbone(dropout=0.3), backbone(dropout=0.3)
+    ours, theirs = backbone(True, 0.3), backbone(True, 0.3)
     for layer in (one for model in (ours, theirs) for one in model.layers[-1].layers):
         if layer.name.endswith("drop"):
             layer.rate = 0
-    statistics = theirs.non_trainable_weights
-    start = [v.numpy() for v in statistics]
 
     def by_halves(images):
-        maps, moved = [], []
-        for half in (images[:3], images[3:]):
-            for variable, value in zip(statistics, start, strict=True):
-                variable.assign(value)
-            maps.append(theirs(half, training=True))
-            moved.append([tf.identity(v.value) for v in statistics])
-        for variable, *values in zip(statistics, *moved, strict=True):
-            variable.assign(sum(values) / 2)
-        return tf.concat(maps, 0)
+        return tf.concat([theirs(half, training=True) for half in (images[:3], images[3:])], 0)
 
     tuned = TensorFlowPass(ours, on_cpu=True)
     assert_alike(

@@ -38,7 +38,7 @@ def patients_of(records, rows):
     return set(records.rows["patient_id"].iloc[rows])
 
 
-@pytest.mark.parametrize("monitor", ["inner", "train", "fold"])
+@pytest.mark.parametrize("monitor", ["auto", "inner", "train", "fold"])
 @pytest.mark.parametrize("fold", [0, 1])
 def test_extra_adds_no_patient_who_is_validated_on_or_held_out(records, same_patients, fold, monitor):
     split = make_split(records, [same_patients], fold, Config(monitor=monitor))
@@ -49,7 +49,7 @@ def test_extra_adds_no_patient_who_is_validated_on_or_held_out(records, same_pat
 
 
 @pytest.mark.parametrize("twentieths", [0, 1, 5, 10, 19])
-def test_withhold_keeps_back_just_its_share_of_patients_who_are_alike(records, twentieths):
-    split = make_split(records, [], 0, Config(monitor="train", withhold=twentieths / 20))
+def test_an_old_run_with_withhold_keeps_back_just_its_share_of_patients_who_are_alike(records, twentieths):
+    split = make_split(records, [], 0, Config(monitor="train"), withheld=twentieths / 20)
     withheld = patients_of(records, split.train) - patients_of(records, split.single_images)
     assert len(withheld) == PATIENTS // 2 * twentieths // 20

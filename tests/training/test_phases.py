@@ -86,8 +86,11 @@ def test_extra_records_train_phase_1_alone_less_the_folds_patients_and_twins(coh
     twin = table["image_name"][table["patient_id"] == "EXTRA_P0001"].iloc[0]
     shutil.copy(cohort / "images" / f"{held['image_name'].iloc[-1]}.jpg", tmp_path / "images" / f"{twin}.jpg")
     extra = api.prepare(tmp_path / "images", tmp_path / "table.csv", tmp_path / "extra", size=48, folds=1)
-    split = make_split(records, [extra], 0, Config(withhold=1))
-    assert set(extra.rows["patient_id"][split.single_images - len(records)]) == {"EXTRA_P0002", "EXTRA_P0003"}
+    split = make_split(records, [extra], 0, Config(monitor="train"))
+    assert set(extra.rows["patient_id"][split.single_images[len(split.train) :] - len(records)]) == {
+        "EXTRA_P0002",
+        "EXTRA_P0003",
+    }
     assert set(split.train) == set(records.rows.index[records.rows["fold"] == 1])
     run = api.train(
         records.path, tmp_path / "run", extra=extra.path, fold=0, phase=1, epochs=(1, 0, 0), **SMALL
@@ -96,9 +99,9 @@ def test_extra_records_train_phase_1_alone_less_the_folds_patients_and_twins(coh
 
 
 def test_the_inner_split_is_a_seventh_of_whole_training_patients_if_it_has_20_positives(cohort, tmp_path):
-    assert make_split(Records(cohort / "records"), [], 0, Config()).monitor == "train"
+    assert make_split(Records(cohort / "records"), [], 0, Config(monitor="inner")).monitor == "train"
     records = make_records(tmp_path, 150, folds=5, size=16)
-    split = make_split(records, [], 0, Config())
+    split = make_split(records, [], 0, Config(monitor="inner"))
     parts = [
         set(records.rows["patient_id"][rows]) for rows in (split.train, split.validation, split.held_out)
     ]
@@ -106,14 +109,3 @@ def test_the_inner_split_is_a_seventh_of_whole_training_patients_if_it_has_20_po
     assert split.monitor == "inner" and len(split.validation) / len(split.train) == pytest.approx(
         1 / 6, abs=0.02
     )
-
-
-def test_a_partial_withhold_keeps_that_share_of_whole_patients_from_phase_1_alone(tmp_path):
-    records = make_records(tmp_path, 80, size=16)
-    split = make_split(records, [], 0, Config(withhold=0.25))
-    patients = records.rows["patient_id"]
-    seen, withheld = (
-        set(patients[rows]) for rows in (split.single_images, np.setdiff1d(split.train, split.single_images))
-    )
-    assert not seen & withheld and seen | withheld == set(patients[records.rows["fold"] == 1])
-    assert len(withheld) / len(seen | withheld) == pytest.approx(0.25, abs=0.06)

@@ -39,19 +39,18 @@ class JaxPass(BackbonePass):
             by_chunk = filled.reshape(self.replicas, chunks, size, *batch.shape[1:]).swapaxes(0, 1)
             return by_chunk.reshape(chunks, -1, *batch.shape[1:])
 
-        def encode(seeds: Values, chunk: tuple[jax.Array, Values]) -> tuple[Values, tuple[jax.Array, Values]]:
+        def encode(seeds: Values, chunk: tuple[jax.Array, Values]) -> tuple[Values, jax.Array]:
             maps, changed = self.run(Mode(mode.values | seeds, chunk[1], True), chunk[0], plan.recomputed)
-            statistics = {n: value for n, value in changed.items() if n not in seeds}
-            return {n: changed.get(n, seed) for n, seed in seeds.items()}, (maps, statistics)
+            return {n: changed.get(n, seed) for n, seed in seeds.items()}, maps
 
         # The seeds of stochastic depth have moved on already, and pass through unchanged.
         seeds = {n: value for n, value in mode.values.items() if jnp.issubdtype(value.dtype, jnp.integer)}
         inputs = jax.tree.map(chunked, (images, mode.masks))
-        seeds, (maps, statistics) = jax.lax.scan(jax.checkpoint(encode, prevent_cse=False), seeds, inputs)
+        seeds, maps = jax.lax.scan(jax.checkpoint(encode, prevent_cse=False), seeds, inputs)
         shape = maps.shape[2:]
         by_device = maps.reshape(chunks, self.replicas, size, *shape).swapaxes(0, 1)
         maps = by_device.reshape(self.replicas, -1, *shape)[:, :share].reshape(-1, *shape)
-        return maps, seeds | {n: each.mean(axis=0) for n, each in statistics.items()}
+        return maps, seeds
 
     def kept_values(self, node: Node) -> int:
         size = node.outputs[0].size

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from ciffnet.backend import graph
 from ciffnet.backend.backbone_pass import MARKER, BackbonePass, BlockFunction, Mode, Plan, Values, run_alone
+from ciffnet.backend.engine import Engine
 from ciffnet.backend.graph import Block, Node
 from ciffnet.backend.tensorflow.convolutions import Unit, merge_units
 
@@ -28,13 +29,24 @@ def is_being_compiled() -> bool:
 class TensorFlowPass(BackbonePass):
     """With `xla`, the backbone is compiled separately unless its caller is being compiled already."""
 
-    def __init__(self, backbone: keras.Model, on_cpu: bool = False, xla: bool = False) -> None:
+    def __init__(
+        self, backbone: keras.Model, on_cpu: bool = False, xla: bool = False, engine: Engine | None = None
+    ) -> None:
+        self._engine = engine
         self.on_cpu, self.xla, self._dtype = on_cpu and not xla, xla, backbone.output.dtype
         super().__init__(backbone, merge_units(graph.flatten(backbone), self.on_cpu))
         self._compiled = tf.function(super().run, jit_compile=True, autograph=False)
 
     def read(self) -> Values:
         return {n: tf.convert_to_tensor(value) for n, value in super().read().items()}
+
+    def draw_mask(self, layer: keras.Layer, ones: tf.Tensor) -> tf.Tensor:
+        """Each replica draws for the whole batch, and so drops the images that a single device would."""
+        if self._engine is None:
+            return super().draw_mask(layer, ones)
+        return self._engine.own_share(
+            super().draw_mask(layer, tf.repeat(ones, self._engine.replicas, axis=0))
+        )
 
     def run(self, mode: Mode, x: tf.Tensor, recomputed: int) -> tuple[tf.Tensor, Values]:
         if self.xla and not is_being_compiled():
@@ -93,15 +105,14 @@ class TensorFlowPass(BackbonePass):
     def in_chunks(self, mode: Mode, images: tf.Tensor, plan: Plan) -> tuple[tf.Tensor, Values]:
         values = mode.values
         trained = [n for n, variable in enumerate(self.variables) if variable.trainable]
-        state = {n: value for n, value in values.items() if not self.variables[n].trainable}
-        seeds = {n: value for n, value in state.items() if not value.dtype.is_floating}
+        seeds = {n: value for n, value in values.items() if not value.dtype.is_floating}
         count, chunks, changed = tf.shape(images)[0], plan.chunks, {}
 
         def part(batch: tf.Tensor, chunk: tf.Tensor) -> tf.Tensor:
             return batch[chunk * count // chunks : (chunk + 1) * count // chunks]
 
         def encode(chunk: tf.Tensor, weights: Any, seeds: Values) -> tuple[tf.Tensor, Values]:
-            given = state | seeds | dict(zip(trained, weights, strict=False))
+            given = values | seeds | dict(zip(trained, weights, strict=False))
             pixels = part(weights[-1] if plan.to_input else images, chunk)
             masks = {n: part(mask, chunk) for n, mask in mode.masks.items()}
             return self.run(Mode(given, masks, True), pixels, plan.recomputed)
@@ -114,11 +125,10 @@ class TensorFlowPass(BackbonePass):
         def whole(*weights: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
             moved: set[int] = set()
 
-            def forward(chunk: tf.Tensor, seeds: Values, done: tf.TensorArray, moves: Values) -> Any:
+            def forward(chunk: tf.Tensor, seeds: Values, done: tf.TensorArray) -> Any:
                 maps, after = encode(chunk, weights, seeds)
                 moved.update(after)
-                moves = {n: m + (after[n] - state[n]) / chunks if n in after else m for n, m in moves.items()}
-                return {n: after.get(n, seed) for n, seed in seeds.items()}, done.write(chunk, maps), moves
+                return {n: after.get(n, seed) for n, seed in seeds.items()}, done.write(chunk, maps)
 
             def gradient(upstream: tf.Tensor) -> list[tf.Tensor]:
                 def backward(chunk: tf.Tensor, seeds: Values, sums: list[tf.Tensor]) -> Any:
@@ -133,9 +143,8 @@ class TensorFlowPass(BackbonePass):
 
             shape = None, *self.blocks[-1].result.shape
             empty = tf.TensorArray(self._dtype, chunks, infer_shape=False, element_shape=shape)
-            still = {n: tf.zeros_like(value) for n, value in state.items() if n not in seeds}
-            _, last_seeds, done, moves = loop(forward, seeds, empty, still)
-            changed.update({n: last_seeds[n] if n in seeds else state[n] + moves[n] for n in moved})
+            _, last_seeds, done = loop(forward, seeds, empty)
+            changed.update({n: last_seeds[n] for n in moved & set(seeds)})
             return tf.ensure_shape(done.concat(), (images.shape[0], *shape[1:])), gradient
 
         differentiated = [values[n] for n in trained]

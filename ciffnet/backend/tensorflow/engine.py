@@ -143,7 +143,7 @@ class TensorFlowEngine(Engine):
         return partial(_as_pure_function(function, variables, xla=True), variables)
 
     def backbone_pass(self, backbone: keras.Model, config: Config) -> TensorFlowPass:
-        return TensorFlowPass(backbone, on_cpu=not self.accelerators, xla=config.xla is True)
+        return TensorFlowPass(backbone, not self.accelerators, config.xla is True, self)
 
     # Within a compiled function
 
@@ -183,6 +183,12 @@ class TensorFlowEngine(Engine):
         # A gather needs a device, which an input lacks until it has passed through an operation.
         return tf.distribute.get_replica_context().all_gather(tf.identity(rows), axis=0)
 
+    def own_share(self, rows: tf.Tensor) -> tf.Tensor:
+        if self.replicas == 1:
+            return rows
+        by_replica = tf.reshape(rows, (self.replicas, -1, *rows.shape[1:]))
+        return tf.gather(by_replica, tf.distribute.get_replica_context().replica_id_in_sync_group)
+
     def all_reduce(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
         return (
             tf.distribute.get_replica_context().all_reduce("SUM", gradients)
@@ -192,17 +198,6 @@ class TensorFlowEngine(Engine):
 
     def adam_kernel(self, config: Config) -> Callable[..., None] | None:
         return None if config.xla else kernels.adam
-
-    def average_over_replicas(self, variables: Variables) -> Callable[[], None]:
-        def average() -> None:
-            own = [tf.identity(tf.convert_to_tensor(variable.value)) for variable in variables]
-            means = tf.distribute.get_replica_context().all_reduce("MEAN", own)
-            for variable, mean in zip(variables, means, strict=True):
-                variable.value.assign(mean)
-
-        if self.replicas == 1 or not variables:
-            return super().average_over_replicas(variables)
-        return _graph(lambda: self.run(lambda: average()))
 
 
 class _Step:
