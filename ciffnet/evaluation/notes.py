@@ -65,8 +65,8 @@ def about_checks(runs: Sequence[Run], chosen: Mapping[int, int]) -> list[str]:
     if not any(kept):
         return []
     return [
-        f"{sum(kept)} of {counted(len(kept), 'model')} kept phase 1's scores, since no later phase beat them on "
-        "unseen training patients. Context changes no score there."
+        f"{sum(kept)} of {counted(len(kept), 'model')} kept phase 1's scores, since no later phase beat "
+        "them on unseen training patients. Context changes no score there."
     ]
 
 

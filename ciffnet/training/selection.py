@@ -13,6 +13,7 @@ import numpy as np
 from scipy import stats
 
 from ciffnet.data.sampling import Sampler
+from ciffnet.evaluation.metrics import auc
 from ciffnet.models.ciffnet import FUSION_LOGITS
 from ciffnet.models.network import Network
 from ciffnet.runs import weights
@@ -28,42 +29,45 @@ _FUSION_CONFIDENCE, _END_TO_END_CONFIDENCE = 0.93, 0.975
 
 
 class Gain(NamedTuple):
-    """A paired difference in AUC, with its standard error over patients."""
+    """How much better some logits rank the lesions than others do.
 
-    auc: float = 0.0
-    standard_error: float = 0.0
-    positives: int = 0
-    degrees_of_freedom: int = 0
+    Attributes:
+        auc_before: The earlier phase's AUC.
+        auc_after: The later phase's.
+        t: The gain over its standard error, in which each patient counts once.
+        patients: Those of the rarer class. With fewer than two, nothing is measured.
+    """
+
+    auc_before: float = 0.0
+    auc_after: float = 0.0
+    t: float = 0.0
+    patients: int = 0
 
     @classmethod
     def of(cls, labels: np.ndarray, groups: np.ndarray, before: np.ndarray, after: np.ndarray) -> Self:
-        """DeLong's method, with each patient's terms added up as in Obuchowski's (Biometrics 53, 1997)."""
+        """Compare the normal scores of the ranks, as van der Waerden's test does.
+
+        The AUC has a ceiling, against which even a perfect ranking of a few positives would prove little.
+        """
         positive = labels == 1
         patients = min(len(np.unique(groups[own])) for own in (positive, ~positive))
         if patients < 2:
-            return cls(positives=int(positive.sum()))
-        terms = _share_of_pairs_right(positive, after) - _share_of_pairs_right(positive, before)
-        gain = terms[positive].mean()
-        by_patient = np.bincount(
-            groups, (terms - gain) / np.where(positive, positive.sum(), (~positive).sum())
+            return cls(patients=patients)
+        old, new = (stats.norm.ppf(stats.rankdata(one) / (len(one) + 1)) for one in (before, after))
+        gain, terms = 0.0, np.empty(len(labels))
+        for own, sign in (positive, 1), (~positive, -1):
+            moves = sign * (new - old)[own]
+            gain, terms[own] = gain + moves.mean(), (moves - moves.mean()) / len(moves)
+        error = np.sqrt((np.bincount(groups, terms) ** 2).sum() * patients / (patients - 1))
+        return cls(
+            auc(labels, before) or 0, auc(labels, after) or 0, float(gain / max(error, 1e-9)), patients
         )
-        error = np.sqrt((by_patient**2).sum() * patients / (patients - 1))
-        return cls(float(gain), float(error), int(positive.sum()), patients - 1)
 
     def share_beyond_noise(self, confidence: float) -> float:
         """Return 1 - (noise / gain)², or 0 if the gain is within its noise at this level of confidence."""
-        if self.auc <= 0:
+        if self.auc_after <= self.auc_before or self.t <= 0:
             return 0.0
-        noise = stats.t.ppf(confidence, self.degrees_of_freedom) * self.standard_error
-        return float(max(1 - (noise / self.auc) ** 2, 0))
-
-
-def _share_of_pairs_right(positive: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """For each lesion, the share of the other class against which it is ranked rightly."""
-    others_below = stats.rankdata(scores)
-    for own in positive, ~positive:
-        others_below[own] -= stats.rankdata(scores[own])
-    return np.where(positive, others_below / (~positive).sum(), 1 - others_below / positive.sum())
+        return float(max(1 - (stats.t.ppf(confidence, self.patients - 1) / self.t) ** 2, 0))
 
 
 class _CheckedTrainer(Trainer):
@@ -74,17 +78,20 @@ class _CheckedTrainer(Trainer):
     def report(self, gain: Gain, factor: float) -> None:
         """Record the decision in the phase's summary, and log it."""
         self.check = {"factor": factor, **gain._asdict()}
+        patients = counted(gain.patients, "unseen training patient")
         evidence = (
-            f"it changed the AUC by {gain.auc:+.3f} (standard error {gain.standard_error:.3f}) on unseen "
-            f"training patients with {counted(gain.positives, 'positive')}"
+            f"the AUC went from {gain.auc_before:.3f} to {gain.auc_after:.3f}, with positives from {patients}"
         )
-        if not gain.degrees_of_freedom:
-            evidence = "too few training patients have a positive to check it on"
-        if not factor:
-            logger.info(f"{self.label} keeps phase {self.number - 1}'s scores, since {evidence}.")
+        if factor:
+            scaled = f" at {factor:.2f} of its strength" if round(factor, 2) < 1 else ""
+            logger.info(f"{self.label} is kept{scaled}: {evidence}.")
         else:
-            scaled = f", at {factor:.2f} of its strength" if round(factor, 2) < 1 else ""
-            logger.info(f"{self.label} is kept{scaled}, since {evidence}.")
+            why = (
+                f"it gained no more than noise: {evidence}"
+                if gain.patients > 1
+                else f"{patients} cannot show a gain"
+            )
+            logger.info(f"{self.label} keeps phase {self.number - 1}'s scores, since {why}.")
 
 
 class FusionTrainer(_CheckedTrainer):
@@ -143,12 +150,14 @@ class FusionTrainer(_CheckedTrainer):
         variables = weights.named(self.trained_layers, seeds=True) | self.step.optimizer.state()
         del variables["optimizer/learning_rate"]  # All follow one schedule.
         stored, rows = self.progress.cross_validation, self.validation_rows()
-        at_start = weights.snapshot(variables)
+        if not epoch:
+            at_start = weights.snapshot(variables).items()
+            stored |= {f"copy{part}/{name}": one for part in self.copies for name, one in at_start}
         loss = super().run_epoch(sampler, epoch, callbacks)
         own, logits = weights.snapshot(variables), np.empty(len(rows))
         for part, copy in self.copies.items():
             for name, variable in variables.items():
-                variable.assign(stored.get(f"copy{part}/{name}", at_start[name]))
+                variable.assign(stored[f"copy{part}/{name}"])
             super().run_epoch(copy, epoch, None)
             stored |= {f"copy{part}/{name}": one for name, one in weights.snapshot(variables).items()}
             with self.averaged_weights():

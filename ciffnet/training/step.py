@@ -76,8 +76,8 @@ class TrainStep:
         )
 
         self._trained_backbones = set(filter(is_backbone, map(weights.layer_of, trained)))
-        of_backbones = config.updated({"xla": False}) if self._share_batch_statistics(layers) else config
-        self._backbone_pass = cache(lambda backbone: engine.backbone_pass(backbone, of_backbones))
+        self._share_batch_statistics(layers)
+        self._backbone_pass = cache(lambda backbone: engine.backbone_pass(backbone, config))
         self.memory_plan = self._plan_memory([*extractors.values(), head], beside_other_steps)
         self.head = self._with_planned_passes(head)
         self.extractors = {role: self._with_planned_passes(model) for role, model in extractors.items()}
@@ -117,10 +117,10 @@ class TrainStep:
         if "primary" not in inputs:  # With one extractor, the primaries were encoded as part of the pool.
             inputs["primary"] = ops.take(inputs["context"], batch["primary_in_pool"], axis=0)
         if not (self.engine.runs_replicas_apart and self.config.dropout and not self.network.training_model):
-            return dict(self.head(inputs, training=True))
+            return self._head(inputs)
         # Each replica runs the head on the whole batch, so that dropout draws as it would on one device.
         whole = {name: x if name == "context" else self.engine.all_gather(x) for name, x in inputs.items()}
-        outputs = self.head(whole, training=True)
+        outputs = self._head(whole)
         return {
             name: x if name == "context_logit" else self.engine.own_share(x) for name, x in outputs.items()
         }
@@ -239,8 +239,8 @@ class TrainStep:
             return self.config.backbone_rate
         return self.config.mksa_rate if layer in POOLING_LAYERS else 1.0
 
-    def _share_batch_statistics(self, layers: Mapping[str, keras.Layer]) -> bool:
-        """Let BatchNorm see the whole batch. Return whether that takes an exchange, which XLA cannot make."""
+    def _share_batch_statistics(self, layers: Mapping[str, keras.Layer]) -> None:
+        """Let BatchNorm see the whole batch on several devices, as it does on one."""
         norms = [one for layer in layers.values() for one in learning_batch_norms(layer)]
         if norms and self.config.batch_size % self.engine.replicas and not self.phase.sampler.whole_patients:
             raise InputError(
@@ -249,7 +249,6 @@ class TrainStep:
             )
         for norm in norms:
             norm.synchronized = self.engine.runs_replicas_apart
-        return bool(norms) and self.engine.runs_replicas_apart
 
     def _plan_memory(self, models: list[keras.Model], beside_other_steps: bool) -> memory.MemoryPlan | None:
         if not self._trained_backbones:
@@ -283,10 +282,14 @@ class TrainStep:
         engine, config, plan = self.engine, self.config, self.memory_plan.plan if self.memory_plan else Plan()
         self._gradients: Callable[..., tuple[Tensor, list[Tensor]]] = self.loss_and_gradients
         self._update: Callable[..., None] = self.optimizer.update
+        self._head: Callable[[Tensors], Tensors] = lambda inputs: dict(self.head(inputs, training=True))
         # Under TensorFlow, XLA can neither exchange values between replicas nor loop over uneven chunks.
         # In such a step, the augmentation and each backbone are still compiled separately.
         if config.xla and plan.chunks == 1 and not engine.runs_replicas_apart:
             self._gradients = engine.with_xla(self.loss_and_gradients, self._variables)
+        elif config.xla and config.dropout and not (self.network.training_model or config.fusion):
+            # XLA has a random generator of its own, which dropout must use in every form of the step.
+            self._head = engine.with_xla(self._head, self._variables)
         if config.xla and not config.optimizer:
             self._update = engine.with_xla(
                 self.optimizer.update, [*self.optimizer.trained, *self.optimizer.variables]

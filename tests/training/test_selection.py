@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
@@ -37,21 +38,23 @@ def odd_records(folder, lesions, positives, noise=0):
     return api.prepare(features=vectors, table=table, out=folder / "records", folds=2).path
 
 
-def test_the_gain_is_scikit_learns_and_its_error_that_of_resampling_patients():
+def test_the_gain_is_set_against_the_noise_that_resampling_patients_shows():
     rng, patient = np.random.default_rng(0), np.repeat(np.arange(150), 6)
     labels = (rng.random(900) < rng.uniform(0, 0.5, 150)[patient]).astype(int)
     before = np.round(labels + rng.normal(size=900), 1)  # with ties
     after = before + 0.3 * labels + rng.normal(size=150)[patient]
 
+    moves = np.subtract(*(norm.ppf(pd.Series(one).rank() / 901) for one in (after, before)))
+
     def difference(rows):
-        return roc_auc_score(labels[rows], after[rows]) - roc_auc_score(labels[rows], before[rows])
+        return moves[rows][labels[rows] == 1].mean() - moves[rows][labels[rows] == 0].mean()
 
     gain = Gain.of(labels, patient, before, after)
     resampled = [
-        difference((6 * rng.integers(150, size=(150, 1)) + np.arange(6)).ravel()) for _ in range(400)
+        difference((6 * rng.integers(150, size=(150, 1)) + np.arange(6)).ravel()) for _ in range(999)
     ]
-    assert gain.auc == pytest.approx(difference(np.arange(900)))
-    assert gain.standard_error == pytest.approx(np.std(resampled), rel=0.12)
+    assert gain.auc_after == pytest.approx(roc_auc_score(labels, after))
+    assert gain.t == pytest.approx(difference(np.arange(900)) / np.std(resampled), rel=0.1)
 
 
 def test_a_fusion_that_fits_noise_leaves_phase_1s_scores_and_so_does_its_control(tmp_path, capsys):
@@ -79,11 +82,15 @@ def test_a_fusion_that_fits_noise_leaves_phase_1s_scores_and_so_does_its_control
 
 @pytest.mark.parametrize(
     ("lesions", "positives", "noise", "least"),
-    [(40_000, 40, 0, 0.95), (2000, 40, 0, 0.85), (2000, 200, 240, 0.95)],
+    [(30_000, 30, 0, 0.95), (2000, 40, 0, 0.85), (1000, 100, 240, 0.95)],
     ids=["rare", "few", "noisy"],
 )
-def test_the_defaults_find_context(tmp_path, lesions, positives, noise, least):
-    run = api.train(odd_records(tmp_path, lesions, positives, noise), tmp_path / "run", fold=0)
+def test_context_is_found_with_rare_or_few_positives_and_among_noise(
+    tmp_path, lesions, positives, noise, least
+):
+    run = api.train(
+        odd_records(tmp_path, lesions, positives, noise), tmp_path / "run", fold=0, epochs=(0, 6, 0)
+    )
     assert held_out_auc(run, 1) < 0.75 and held_out_auc(run, 3) > least
     # Drawing positives more often has not raised the probabilities.
     assert scores(run, 3).mean() < 3 * positives / lesions
@@ -151,9 +158,9 @@ def test_a_config_file_or_an_old_run_with_withhold_still_opens(tmp_path, capsys)
     shutil.copytree(FIXTURES / "features-v2", tmp_path / "old")
     path = tmp_path / "old/run/run.json"
     stored = json.loads(path.read_text())
-    stored["config"]["withhold"] = 0.5
+    stored["config"]["withhold"] = 0.05
     path.write_text(json.dumps(stored))
     for _ in range(2):  # The second command reads what the first has stored.
         old = api.train(tmp_path / "old/records", path.parent, fold=1, phase=1)
-        assert old.config.monitor == "inner" and old.description.withheld == 0.5
+        assert old.config.monitor == "inner" and old.description.withheld == 0.05
     assert "train, after phase 1" in set(pd.read_csv(old.split(1))["use"])

@@ -8,7 +8,16 @@ import keras
 import tensorflow as tf
 
 from ciffnet.backend import graph
-from ciffnet.backend.backbone_pass import MARKER, BackbonePass, BlockFunction, Mode, Plan, Values, run_alone
+from ciffnet.backend.backbone_pass import (
+    MARKER,
+    BackbonePass,
+    BlockFunction,
+    Mode,
+    Plan,
+    Values,
+    learning_batch_norms,
+    run_alone,
+)
 from ciffnet.backend.engine import Engine
 from ciffnet.backend.graph import Block, Node
 from ciffnet.backend.tensorflow.convolutions import Unit, merge_units
@@ -32,7 +41,9 @@ class TensorFlowPass(BackbonePass):
     def __init__(
         self, backbone: keras.Model, on_cpu: bool = False, xla: bool = False, engine: Engine | None = None
     ) -> None:
-        self._engine = engine
+        self._engine, self._draws_with_xla = engine, xla
+        # XLA cannot exchange BatchNorm's statistics between replicas.
+        xla = xla and not any(norm.synchronized for norm in learning_batch_norms(backbone))
         self.on_cpu, self.xla, self._dtype = on_cpu and not xla, xla, backbone.output.dtype
         super().__init__(backbone, merge_units(graph.flatten(backbone), self.on_cpu))
         self._compiled = tf.function(super().run, jit_compile=True, autograph=False)
@@ -41,12 +52,13 @@ class TensorFlowPass(BackbonePass):
         return {n: tf.convert_to_tensor(value) for n, value in super().read().items()}
 
     def draw_mask(self, layer: keras.Layer, ones: tf.Tensor) -> tf.Tensor:
-        """Each replica draws for the whole batch, and so drops the images that a single device would."""
+        """Drop the same images in every form of the step: each replica draws for the whole batch."""
+        draw = partial(super().draw_mask, layer)
         if self._engine is None:
-            return super().draw_mask(layer, ones)
-        return self._engine.own_share(
-            super().draw_mask(layer, tf.repeat(ones, self._engine.replicas, axis=0))
-        )
+            return draw(ones)
+        if self._draws_with_xla and not is_being_compiled():  # XLA has a random generator of its own.
+            draw = self._engine.with_xla(draw, layer.variables)
+        return self._engine.own_share(draw(tf.repeat(ones, self._engine.replicas, axis=0)))
 
     def run(self, mode: Mode, x: tf.Tensor, recomputed: int) -> tuple[tf.Tensor, Values]:
         if self.xla and not is_being_compiled():

@@ -181,13 +181,14 @@ class TensorFlowEngine(Engine):
         if self.replicas == 1:
             return rows
         # A gather needs a device, which an input lacks until it has passed through an operation.
-        return tf.distribute.get_replica_context().all_gather(tf.identity(rows), axis=0)
+        whole = tf.distribute.get_replica_context().all_gather(tf.identity(rows), axis=0)
+        return tf.ensure_shape(whole, (rows.shape[0] and rows.shape[0] * self.replicas, *rows.shape[1:]))
 
     def own_share(self, rows: tf.Tensor) -> tf.Tensor:
         if self.replicas == 1:
             return rows
-        by_replica = tf.reshape(rows, (self.replicas, -1, *rows.shape[1:]))
-        return tf.gather(by_replica, tf.distribute.get_replica_context().replica_id_in_sync_group)
+        own = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return tf.gather(tf.stack(tf.split(rows, self.replicas)), own)
 
     def all_reduce(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
         return (
