@@ -32,7 +32,7 @@ from tfrecords_tools.diagnoses import CLASSES
 # The layers with weights that phase 1 can have. Which of them exist depends on the settings.
 POOLING_LAYERS = ("se", "cbam", "mksa", "standardise_inputs")
 PHASE_1_LAYERS = ("backbone", *POOLING_LAYERS, "columns", "classifier")
-FUSION_LOGITS = ("logit", "contrast_logit")  # the layers whose outputs are added to phase 1's logit
+FUSION_LOGITS = ("logit", "contrast_logit", "siblings_logit")  # These are added to phase 1's logit.
 _CONTRAST_GAIN = 10.0  # Adam moves a single weight slowly, and thousands of others would fit noise first.
 
 
@@ -188,6 +188,8 @@ def fusion_head(config: Config, metadata: Metadata, classifier: keras.Model) -> 
                 each = Dropout(config.dropout, name="drop_contrast")(each)
                 evidence.append(Dense(width, kernel_initializer="zeros", name="project_contrast")(each))
                 other_logits.append(_logit(_CONTRAST_GAIN * overall, "contrast_logit", starts_at_zero=True))
+                if config.checks_phases:
+                    other_logits.append(_siblings_logit(classifier(vectors["context"]), index))
         if attention is not None:
             outputs["attention"] = attention
 
@@ -200,6 +202,18 @@ def fusion_head(config: Config, metadata: Metadata, classifier: keras.Model) -> 
         other_logits.append(classifier(vectors["primary"]))
     outputs["logit"] = sum(other_logits, logit)
     return keras.Model(inputs, outputs, name="head")
+
+
+def _siblings_logit(context_logits: Tensor, index: Tensor) -> Tensor:
+    """A multiple of the siblings' mean phase 1 logit. `training/selection.py` solves for its two weights."""
+    logits, present = GatherContext(dtype="float32", name="gather_logits")(context_logits[:, None], index)
+    count = ops.sum(present, axis=1, keepdims=True)
+    # The mean of few siblings is noisy, so it is drawn towards the usual logit as if by one more sibling.
+    sums = ops.concatenate([ops.sum(logits * present[:, :, None], axis=1), count], axis=-1) / (count + 1)
+    dense = Dense(
+        1, use_bias=False, kernel_initializer="zeros", trainable=False, dtype="float32", name="siblings_logit"
+    )
+    return dense(sums)[:, 0]
 
 
 def _with_standardised_columns(vectors: dict[str, Tensor], metadata: Metadata) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ import numpy as np
 from scipy import stats
 
 from ciffnet.data.sampling import Sampler
+from ciffnet.data.siblings import EMPTY
 from ciffnet.evaluation.metrics import auc
 from ciffnet.models.ciffnet import FUSION_LOGITS
 from ciffnet.models.network import Network
@@ -26,6 +27,7 @@ from tfrecords_tools.folds import balanced_split
 _FACTORS = (1.0, 0.5, 0.25)  # Those on the fusion's logit among which the validation loss chooses.
 # One-sided confidence levels. Phase 2 needs less, since a gain that barely passes gets a factor near 0.
 _FUSION_CONFIDENCE, _END_TO_END_CONFIDENCE = 0.93, 0.975
+_STANDARD_ERRORS = 2  # Within so many of 0, the siblings' mean logit gets no weight.
 
 
 class Gain(NamedTuple):
@@ -68,6 +70,17 @@ class Gain(NamedTuple):
         if self.auc_after <= self.auc_before or self.t <= 0:
             return 0.0
         return float(max(1 - (stats.t.ppf(confidence, self.patients - 1) / self.t) ** 2, 0))
+
+
+def _relative_weight(labels: np.ndarray, logits: np.ndarray, other: np.ndarray) -> float:
+    """Return the weight of `other` beside the logits in a linear discriminant, less its noise."""
+    design = np.column_stack([np.ones(len(labels)), logits, other])
+    inverse = np.linalg.pinv(design.T @ design)
+    _, of_logits, of_other = fitted = inverse @ design.T @ labels
+    variance = np.var(labels - design @ fitted) * inverse[2, 2]
+    if of_logits <= 0 or of_other**2 <= _STANDARD_ERRORS**2 * variance:
+        return 0.0
+    return float(np.clip((of_other - _STANDARD_ERRORS**2 * variance / of_other) / of_logits, -1, 1))
 
 
 class _CheckedTrainer(Trainer):
@@ -131,7 +144,9 @@ class FusionTrainer(_CheckedTrainer):
         self._scale_fusion(0)
         self.phase_1_logits = self._logits_by_part()
         weights.restore(self.trained_weights, starting, self.checkpoint)
-        self.starting_logits = self._logits_by_part() if self.is_inherited else self.phase_1_logits
+        if len(rows) and "siblings_logit" in self.trained_layers:
+            self._fit_siblings_logit()
+        self.starting_logits = self._logits_by_part()
 
         epoch = super().fit(user_callbacks)
         gain, factor = Gain(), 0.0
@@ -179,6 +194,22 @@ class FusionTrainer(_CheckedTrainer):
         }
         best = min(scaled, key=lambda factor: self.validator.loss(self.validation_rows(), scaled[factor]))
         return best, scaled[best]
+
+    def _fit_siblings_logit(self) -> None:
+        """Solve for the weight of the siblings' mean logit, which shows what is usual for the patient.
+
+        Gradient descent would fit noise with its many weights long before it found this one.
+        """
+        rows, usual = self.validation_rows(), self.phase_1_logits.mean()
+        index, labels = self.validator.sibling_index(rows), self.validator.labels[rows]
+
+        def of_siblings(values: np.ndarray) -> np.ndarray:
+            return np.asarray((values[index] * (index != EMPTY)).sum(1) / ((index != EMPTY).sum(1) + 1))
+
+        weight = _relative_weight(labels, self.phase_1_logits, of_siblings(self.phase_1_logits - usual))
+        self.trained_layers["siblings_logit"].set_weights([weight * np.array([[1], [-usual]])])
+        offsets = self.validator.offsets  # The sampler shares them. The siblings must be as if unseen too.
+        offsets[rows] += weight * of_siblings(offsets[rows])
 
     def _logits_by_part(self) -> np.ndarray:
         rows = self.validation_rows()

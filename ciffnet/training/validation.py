@@ -38,18 +38,19 @@ class Validator:
     ) -> None:
         self.data, self.network, self.source, self.config = data, network, source, data.config
         self.labels, self._lesion_loss = data.table["target"].to_numpy(), lesion_loss_of(data.config)
-        self._keeps_vectors, self._offsets = has_frozen_extractor, offsets
+        self._keeps_vectors, self.offsets = has_frozen_extractor, offsets
         self._indices: dict[bytes, np.ndarray] = {}
         self._kept: dict[bytes, np.ndarray] = {}
 
     def logits(self, rows: np.ndarray) -> np.ndarray:
-        """Score validation rows. To save time, each lesion has only as many siblings as in training."""
+        score = self.data.predictor.scorer(self.network)
+        return np.asarray(score(self._vectors(rows), self.sibling_index(rows)).logit + self.offsets[rows])
+
+    def sibling_index(self, rows: np.ndarray) -> np.ndarray:
+        """To save time, each lesion has only as many siblings in validation as in training."""
         if rows.tobytes() not in self._indices:
             self._indices[rows.tobytes()] = self._index(rows, self.config.context)
-        score = self.data.predictor.scorer(self.network)
-        return np.asarray(
-            score(self._vectors(rows), self._indices[rows.tobytes()]).logit + self._offsets[rows]
-        )
+        return self._indices[rows.tobytes()]
 
     def loss(self, rows: np.ndarray, logits: np.ndarray) -> float:
         labels = self.labels[rows]
