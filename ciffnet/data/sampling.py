@@ -31,7 +31,7 @@ from ciffnet.data.siblings import BLACK, EMPTY, patient_rows, values_of
 
 Batch = dict[str, np.ndarray]
 Rng = np.random.Generator
-_DRAWN_PREVALENCE = 0.1  # Under `imbalance = auto`, phase 2 draws rarer positives up to this share.
+_DRAWN_PREVALENCE = 0.1  # By default, phase 2 draws rarer positives up to this share.
 _FEWEST_DRAWN_BATCHES = 32
 _POOL_LEEWAY = 6  # A pool may be this many images from its usual size, if groups then pack better.
 
@@ -152,7 +152,9 @@ class CachedFeatures(SingleImages):
     def _drawn_counts(self) -> tuple[np.ndarray, np.ndarray]:
         """How many negatives and positives there are, and how many of each an epoch draws."""
         counts = np.bincount(self.labels[self.rows], minlength=2)
-        if self.config.imbalance != "auto" or not 0 < counts[1] < _DRAWN_PREVALENCE * counts.sum():
+        imbalance = self.config.imbalance
+        redraws = imbalance == "auto" or (imbalance == "weights" and self.config.checks_phases)
+        if not redraws or not 0 < counts[1] < _DRAWN_PREVALENCE * counts.sum():
             return counts, counts
         fewest = min(_FEWEST_DRAWN_BATCHES * self.config.batch_size, counts.sum())
         positives = max(counts[1], round(_DRAWN_PREVALENCE * fewest))
@@ -169,11 +171,14 @@ class CachedFeatures(SingleImages):
         )
 
     def with_values(self, drawn: Batch) -> Batch:
-        """Drawing positives more often raises their log-odds. The offset keeps that out of the weights."""
+        """Drawing positives more often raises their log-odds. Class weights or an offset make up for that."""
         batch, (counts, in_epoch) = super().with_values(drawn), self._drawn_counts
-        negatives, positives = np.log(np.maximum(in_epoch, 1) / np.maximum(counts, 1))
+        times_drawn = (np.maximum(in_epoch, 1) / np.maximum(counts, 1)).astype(np.float32)
         offset = batch.get("logit_offset", np.zeros_like(batch["label"]))
-        return batch | {"logit_offset": offset + np.float32(positives - negatives)}
+        if self.config.imbalance == "weights":
+            scale = np.float32(in_epoch.sum() / counts.sum()) / times_drawn
+            return batch | {"logit_offset": offset, "class_weights": batch["class_weights"] * scale}
+        return batch | {"logit_offset": offset + np.log(times_drawn[1] / times_drawn[0])}
 
     def draw_rows(self, rng: Rng) -> list[Batch]:
         batches = super().draw_rows(rng)
