@@ -139,12 +139,10 @@ def _folds(main: Records, more: list[Records], config: Config, group: np.ndarray
     """The records' folds. Each trains on every image that a network would train or validate on."""
     folds = []
     for number in range(main.manifest.folds):
-        split = make_split(main, more, number, config)
+        split = make_split(main, more, number, config.updated({"monitor": "train"}))
         for message in split.messages:
-            if "--extra" in message:  # The others concern only networks.
-                logger.info(f"Fold {number}: {message}")
-        used = np.concatenate([split.single_images, split.train, split.validation])
-        folds.append(Fold(np.setdiff1d(used, split.held_out), split.held_out, group))
+            logger.info(f"Fold {number}: {message}")
+        folds.append(Fold(split.single_images, split.held_out, group))
     return folds
 
 

@@ -138,7 +138,7 @@ class FusionTrainer(_CheckedTrainer):
 
     def fit(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> int:
         rows = self.validation_rows()
-        if not (self.epochs or self.is_inherited):  # The fusion's logit is still 0.
+        if not self.epochs:
             return super().fit(user_callbacks)
         starting = weights.snapshot(self.trained_weights)
         self._scale_fusion(0)
@@ -228,7 +228,7 @@ class EndToEndTrainer(_CheckedTrainer):
     """Phase 3 is too slow to cross-validate, so its best epoch must beat phase 2 on the validation split."""
 
     def fit(self, user_callbacks: Sequence[keras.callbacks.Callback]) -> int:
-        if not (self.epochs or self.is_inherited):
+        if not self.epochs:
             return super().fit(user_callbacks)
         starting, rows = weights.snapshot(self.trained_weights), self.validation_rows()
         epoch = super().fit(user_callbacks)

@@ -261,7 +261,9 @@ class TrainStep:
             beside_other_steps=beside_other_steps,
         )
         value_bytes = 4 if self.config.precision == "float32" else 2
-        footprint = memory.Footprint(self._backbone_pass(layers["backbone"]), value_bytes)
+        # All have one architecture, but one whose BatchNorm learns rules out chunks.
+        passes = (self._backbone_pass(layers[name]) for name in sorted(self._trained_backbones))
+        footprint = memory.Footprint(max(passes, key=lambda one: one.updates_statistics), value_bytes)
         return footprint.choose_plan(size, float(self.config.memory_gb))
 
     def _with_planned_passes(self, model: keras.Model) -> keras.Model:

@@ -39,7 +39,7 @@ def test_each_image_is_a_primary_once_beside_its_own_patient_and_never_itself(ph
     rng, twins = np.random.default_rng(seed), 20 * (seed % 2)
     table = random_table(rng, twins)
     settings = {"batch_size": int(rng.choice([4, 16, 32])), "context": int(rng.choice([3, 10]))}
-    config = Config(context_dropout=0, shared_extractor=seed % 3 == 0, **settings)
+    config = Config(imbalance="none", context_dropout=0, shared_extractor=seed % 3 == 0, **settings)
     rows, planned = plan(phase, table, config, rng)
     patient, lesion = table["patient"].to_numpy(), table["lesion"].to_numpy()
     assert len({tuple(values.shape for values in batch.values()) for batch in planned}) == 1
@@ -50,6 +50,21 @@ def test_each_image_is_a_primary_once_beside_its_own_patient_and_never_itself(ph
             met = batch["context"][index[index != EMPTY]]
             assert (patient[met] == patient[row]).all() and (lesion[met] != lesion[row]).all()
             assert twins or len(set(met)) == min(config.context, (patient == patient[row]).sum() - 1)
+
+
+@pytest.mark.parametrize("imbalance", ["auto", "weights"])
+def test_phase_2_draws_rare_positives_more_often_and_the_loss_makes_up_for_it(imbalance):
+    rows = np.arange(20_000)
+    table = pd.DataFrame({"patient": rows // 10, "lesion": rows, "target": (rows % 1000 == 0).astype(int)})
+    sampler = CachedFeatures(rows, table, Config(imbalance=imbalance))
+    first, second = (sampler.epoch(np.random.default_rng(seed)) for seed in (0, 1))
+    labels, batch = table["target"].to_numpy()[primaries(first)], sampler.with_values(first[0])
+    assert labels.mean() == pytest.approx(0.1) and set(rows[::1000]) <= set(primaries(first))
+    assert len(set(primaries(first)) & set(primaries(second))) < 200
+    weights = batch["class_weights"][labels]
+    # The best constant logit under this loss is that of the prevalence or, with weights, of a half.
+    best = np.log(weights[labels == 1].sum() / weights[labels == 0].sum()) - batch["logit_offset"]
+    np.testing.assert_allclose(best, np.log(1 / 999) if imbalance == "auto" else 0, atol=1e-4)
 
 
 def test_context_dropout_leaves_black_images_labelled_0():

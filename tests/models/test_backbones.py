@@ -237,7 +237,7 @@ import numpy as np
 from ciffnet.config import Config
 from ciffnet.models.backbones import fetch_backbone
 for size in 16, 56:
-    model, _ = fetch_backbone(Config(backbone=sys.argv[1], size=size))
+    model, _ = fetch_backbone(Config(backbone=sys.argv[1], weights="imagenet", size=size))
     np.save(f"{sys.argv[1]}/{size}.npy", next(v for v in model.weights if "position" in v.path).numpy())
 """
 

@@ -111,7 +111,7 @@ def test_an_epoch_has_each_training_lesion_once_beside_its_own_patients(cohort):
     def rows_of(images):
         return rows.loc[[known[one.round().tobytes()] for one in images]]
 
-    data, orders = api.dataset(cohort / "records", 0, batch_size=16, context=3, **PLAIN), []
+    data, orders = api.dataset(cohort / "records", 0, batch_size=16, context=3, monitor="train", **PLAIN), []
     for _ in range(2):
         orders.append([])
         for inputs, labels in data.as_numpy_iterator():
@@ -169,7 +169,7 @@ def test_a_dataset_feeds_jax_too(cohort):
     ("arguments", "expected"),
     [
         ({"split": "val"}, "split"),
-        ({"split": "validation"}, "no validation"),
+        ({"split": "validation", "monitor": "train"}, "no validation"),
         ({"fold": 2}, "fold"),
         ({"mixup": 0.2}, "mixup"),
         ({"fold": "all"}, "one fold"),

@@ -16,6 +16,7 @@ from ciffnet.backend.tensorflow.backbone_pass import TensorFlowPass
 from ciffnet.config import Config
 from ciffnet.data.metadata import allowed_classes
 from ciffnet.layers import Zoom
+from ciffnet.models import backbones
 from ciffnet.models.builders import new_network
 from ciffnet.models.rivals import mb_dcnn, shared, taxonomies
 from ciffnet.training.rivals import Pairs
@@ -219,11 +220,17 @@ def test_a_phase_that_a_rival_lacks_is_refused(annotated, tmp_path):
         api.train(annotated.path, tmp_path / "run", architecture="l-cnn", phase=3, **SMALL)
 
 
-def test_mb_dcnns_guide_learns_on_two_replicas_in_chunks_and_mixed_precision(
-    annotated, tmp_path, monkeypatch
+@pytest.mark.parametrize("plan", [Plan(recomputed=99), Plan(chunks=2)])
+def test_mb_dcnns_guide_learns_on_two_replicas_with_little_memory_and_mixed_precision(
+    annotated, tmp_path, monkeypatch, plan
 ):
     """It comes before a backbone, whose chunks must therefore pass the gradient on."""
-    monkeypatch.setattr(memory.Footprint, "choose_plan", lambda *_: memory.MemoryPlan(Plan(chunks=2), 0, ""))
+    monkeypatch.setattr(memory.Footprint, "choose_plan", lambda *_: memory.MemoryPlan(plan, 0, ""))
+    if plan.chunks > 1:  # These need fixed statistics, as in fine-tuning.
+        tiny = backbones._tiny
+        monkeypatch.setattr(
+            backbones, "_tiny", lambda size: backbones.freeze_statistics(one := tiny(size)) or one
+        )
     recipe = {
         "architecture": "mb-dcnn",
         "epochs": (0, 1, 0),

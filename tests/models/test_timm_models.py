@@ -44,7 +44,9 @@ def assert_as_timm(model, name):
 @pytest.mark.parametrize("name", SERVED[1:] if ENGINE == "tensorflow" else SERVED[-1:])
 def test_a_served_model_gives_timms_feature_map(name):
     downloaded(name)
-    assert_as_timm(fetch_backbone(Config(backbone=f"hf://timm/{name}", size=SIZE))[0], name)
+    assert_as_timm(
+        fetch_backbone(Config(backbone=f"hf://timm/{name}", weights="imagenet", size=SIZE))[0], name
+    )
 
 
 def test_noisy_student_is_timms_and_is_rebuilt_with_no_download(monkeypatch):
@@ -62,7 +64,7 @@ def test_a_name_that_cannot_be_mapped_is_refused_with_those_that_can(name):
     with pytest.raises(
         InputError, match=f"hf://timm/{name} is a .*no model.*tf_efficientnetv2_s.*convnext_base"
     ):
-        fetch_backbone(Config(backbone=f"hf://timm/{name}", size=SIZE))
+        fetch_backbone(Config(backbone=f"hf://timm/{name}", weights="imagenet", size=SIZE))
 
 
 def test_a_folder_that_does_not_fit_is_never_half_loaded(tmp_path):
@@ -75,13 +77,13 @@ def test_a_folder_that_does_not_fit_is_never_half_loaded(tmp_path):
         "lacks blocks.1.0.bn2.bias; it also has blocks.9.0.conv.weight; it has other shapes for conv_stem"
     )
     with pytest.raises(InputError, match=faults):
-        fetch_backbone(Config(backbone=str(folder), size=SIZE))
+        fetch_backbone(Config(backbone=str(folder), weights="imagenet", size=SIZE))
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
         json.dumps(config | {"model_args": {"act_layer": "relu", "num_classes": 2}})
     )
     with pytest.raises(InputError, match="model_args act_layer, which"):
-        fetch_backbone(Config(backbone=str(folder), size=SIZE))
+        fetch_backbone(Config(backbone=str(folder), weights="imagenet", size=SIZE))
 
 
 @pytest.mark.skipif(not os.environ.get("CIFFNET_PYTORCH"), reason="CIFFNET_PYTORCH is not set")
@@ -91,6 +93,6 @@ def test_each_size_saved_by_timm_gives_its_feature_map(architecture, tmp_path):
         [os.environ["CIFFNET_PYTORCH"], timm_reference.__file__, architecture, tmp_path], check=True
     )
     expected = np.load(tmp_path / "maps.npy")
-    found = fetch_backbone(Config(backbone=str(tmp_path), size=SIZE))[0](IMAGES)
+    found = fetch_backbone(Config(backbone=str(tmp_path), weights="imagenet", size=SIZE))[0](IMAGES)
     (tmp_path / "model.safetensors").unlink()
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.ptp(expected), rtol=0)

@@ -18,7 +18,9 @@ def clinic(tmp_path_factory):
 def test_no_epochs_give_the_old_scores_and_the_new_run_needs_the_old_no_longer(trained, clinic, tmp_path):
     parent = shutil.copytree(trained.path, tmp_path / "parent")
     before = api.predict(parent, records=clinic.path, fold=0).set_index("image_name")["target"]
-    run = api.train(clinic.path, tmp_path / "run", fine_tune=parent, epochs=(0, 0, 0), fold=1)
+    run = api.train(
+        clinic.path, tmp_path / "run", fine_tune=parent, epochs=(0, 0, 0), fold=1, monitor="inner"
+    )
     held_out = run.predictions(3)  # The parent's fold 0 has gone further than its fold 1.
     np.testing.assert_allclose(held_out["target"], before[held_out["image_name"]], atol=1e-5)
     assert run.config.learning_rates == (1e-4, 1e-4, 1e-4) and run.config.width == 16

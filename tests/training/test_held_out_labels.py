@@ -38,7 +38,7 @@ def test_flipping_them_changes_no_weight_trained_on_features_with_an_inner_split
         return api.train(records.path, tmp_path / name / "run", fold=0, **recipe)
 
     run, flipped = train("plain", table), train("flipped", with_fold_0_flipped(table))
-    assert run.summary(0, 2)["monitor"] == "inner"
+    assert run.summary(0, 2)["monitor"] == "auto"
     assert run.summary(0, 2)["weight_decay"] == round(1280 / table.query("fold != 0")["target"].sum(), 1)
     assert_same_weights_and_opposite_auc(run, flipped)
     for phase in (1, 2):  # Other losses could have chosen the same epoch by chance.

@@ -27,10 +27,10 @@ def test_the_probe_solves_what_scikit_learn_does():
 def test_the_probe_shrinks_noise_and_keeps_a_signal():
     rng = np.random.default_rng(0)
     labels, noise = rng.integers(0, 2, 300), rng.normal(size=(1, 300, 200)).astype("float32")
-    kernel, _ = probe.fit_probe(noise, labels, np.ones(300), np.arange(300))
+    kernel = probe.fit_probe(noise, labels, np.ones(300), np.arange(300) % probe.PARTS).kernel
     assert np.linalg.norm(kernel) < 0.3
     noise[0, :, :20] += labels[:, None] - 0.5
-    kernel, _ = probe.fit_probe(noise, labels, np.ones(300), np.arange(300))
+    kernel = probe.fit_probe(noise, labels, np.ones(300), np.arange(300) % probe.PARTS).kernel
     assert kernel[:20].mean() > 3 * np.abs(kernel[20:]).mean() > 0.1
 
 

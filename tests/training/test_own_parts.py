@@ -43,8 +43,11 @@ def test_a_run_trains_copies_of_the_parts_and_gets_a_verdict(own, tmp_path):
     assert isinstance(model.get_layer("fusion"), MeanDistance)
     kernels = [one.numpy() for one in model.get_layer("backbone").weights if one.ndim == 4]
     np.testing.assert_array_equal(kernels[0], first[0])  # The user froze this one.
+    with np.load(own.checkpoint(0, 3)) as last_epoch:  # The epoch that is kept may be the start.
+        kernels = [one for name, one in last_epoch.items() if name.startswith("backbone/") and one.ndim == 4]
+    np.testing.assert_array_equal(kernels[0], first[0])
     assert 0 < np.abs(kernels[1] - first[2]).max() < 0.5
-    assert own.history(0)["learning_rate"].tolist() == pytest.approx([0.05, 0.005, 0.005, 0.0005])
+    assert own.history(0)["learning_rate"].tolist() == pytest.approx([0.05, 0.05, 0.05, 0.0005])
     held_out, history = own.predictions(1), own.history(0, 1)
     losses = [own.summary(0, 1)["start_loss"], *history["val_loss"]]
     assert min(losses) == pytest.approx(((held_out["label"] - held_out["target"]) ** 2).mean(), rel=1e-4)

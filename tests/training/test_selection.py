@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
 from ciffnet.training.selection import Gain
-from tests.making import SMALL, make_records, odd_vectors
+from tests.making import SMALL, make_records, odd_vectors, python
 
 CHECKED = SMALL | {"monitor": "auto"}
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -148,6 +148,17 @@ def test_without_patient_ids_the_later_phases_are_skipped(tmp_path, capsys):
     assert "--controls" not in json.dumps(api.evaluate(run.path))
     api.train(run=run.path)
     assert not (run.fold(0) / "superseded").exists()
+
+
+def test_the_main_command_starts_from_the_hubs_weights_and_the_probe(cohort, tmp_path):
+    command = ["-m", "ciffnet.train", "--records", cohort / "records", "--phase", 1, "--fold", 0]
+    done = python(*command, "--backbone", "efficientnet-b0", "--epochs", "0,1,1", cwd=tmp_path)
+    if "Could not build" in done.stderr:
+        pytest.skip("The hub cannot be reached")
+    assert done.returncode == 0, done.stderr
+    config = json.loads((tmp_path / "runs/default/run.json").read_text())["config"]
+    assert (config["weights"], config["probe"], config["learning_rates"][0]) == ("noisy-student", True, 1e-4)
+    assert json.loads((tmp_path / "runs/default/fold0/phase1/summary.json").read_text())["training_auc"] > 0.6
 
 
 def test_a_config_file_or_an_old_run_with_withhold_still_opens(tmp_path, capsys):

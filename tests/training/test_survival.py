@@ -31,7 +31,7 @@ def test_a_stop_one_epoch_before_a_reduction_keeps_the_schedule(cohort, tmp_path
     still = {"learning_rates": (1e-9,) * 3, "epochs": (6, 0, 0), "monitor": "fold", "freeze_backbone": True}
     with pytest.raises(KeyboardInterrupt):
         stopper = keras.callbacks.LambdaCallback(on_epoch_begin=stop)
-        api.train(cohort / "records", tmp_path / "run", callbacks=[stopper], **LIGHT, **still)
+        api.train(cohort / "records", tmp_path / "run", callbacks=[stopper], **LIGHT | still)
     rates = api.train(run=tmp_path / "run", phase=1, fold=0).history(0, 1)["learning_rate"]
     np.testing.assert_allclose(rates * 1e9, [1, 1, 1, 0.5, 0.5, 0.25], rtol=1e-5)
 

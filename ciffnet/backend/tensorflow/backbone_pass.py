@@ -53,7 +53,7 @@ class TensorFlowPass(BackbonePass):
 
     def draw_mask(self, layer: keras.Layer, ones: tf.Tensor) -> tf.Tensor:
         """Drop the same images in every form of the step: each replica draws for the whole batch."""
-        draw = partial(super().draw_mask, layer)
+        draw: Callable[[tf.Tensor], tf.Tensor] = partial(super().draw_mask, layer)
         if self._engine is None:
             return draw(ones)
         if self._draws_with_xla and not is_being_compiled():  # XLA has a random generator of its own.
