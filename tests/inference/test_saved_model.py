@@ -14,7 +14,7 @@ from ciffnet.data.synthetic import draw_lesion
 from tests.making import SMALL, icc_profile, make_records, python
 from tfrecords_tools.records import Records
 
-POINT = {"sensitivity": 0.25, "prevalence": 0.01}
+POINT = {"sensitivity": 0.4, "prevalence": 0.01}
 LOADER = """
 import sys, numpy as np, tensorflow as tf
 model = tf.saved_model.load("model")

@@ -26,7 +26,8 @@ def test_no_epochs_give_the_old_scores_and_the_new_run_needs_the_old_no_longer(t
     assert run.config.learning_rates == (1e-4, 1e-4, 1e-4) and run.config.width == 16
     shutil.rmtree(parent)
     after = api.train(run=run.path, epochs=(1, 1, 1), fold=1).predictions(3)
-    assert 1e-4 < np.abs(logit(after["target"]) - logit(held_out["target"])).max() < 1
+    moves = logit(after["target"]) - logit(held_out["target"])  # All may move alike, to the new prevalence.
+    assert 1e-4 < np.abs(moves - moves.mean()).max() < 1
     with pytest.raises(api.InputError, match="trained on all the patients.*the run that it fine-tunes"):
         api.evaluate(run.path, test=trained.find(trained.description.records).path)
 
