@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import keras
@@ -292,7 +293,11 @@ class Subclassed(keras.Model):
     "make",
     [small_backbone, Subclassed, lambda: keras.applications.MobileNetV3Small(None, 0.75, True, False, None)],
 )
-def test_a_model_gives_the_maps_of_the_users_backbone(make):
+def test_a_model_gives_the_maps_of_the_users_backbone(make, monkeypatch):
+    if (
+        ENGINE == "jax"
+    ):  # Keras's Rescaling would take the entry that blocks TensorFlow for TensorFlow itself.
+        monkeypatch.delitem(sys.modules, "tensorflow")
     backbone, images = make(), np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float32")
     model = build_single_image(backbone=backbone, size=32, mksa=False)
     np.testing.assert_allclose(model.get_layer("backbone")(images), backbone(images), rtol=1e-4, atol=1e-6)
