@@ -64,7 +64,13 @@ def _real_lesions(
             vectors = pd.DataFrame(stored["features"], stored["image_name"]).loc[drawn["image_name"]]
         api.prepare(features=vectors.to_numpy(), table=drawn, out=folder / "records")
     else:
-        api.prepare(images, drawn, folder / "records", size=size)
+        try:
+            api.prepare(images, drawn, folder / "records", size=size)
+        except api.InputError as error:
+            if "fold column splits" not in str(error):
+                raise
+            # A few lesions have two ids. If a draw puts one on both sides, another draw takes its place.
+            _real_lesions(table, features, images, size, melanomas, folder, seed + 1000)
 
 
 def _patients(lesions: int, melanomas: int, rng: np.random.Generator) -> pd.DataFrame:
