@@ -141,9 +141,8 @@ def run_nodes(
         args, kwargs = keras.tree.map_structure(
             lambda leaf: tensors[leaf] if isinstance(leaf, TensorRef) else leaf, node.arguments
         )
-        if hasattr(
-            operation, "variables"
-        ):  # Layers and their stand-ins take `training`, but operations do not.
+        # Layers and their stand-ins take `training`, but operations do not.
+        if hasattr(operation, "variables"):
             kwargs = {**kwargs, "training": training}
         found = args[0] * masks[id(operation)] if id(operation) in masks else operation(*args, **kwargs)
         tensors.update(zip(node.outputs, keras.tree.flatten(found), strict=True))

@@ -77,7 +77,7 @@ def _own_split(records: Records, fold: int, config: Config, withheld: float) -> 
         return balanced_split(groups[rows], labels[rows], parts, records.manifest.seed + fold)
 
     def last_part(parts: int) -> np.ndarray:
-        """The first is dealt the patient with the most melanomas."""
+        """Mark the last part's rows, since the first part gets the patient with the most melanomas."""
         return np.asarray(dealt(train, parts) == parts - 1)
 
     monitor, validation, messages, everyone = config.monitor, train[:0], [], train

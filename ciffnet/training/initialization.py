@@ -80,11 +80,8 @@ def _fit_probe(trainer: "Trainer", vectors: np.ndarray, towards: np.ndarray | No
     if "loss_weight" in sampler.per_row:
         weights = weights * sampler.per_row["loss_weight"][sampler.rows]
     # The records' own patients and those of `--extra` are each split evenly.
-    part, is_own, groups = (
-        np.empty(len(labels), int),
-        sampler.rows < len(trainer.data.sets[0]),
-        _groups(trainer),
-    )
+    is_own = sampler.rows < len(trainer.data.sets[0])
+    part, groups = np.empty(len(labels), int), _groups(trainer)
     for rows in filter(np.any, (is_own, ~is_own)):
         part[rows] = balanced_split(groups[rows], labels[rows], PARTS, 0)
     problem = vectors, labels, weights, part

@@ -24,10 +24,10 @@ from tfrecords_tools._support.errors import counted
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools.folds import balanced_split
 
-_FACTORS = (1.0, 0.5, 0.25)  # Those on the fusion's logit among which the validation loss chooses.
+_FACTORS = (1.0, 0.5, 0.25)  # The validation loss chooses one of these to multiply the fusion's logit by.
 # One-sided confidence levels. Phase 2 needs less, since a gain that barely passes gets a factor near 0.
 _FUSION_CONFIDENCE, _END_TO_END_CONFIDENCE = 0.93, 0.975
-_STANDARD_ERRORS = 2  # Within so many of 0, the siblings' mean logit gets no weight.
+_STANDARD_ERRORS = 2  # The weight of the siblings' mean logit is 0 unless it is this far from 0.
 
 
 class Gain(NamedTuple):
@@ -208,7 +208,8 @@ class FusionTrainer(_CheckedTrainer):
 
         weight = _relative_weight(labels, self.phase_1_logits, of_siblings(self.phase_1_logits - usual))
         self.trained_layers["siblings_logit"].set_weights([weight * np.array([[1], [-usual]])])
-        offsets = self.validator.offsets  # The sampler shares them. The siblings must be as if unseen too.
+        # The siblings' logits must be cross-fitted too. The sampler holds this same array.
+        offsets = self.validator.offsets
         offsets[rows] += weight * of_siblings(offsets[rows])
 
     def _logits_by_part(self) -> np.ndarray:
@@ -234,9 +235,8 @@ class EndToEndTrainer(_CheckedTrainer):
         epoch = super().fit(user_callbacks)
         trained, after = weights.snapshot(self.trained_weights), self._logits(rows)
         weights.restore(self.trained_weights, starting, self.checkpoint)
-        self.network.copy_weights(
-            self.phase.copy_prefix
-        )  # With one extractor again, this is phase 2's model.
+        # With both extractors equal again, this is phase 2's model.
+        self.network.copy_weights(self.phase.copy_prefix)
         gain = self.gain_on(rows, self._logits(rows), after)
         is_better = gain.share_beyond_noise(_END_TO_END_CONFIDENCE) > 0
         if is_better:
