@@ -11,12 +11,10 @@ from ciffnet import export as _export
 from ciffnet import predict as _predict
 from ciffnet import train as _train
 from ciffnet.baselines import on_folds, ph2_tables
-from ciffnet.evaluation.model_scores import takes_data_by_model
-from tfrecords_tools import preparation
+from tfrecords_tools import prepare as _prepare
 from tfrecords_tools._support.arguments import checks_paths
 from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.messages import CiffnetWarning
-from tfrecords_tools.in_memory import takes_data
 
 __all__ = [
     "CiffnetWarning", "InputError", "RunError",
@@ -30,11 +28,9 @@ export = checks_paths(_export.export)
 load = checks_paths(_export.load)
 baselines = checks_paths(on_folds.baselines)
 ph2_baselines = checks_paths(ph2_tables.ph2_baselines)
-
-# In the place of files, these also take tables, arrays and images that are in memory.
-prepare = takes_data(preparation.prepare)
-predict = takes_data(_predict.predict, table_is_optional=True)
-model_inputs = takes_data(_predict.model_inputs, table_is_optional=True)
-evaluate = takes_data(_evaluate.evaluate)
-compare = takes_data_by_model(_compare.compare)
-blend = takes_data_by_model(_blend.blend)
+prepare = checks_paths(_prepare.prepare)
+predict = checks_paths(_predict.predict)
+model_inputs = checks_paths(_predict.model_inputs)
+evaluate = checks_paths(_evaluate.evaluate)
+compare = checks_paths(_compare.compare)
+blend = checks_paths(_blend.blend)

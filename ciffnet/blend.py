@@ -13,7 +13,7 @@ import pandas as pd
 
 from ciffnet.evaluation import submissions
 from ciffnet.evaluation.blending import Blends
-from ciffnet.evaluation.model_scores import Files, ModelScores, NamedFile, paths_of, read_models
+from ciffnet.evaluation.model_scores import ModelScores, read_models
 from ciffnet.evaluation.score_files import read_test_scores, with_lesion_counts
 from ciffnet.evaluation.submissions import Submission
 from ciffnet.predict import predict
@@ -21,11 +21,14 @@ from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools._support.files import PathLike, as_paths, write_text
 from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools._support.outputs import ResultsFolder
-from tfrecords_tools.delimited import column_key, to_csv
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.names import pair_names
 from tfrecords_tools.records import Records
-from tfrecords_tools.table import read_table
+from tfrecords_tools.tables.columns import column_key
+from tfrecords_tools.tables.files import Scores, Tables, TableSource, as_sources
+from tfrecords_tools.tables.frames import RowNames
+from tfrecords_tools.tables.output import to_csv
+from tfrecords_tools.tables.table import read_table
 
 _OOF = "oof.csv"
 _SUBMISSION = "submission.csv"
@@ -39,11 +42,11 @@ def blend(
     run: PathLike | Sequence[PathLike] = (),
     *,
     out: PathLike,
-    predictions: Files = (),
-    table: PathLike | Sequence[PathLike] = (),
+    predictions: Scores = (),
+    table: Tables = (),
     no_metadata: bool = False,
-    submission: Files = (),
-    test_table: PathLike | None = None,
+    submission: Scores = (),
+    test_table: Tables | None = None,
     test_records: PathLike | None = None,
     positive: Positive | None = None,
     columns: Mapping[str, str] | None = None,
@@ -55,8 +58,8 @@ def blend(
     Args:
         run: Runs' folders. Each is blended at its last phase.
         out: The folder for `oof.csv`, `submission.csv` and `blend.json`.
-        predictions: Files of out-of-fold scores, or a dict of them by the models' names.
-        table: The labels, patients and metadata of `predictions`.
+        predictions: Scores of out-of-fold scores, or a dict of them by the models' names.
+        table: The labels, patients and metadata of `predictions`, unless those hold their own.
         no_metadata: Whether to blend the scores alone, without age, sex, site, lesion count and visits.
         submission: The test scores of each of `predictions`, in the same order or under the same keys.
         test_table: The test images' patients and metadata.
@@ -75,19 +78,19 @@ def blend(
         print(result["weights"])
         ```
     """
-    runs, tables, columns = as_paths(run), as_paths(table), columns or {}
-    files: list[NamedFile] = []
-    paired_by = "order"
-    if has_test_set := bool(paths_of(submission) or test_table or test_records):
+    runs, tables, columns = as_paths(run), as_sources(table, "table"), columns or {}
+    of_models, files = as_sources(predictions, "predictions"), as_sources(submission, "submission")
+    test_tables, paired_by = as_sources(test_table, "test_table"), "order"
+    if has_test_set := bool(files or test_tables or test_records):
         if runs and not test_records:
             raise InputError("A --run scores the test images itself. Give them as --test-records.")
-        files, paired_by = submissions.pair_files(predictions, submission)
-        if not (no_metadata or test_table or test_records):
+        files, paired_by = submissions.pair_files(of_models, files)
+        if not (no_metadata or test_tables or test_records):
             raise InputError("The blend uses the test images' metadata. Give --test-table, or --no-metadata.")
     folder = ResultsFolder(Path(out), _SUMMARY, (_OOF, _SUBMISSION))
-    folder.guard([*paths_of(predictions), *tables, *paths_of(submission), test_table])
+    folder.guard([one.path for one in (*of_models, *tables, *files, *test_tables)])
 
-    models = read_models(runs, predictions, tables, positive, columns, diagnoses, allow_missing)
+    models = read_models(runs, of_models, tables, positive, columns, diagnoses, allow_missing)
     headings = {column_key(role): name for role, name in columns.items()}
     warnings = models.warnings()
     if not no_metadata:
@@ -97,13 +100,13 @@ def blend(
 
     tested: list[Submission] = []
     if has_test_set:
-        test_rows, where = _read_test_rows(test_table, test_records, columns)
+        test_rows, where, row_names = _read_test_rows(test_tables, test_records, columns)
         if not no_metadata:
             warnings += submissions.check_test_metadata(models.rows, test_rows, where, headings)
-        tested = _read_submissions(models, files, paired_by, test_records, columns)
+        tested = _read_submissions(models, files, paired_by, test_records, columns, row_names)
         scores = submissions.side_by_side(tested, models)
         warnings += submissions.check_test_scores(tested, scores, models)
-        if test_table or test_records:
+        if test_tables or test_records:
             test_rows, unscored = _match_test_rows(scores.index, test_rows, where)
             warnings += unscored
         outputs[_SUBMISSION] = (scores.index, blends.predict(scores, test_rows))
@@ -127,17 +130,18 @@ def blend(
 
 def _read_submissions(
     models: ModelScores,
-    files: Sequence[NamedFile],
+    files: Sequence[TableSource],
     paired_by: str,
     test_records: PathLike | None,
     columns: Mapping[str, str],
+    row_names: RowNames,
 ) -> list[Submission]:
     """Get each model's test scores: a run scores the test records, and any other model has a file."""
     names = list(models.scores)
     of_files = []  # These are read first, since a run takes long to score.
     for name, file in zip(names[len(models.runs) :], files, strict=True):
-        column, scores = read_test_scores(file.path, models.positive, columns)
-        of_files.append(Submission(name, file.name, column, paired_by, scores))
+        column, scores = read_test_scores(file, models.positive, columns, row_names)
+        of_files.append(Submission(name, submissions.called(file, files), column, paired_by, scores))
     of_runs = []
     for name, run in zip(names, models.runs, strict=False):
         scores = predict(run.path, records=test_records).set_index("image_name")["target"]
@@ -146,18 +150,19 @@ def _read_submissions(
 
 
 def _read_test_rows(
-    table: PathLike | None, records: PathLike | None, columns: Mapping[str, str]
-) -> tuple[pd.DataFrame, str]:
+    tables: Sequence[TableSource], records: PathLike | None, columns: Mapping[str, str]
+) -> tuple[pd.DataFrame, str, RowNames]:
     """Read the test images' patients and metadata, if they were given, and say where they are from."""
-    if table:
+    if tables:
         named = {role: name for role, name in columns.items() if column_key(role) not in _NOT_IN_TEST_TABLES}
         try:
-            return read_table(table, None, named).rows, Path(table).name
+            table = read_table(tables, None, named)
+            return table.rows, listing(one.file_name for one in tables), table.row_names
         except InputError as error:
             raise InputError(f"--test-table: {error}") from None
     if records:
-        return Records(records).rows, f"the records {records}"
-    return pd.DataFrame(), ""
+        return Records(records).rows, f"the records {records}", RowNames()
+    return pd.DataFrame(), "", RowNames()
 
 
 def _match_test_rows(image_names: pd.Index, rows: pd.DataFrame, where: str) -> tuple[pd.DataFrame, list[str]]:

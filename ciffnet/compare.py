@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ciffnet.evaluation.comparison import compare_models
-from ciffnet.evaluation.model_scores import Files, paths_of, read_models
+from ciffnet.evaluation.model_scores import read_models
 from ciffnet.reporting.pages import page_output
 from ciffnet.reporting.report import write_comparison
 from ciffnet.runs import folder
@@ -18,13 +18,14 @@ from tfrecords_tools._support.files import PathLike, as_paths
 from tfrecords_tools._support.messages import warn
 from tfrecords_tools._support.outputs import guard_outputs
 from tfrecords_tools.labels import Positive
+from tfrecords_tools.tables.files import Scores, Tables, as_sources
 
 
 def compare(
     run: PathLike | Sequence[PathLike] = (),
     *,
-    predictions: Files = (),
-    table: PathLike | Sequence[PathLike] = (),
+    predictions: Scores = (),
+    table: Tables = (),
     report: PathLike | None = None,
     positive: Positive | None = None,
     columns: Mapping[str, str] | None = None,
@@ -35,8 +36,8 @@ def compare(
 
     Args:
         run: Runs' folders. Each is measured at its last phase.
-        predictions: Files of out-of-fold scores, or a dict of them by the models' names.
-        table: The labels and patients of `predictions`.
+        predictions: Scores of out-of-fold scores, or a dict of them by the models' names.
+        table: The labels and patients of `predictions`, unless those hold their own.
         report: Where to write an HTML page with a forest plot.
         positive: What counts as positive, "melanoma" or "malignant". The default is the run's, or melanoma.
         columns: The headings of columns by their role, such as `{"score": "pred"}`.
@@ -53,10 +54,11 @@ def compare(
         print(result["models"][1]["gain"], result["models"][1]["gain_ci"])
         ```
     """
-    runs, files, label_tables = as_paths(run), paths_of(predictions), as_paths(table)
-    guard_outputs(files={"--report": page_output(report)}, inputs=[*runs, *files, *label_tables])
-    runs = _with_scores(runs)
-    models = read_models(runs, predictions, label_tables, positive, columns, diagnoses, allow_missing)
+    runs, files, tables = as_paths(run), as_sources(predictions, "predictions"), as_sources(table, "table")
+    guard_outputs(
+        files={"--report": page_output(report)}, inputs=[*runs, *(one.path for one in files + tables)]
+    )
+    models = read_models(_with_scores(runs), files, tables, positive, columns, diagnoses, allow_missing)
     result = compare_models(models)
     if report:
         write_comparison(result, models.rows, Path(report))

@@ -17,12 +17,13 @@ from ciffnet.inference.external_validation import score_external
 from ciffnet.reporting.pages import page_output
 from ciffnet.reporting.paper import paper_folder, write_paper
 from ciffnet.runs.folder import Run
+from tfrecords_tools._support.arguments import as_names
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.files import PathLike, as_paths
 from tfrecords_tools._support.outputs import guard_outputs
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.records import Records
-from tfrecords_tools.table import as_names
+from tfrecords_tools.tables.files import Scores, Tables, as_sources
 
 _MOST_RESAMPLES = 100_000
 
@@ -30,8 +31,8 @@ _MOST_RESAMPLES = 100_000
 def evaluate(
     run: PathLike | Sequence[PathLike] | None = None,
     *,
-    predictions: PathLike | None = None,
-    table: PathLike | Sequence[PathLike] = (),
+    predictions: Scores | None = None,
+    table: Tables = (),
     report: PathLike | None = None,
     phase: int | None = None,
     sensitivity: float | None = None,
@@ -54,7 +55,8 @@ def evaluate(
     Args:
         run: A run's folder, or several runs that differ in seed alone.
         predictions: Instead of a run, a file of image names and scores.
-        table: The labels and patients of `predictions`, or a table that has the columns of `by`.
+        table: The labels and patients of `predictions`, unless that holds its own. Or a table
+            that has the columns of `by`.
         report: Where to write a self-contained HTML report.
         phase: The run's phase to evaluate. The default is its last.
         sensitivity: The sensitivity at which the threshold aims. The default is the run's, or 0.9.
@@ -81,9 +83,12 @@ def evaluate(
         print(result["auc"], result["auc_ci"], result["verdict"]["sentence"])
         ```
     """
-    runs, tables, by = as_paths(run), as_paths(table), as_names(by, "by")
-    if bool(runs) == bool(predictions) or (predictions and not tables):
-        raise InputError("Give either --run, or --predictions with the --table that has their labels.")
+    runs, tables, by = as_paths(run), as_sources(table, "table"), as_names(by, "by")
+    files = as_sources(predictions, "predictions")
+    if bool(runs) == bool(files):
+        raise InputError("Give either --run, or a file of scores as --predictions.")
+    if len(files) > 1:
+        raise InputError(f"`predictions` has {len(files):,} tables or models. Give one at a time.")
     if runs and tables and not by:
         raise InputError("A run has its own labels, so --table has a use only with --by. Leave it out.")
     check_sensitivity_and_prevalence(sensitivity, prevalence)
@@ -98,14 +103,14 @@ def evaluate(
         raise InputError(f"{flag} adds to a run's --report. Give those, or leave it out.")
     if not test:
         _refuse_without("--test", {"--prevalence": prevalence})
-    if not predictions:
+    if not files:
         for_files = {
             "--column": not tables and columns,
             "--diagnosis": diagnoses,
             "--allow-missing": allow_missing,
         }
         _refuse_without("--predictions", {flag: value for flag, value in for_files.items() if value})
-    page, inputs = {"--report": page_output(report)}, [predictions, *tables]
+    page, inputs = {"--report": page_output(report)}, [one.path for one in (*files, *tables)]
     if out:
         paper_folder(Path(out)).guard(inputs, page)
     else:
@@ -121,12 +126,11 @@ def evaluate(
         score_test = None if tested is None else partial(score_external, records=tested)
         evaluation = results.of_runs(opened, phase, cells, options, score_test)
     else:
-        path = Path(predictions or "")
-        labels = score_files.read_labels(tables, positive or "melanoma", columns, diagnoses, by)
-        file = score_files.from_file(path, labels, allow_missing)
-        evaluation = results.of_file(path.name, file, labels.cells, options)
+        labels = score_files.read_labels(tables, files[0], positive or "melanoma", columns, diagnoses, by)
+        file = score_files.from_file(files[0], labels, allow_missing)
+        evaluation = results.of_file(files[0].file_name, file, labels.cells, options)
     if out:
-        write_paper(evaluation, options, [*as_paths(predictions), *tables], Path(out))
+        write_paper(evaluation, options, [*files, *tables], Path(out))
     if report:
         from ciffnet.reporting.report import write_report  # Matplotlib is slow to import.
 

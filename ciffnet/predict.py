@@ -6,7 +6,7 @@ if __name__ == "__main__":  # This comes before the imports, so that `--help` is
     run_alone("predict")
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,9 +33,12 @@ from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.files import PathLike, is_stream, write_text
 from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools._support.outputs import Output, guard_outputs
-from tfrecords_tools.delimited import column_key, to_csv
-from tfrecords_tools.features import is_written_features, write_features
-from tfrecords_tools.patient_facts import read_facts
+from tfrecords_tools.features import Vectors, is_written_features, write_features
+from tfrecords_tools.images.in_memory import Images
+from tfrecords_tools.tables.columns import column_key
+from tfrecords_tools.tables.files import Tables
+from tfrecords_tools.tables.metadata import read_facts
+from tfrecords_tools.tables.output import to_csv
 
 if TYPE_CHECKING:
     from ciffnet.inference.ensemble import Ensemble
@@ -45,9 +48,9 @@ def predict(
     run: PathLike,
     *,
     records: PathLike | None = None,
-    images: PathLike | None = None,
-    features: PathLike | None = None,
-    table: PathLike | Sequence[PathLike] = (),
+    images: Images | None = None,
+    features: Vectors | None = None,
+    table: Tables = (),
     out: PathLike | None = None,
     phase: int | None = None,
     fold: int | str = "all",
@@ -118,7 +121,7 @@ def predict(
             features_out, "a file of vectors as `predict` writes them", is_written_features
         ),
     }
-    guard_outputs(files=outputs, inputs=[images, features, *inputs.tables])
+    guard_outputs(files=outputs, inputs=inputs.paths)
     if features_out and Path(features_out).suffix != ".npz" and not is_stream(Path(features_out)):
         raise InputError(f"--features-out must end in .npz, and {features_out} does not.")
     if features_out and not (opened.description.records.size or opened.description.records.features):
@@ -204,9 +207,9 @@ def model_inputs(
     run: PathLike,
     *,
     records: PathLike | None = None,
-    images: PathLike | None = None,
-    features: PathLike | None = None,
-    table: PathLike | Sequence[PathLike] = (),
+    images: Images | None = None,
+    features: Vectors | None = None,
+    table: Tables = (),
     columns: Mapping[str, str] | None = None,
     fold: int | str = "all",
     phase: int | None = None,

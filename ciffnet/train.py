@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ciffnet import backend
 from ciffnet.checks import drift
 from ciffnet.config import CUSTOM_PARTS, WITHOUT_CONTEXT, Config, read_settings
+from ciffnet.data.input_columns import in_words
 from ciffnet.data.metadata import has_diagnoses
 from ciffnet.data.splits import Split, all_rows, make_split
 from ciffnet.evaluation.operating_point import store_calibration
@@ -26,7 +27,6 @@ from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.files import PathLike, as_paths
 from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools._support.outputs import guard_outputs
-from tfrecords_tools.input_columns import in_words
 from tfrecords_tools.records import Records
 
 if TYPE_CHECKING:

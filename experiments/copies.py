@@ -20,7 +20,7 @@ from tfrecords_tools._support.program import run_command
 from tfrecords_tools._support.terminal import brief, say, show_table
 from tfrecords_tools.links import image_copies, signatures
 from tfrecords_tools.links.groups import NO_PAIRS, connected
-from tfrecords_tools.table import read_table
+from tfrecords_tools.tables.table import read_table
 
 Images = Annotated[Path, Option(help="A folder of JPEGs.")]
 Table = Annotated[Path, Option(help="Their table.")]

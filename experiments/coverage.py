@@ -12,7 +12,7 @@ from ciffnet.evaluation.comparison import WITHIN, Comparison
 from ciffnet.evaluation.metrics import LEAST_SENSITIVITY, MEASURES
 from tfrecords_tools._support.program import run_command
 from tfrecords_tools._support.terminal import say
-from tfrecords_tools.delimited import to_markdown
+from tfrecords_tools.tables.output import to_markdown
 
 FIGURES = ("auc", WITHIN, "gain", "average_precision", "pauc")
 POSITIVE_PATIENTS = (1, 2, 3, 5, 10, 20, 50, 100)

@@ -18,7 +18,7 @@ from typer import Option
 from ciffnet import api
 from tfrecords_tools._support.program import run_command
 from tfrecords_tools._support.terminal import brief, show_table
-from tfrecords_tools.table import read_table
+from tfrecords_tools.tables.table import read_table
 
 Cohort = tuple[pd.DataFrame, np.ndarray]
 _LESIONS, _PER_PATIENT, _PREVALENCE = 2000, 10, 0.08

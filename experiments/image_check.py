@@ -17,7 +17,7 @@ from ciffnet.runs.folder import Run
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.program import run_command
 from tfrecords_tools._support.terminal import show_table
-from tfrecords_tools.preparation import prepare_for_scoring
+from tfrecords_tools.prepare import prepare_for_scoring
 from tfrecords_tools.records import Records
 
 _BLUR = 0.01  # the Gaussian's standard deviation, as a share of the side

@@ -21,7 +21,7 @@ from ciffnet.config import parse_settings
 from ciffnet.data.synthetic import draw_lesion
 from tfrecords_tools._support.program import run_command
 from tfrecords_tools._support.terminal import brief, show_table
-from tfrecords_tools.table import read_table
+from tfrecords_tools.tables.table import read_table
 
 Out = Annotated[Path, Option(help="The folder to work in.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="As for `train`.")]
@@ -73,29 +73,35 @@ def _real_lesions(
             _real_lesions(table, features, images, size, melanomas, folder, seed + 1000)
 
 
-def _patients(lesions: int, melanomas: int, rng: np.random.Generator) -> pd.DataFrame:
+def _patients(lesions: int, melanomas: int, one_label: bool, rng: np.random.Generator) -> pd.DataFrame:
+    """With `one_label`, each patient has one lesion with a label, and the others are benign."""
     rows = np.arange(lesions)
     names = [f"SYNTHETIC_{row}" for row in rows]
-    target = (rng.permutation(lesions) < melanomas).astype(int)
+    labelled = rows[::_PER_PATIENT] if one_label else rows
+    target = pd.Series(rng.permutation(len(labelled)) < melanomas, labelled, "Int64").reindex(rows)
     return pd.DataFrame({"image_name": names, "patient_id": rows // _PER_PATIENT, "target": target})
 
 
-def _odd_vectors(lesions: int, melanomas: int, noise: int, folder: Path, seed: int) -> None:
+def _odd_vectors(
+    lesions: int, melanomas: int, noise: int, folder: Path, seed: int, one_label: bool = False
+) -> None:
     """In 16 features, a melanoma is an ordinary lesion of another patient. So many more are only `noise`."""
     rng = np.random.default_rng(seed)
-    table = _patients(lesions, melanomas, rng)
+    table = _patients(lesions, melanomas, one_label, rng)
     vectors = rng.normal(size=(lesions, 16))[table["patient_id"]]
-    vectors[table["target"] == 1] = rng.normal(size=(melanomas, 16))
+    vectors[table["target"].isin([1])] = rng.normal(size=(melanomas, 16))
     vectors = np.hstack([vectors + rng.normal(0, 0.3, vectors.shape), rng.normal(size=(lesions, noise))])
     api.prepare(features=vectors, table=table, out=folder / "records")
 
 
-def _odd_images(lesions: int, melanomas: int, is_marked: bool, folder: Path, seed: int) -> None:
+def _odd_images(
+    lesions: int, melanomas: int, is_marked: bool, folder: Path, seed: int, one_label: bool = False
+) -> None:
     """A melanoma has the opposite of its patient's colour. A marked image has a pattern of its own too."""
     rng = np.random.default_rng(seed)
-    table, hues = _patients(lesions, melanomas, rng), rng.uniform(0, 2 * np.pi, lesions)
+    table, hues = _patients(lesions, melanomas, one_label, rng), rng.uniform(0, 2 * np.pi, lesions)
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    for name, patient, target in table.itertuples(index=False):
+    for name, patient, target in table.fillna(0).itertuples(index=False):
         hue = hues[patient] + rng.normal(0, 0.2) + np.pi * target
         pixels = np.asarray(draw_lesion(hue, False, np.array([226, 188, 168]), 32, rng))
         if is_marked:
@@ -111,10 +117,12 @@ COHORTS: dict[str, tuple[Prepare, dict[str, Any]]] = {
     "features-rare": (partial(_odd_vectors, 100_000, 100, 0), {}),
     "features-40": (partial(_odd_vectors, 2000, 40, 0), {}),
     "features-memorised": (partial(_odd_vectors, 2000, 200, 240), {}),
+    "features-one-label": (partial(_odd_vectors, 3000, 90, 0, one_label=True), {}),
     "images": (partial(_odd_images, 3000, 300, False), _TINY),
     "images-rare": (partial(_odd_images, 50_000, 50, False), _TINY),
     "images-40": (partial(_odd_images, 1500, 40, False), _TINY),
     "images-memorised": (partial(_odd_images, 2000, 200, True), _UNAUGMENTED),
+    "images-one-label": (partial(_odd_images, 3000, 90, False, one_label=True), _TINY),
 }
 
 

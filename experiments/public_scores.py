@@ -15,7 +15,8 @@ from tfrecords_tools._support.files import write_text
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools._support.program import run_command
 from tfrecords_tools._support.terminal import brief, say
-from tfrecords_tools.delimited import to_markdown
+from tfrecords_tools.tables.files import as_sources
+from tfrecords_tools.tables.output import to_markdown
 
 _RECIPE: dict[str, Any] = {"controls": True, "weight_decay": 0.1, "learning_rates": (1e-4, 1e-3, 1e-5)}
 _HEADER = [
@@ -31,7 +32,8 @@ def public_scores(
     seeds: Annotated[int, Option(min=1)] = 3,
 ) -> None:
     """Train on the models that share the commonest folds, and on the weakest alone. Repeating it resumes."""
-    models = read_models([], sorted(scores.glob("oof_*.csv")), [table], None, None, None, True)
+    files = as_sources(sorted(scores.glob("oof_*.csv")), "scores")
+    models = read_models([], files, as_sources(table, "table"), None, None, None, True)
     names = _sharing_folds(models.folds)
     rows = models.rows.assign(fold=models.folds[names[0]]).rename(columns={"label": "target"})
     # Each fold's scores come from a model of its own. Their ranks within the fold share one scale.

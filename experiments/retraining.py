@@ -43,7 +43,7 @@ def _verdicts(
         api.prepare(features=features, table=table, out=folder / "records", folds=folds)
         for number, run in enumerate(runs):
             api.train(folder / "records", run, controls=True, seed=cohort * seeds + number)
-    results = [api.evaluate(given) for given in (runs, *runs)]
+    results = [api.evaluate(runs), *map(api.evaluate, runs)]
     return [(one["verdict"]["answer"], one["controls"]["no_context"]["gain"]) for one in results]
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ciffnet.config import Config
 from ciffnet.evaluation.sweeps import as_typed
-from tfrecords_tools.delimited import to_markdown
+from tfrecords_tools.tables.output import to_markdown
 
 
 def settings_table() -> str:

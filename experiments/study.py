@@ -17,7 +17,7 @@ from ciffnet.runs.folder import Run
 from tfrecords_tools._support.files import write_text
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools._support.terminal import say
-from tfrecords_tools.delimited import to_csv, to_markdown
+from tfrecords_tools.tables.output import to_csv, to_markdown
 
 
 @dataclass

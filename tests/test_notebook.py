@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 from ciffnet.data.synthetic import generate
-from tfrecords_tools.preparation import prepare
+from tfrecords_tools.prepare import prepare
 
 NOTEBOOK = Path(__file__).parents[1] / "notebooks/kaggle.ipynb"
 TRAIN = "--backbone tiny --phase 1 --epochs 1,1,1"

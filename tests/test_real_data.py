@@ -14,7 +14,7 @@ from ciffnet import api
 from ciffnet.baselines import DCSMIL, MILRL, BagScaler
 from tfrecords_tools.folds import assign_folds
 from tfrecords_tools.links.groups import with_groups
-from tfrecords_tools.table import read_table
+from tfrecords_tools.tables.table import read_table
 
 
 def test_lesion_count_alone_scores_0_721(sample_data, tmp_path):

@@ -1,9 +1,12 @@
 """The `prepare` command. It imports its work only when it runs, so that `--help` is quick."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
+
+from tfrecords_tools._support.errors import InputError
 
 ColumnFlags = Annotated[
     list[str] | None,
@@ -22,15 +25,44 @@ DiagnosisFlags = Annotated[
 PositiveFlag = Annotated[Literal["melanoma", "malignant"], Option(help="What counts as positive.")]
 
 
+def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
+    """Read `--column ROLE=NAME` flags."""
+    return _parse_pairs(
+        [pair.split("=", 1) for pair in pairs], "--column", "ROLE=NAME, such as patient_id=subject"
+    )
+
+
+def parse_diagnoses(pairs: Sequence[str]) -> dict[str, str]:
+    """Read `--diagnosis WORD=KNOWN` flags."""
+    return _parse_pairs(
+        [pair.rsplit("=", 1) for pair in pairs], "--diagnosis", "WORD=KNOWN, such as Melanom=MEL"
+    )
+
+
+def _parse_pairs(pairs: Sequence[list[str]], flag: str, form: str) -> dict[str, str]:
+    parsed: dict[str, str] = {}
+    for pair in pairs:
+        if len(pair) != 2 or not all(pair):
+            raise InputError(f"{flag} needs {form}, not {'='.join(pair)!r}.")
+        if parsed.setdefault(pair[0], pair[1]) != pair[1]:
+            raise InputError(f"{flag} gives {pair[0]} both {parsed[pair[0]]} and {pair[1]}. Keep one.")
+    return parsed
+
+
 def prepare(
-    table: Annotated[
-        list[Path], Option(metavar="CSV", help="The CSV table. Repeat it to join labels and metadata.")
-    ],
     out: Annotated[Path, Option(help="The folder to write.")],
+    table: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="The table, as CSV, .xlsx or Parquet. Repeat it to join labels and metadata. Images in a "
+            "folder for each class need none.",
+        ),
+    ] = None,
     images: Annotated[
         Path | None, Option(help="A folder of images (nested or not), or a zip, TFRecord or HDF5 file.")
     ] = None,
-    features: Annotated[Path | None, Option(help="Or your own model's vectors, as .npz or CSV.")] = None,
+    features: Annotated[Path | None, Option(help="Or your own model's vectors, as .npz or a table.")] = None,
     masks: Annotated[
         Path | None, Option(help="A folder or zip of lesion masks, named as in NAME or NAME_mask.")
     ] = None,
@@ -57,13 +89,12 @@ def prepare(
 
     With neither, the records hold only the columns of --keep.
     """
-    from tfrecords_tools import preparation
+    from tfrecords_tools.prepare import prepare
     from tfrecords_tools.summary import show_summary
-    from tfrecords_tools.table import parse_columns, parse_diagnoses
 
-    records = preparation.prepare(
+    records = prepare(
         images,
-        table,
+        table or (),
         out,
         features=features,
         masks=masks,

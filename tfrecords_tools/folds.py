@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tfrecords_tools._support.errors import InputError, listing
+from tfrecords_tools.labels import UNLABELLED
 from tfrecords_tools.links.groups import describe_split_groups
 
 
@@ -12,9 +13,10 @@ def balanced_split(group: np.ndarray, labels: np.ndarray, parts: int, seed: int)
 
     Groups are dealt like cards, `parts` at a time and largest first, the largest of each round going
     to the part that has least. Those with positives go first. The seed orders groups that are alike.
+    Only labelled images count, since the others are in no loss and no figure.
     """
     _, member = np.unique(group, return_inverse=True)
-    sizes = np.bincount(member)
+    sizes = np.bincount(member, labels != UNLABELLED)
     positives = np.bincount(member, labels == 1)
     jittered_sizes = sizes * np.random.default_rng(seed).uniform(0.9, 1.1, len(sizes))
     order = np.lexsort((-jittered_sizes, -positives))  # `lexsort` sorts by its last key first.

@@ -1,6 +1,8 @@
 """The largest inputs that are accepted. docs/inputs.md states them."""
 
 TABLE_BYTES = 1 << 30
+WORKBOOK_BYTES = 256 << 20  # Its cells take about ten times as much memory.
+SHEET_CELLS = 10_000_000
 IMAGE_BYTES = 1 << 30
 IMAGE_PIXELS = 150_000_000
 LESIONS_PER_PATIENT = 20_000

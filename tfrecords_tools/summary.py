@@ -6,9 +6,11 @@ import pandas as pd
 
 from tfrecords_tools._support.errors import counted, listing
 from tfrecords_tools._support.terminal import say, show_table
+from tfrecords_tools.labels import UNLABELLED
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
-from tfrecords_tools.schema import MARKED_DUPLICATE, Manifest
+from tfrecords_tools.records.schema import MARKED_DUPLICATE, Manifest
+from tfrecords_tools.tables.table import FROM_FOLDERS
 
 _LONGEST_WORD = 70
 
@@ -17,7 +19,7 @@ def show_summary(records: Records, out: Path) -> None:
     """`out` is the record set's folder as the user wrote it."""
     _show_folds(records, out)
     _show_labels(records)
-    _show_patients(records.rows)
+    _show_patients(records.rows, has_a_table=records.manifest.label_source != FROM_FOLDERS)
     _show_files(records.manifest)
     _show_columns(records.manifest)
     for remark in records.manifest.remarks:
@@ -36,17 +38,24 @@ def _show_folds(records: Records, out: Path) -> None:
     for name, part in [*records.rows.groupby("fold"), ("all", records.rows)]:
         sizes = part["patient"].value_counts()
         positives = (part["target"] == 1).sum() if records.labelled else "-"
-        lines.append([name, len(sizes), len(part), positives, f"{sizes.median():g}", sizes.max()])
-    header = ["fold", "patients", "images", manifest.positive, "median lesions", "most lesions"]
+        lines.append(
+            {"fold": name, "patients": len(sizes), "images": len(part), manifest.positive: positives}
+            | ({"no label": (part["target"] == UNLABELLED).sum()} if _is_partly_labelled(records) else {})
+            | {"median lesions": f"{sizes.median():g}", "most lesions": sizes.max()}
+        )
     if manifest.features:
         title = f"{out}: {counted(manifest.features, 'feature')}"
     elif manifest.is_table_only:
         title = f"{out}: {counted(len(manifest.kept), 'column')}, with no images"
     else:
         title = f"{out}: {manifest.size} px, {manifest.geometry}"
-    show_table(header, lines, title)
+    show_table(list(lines[0]), [list(line.values()) for line in lines], title)
     if manifest.feature_names:
         say(f"The features are {listing(manifest.feature_names, 50)}.")
+
+
+def _is_partly_labelled(records: Records) -> bool:
+    return records.labelled and records.manifest.unlabelled > 0
 
 
 def _show_labels(records: Records) -> None:
@@ -54,24 +63,42 @@ def _show_labels(records: Records) -> None:
         say("No labels: found no target or diagnosis column (name one with --column target=NAME).")
         return
     manifest = records.manifest
-    say(f"Labels ({manifest.positive}) are from column {manifest.label_source}.")
+    source = (
+        manifest.label_source if manifest.label_source == FROM_FOLDERS else f"column {manifest.label_source}"
+    )
+    say(f"Labels ({manifest.positive}) are from {source}.")
+    if manifest.unlabelled:
+        say(
+            f"Found no label for {counted(manifest.unlabelled, 'image')}. Such lesions are context only: "
+            "they are their patients' other lesions, and count in no loss and no figure."
+        )
     if manifest.diagnoses:
-        lines = [
-            [count.word[:_LONGEST_WORD], count.code or "unknown", count.negative, count.positive]
-            for count in manifest.diagnoses
+        header = [
+            "diagnosis",
+            "read as",
+            "negative",
+            manifest.positive,
+            *["no label"] * bool(manifest.unlabelled),
         ]
-        show_table(["diagnosis", "read as", "negative", manifest.positive], lines)
-    one_class = [fold for fold, part in records.rows.groupby("fold") if part["target"].nunique() < 2]
+        lines = [
+            [one.word[:_LONGEST_WORD], one.code or "unknown", one.negative, one.positive, one.unlabelled]
+            for one in manifest.diagnoses
+        ]
+        show_table(header, [line[: len(header)] for line in lines])
+    one_class = [fold for fold, part in records.rows.groupby("fold") if not {0, 1} <= set(part["target"])]
     if one_class:
         say(f"Warning: with one class only, the AUC will be undefined in fold {listing(one_class)}.")
 
 
-def _show_patients(rows: pd.DataFrame) -> None:
+def _show_patients(rows: pd.DataFrame, has_a_table: bool) -> None:
     anonymous = (rows["patient_id"] == NO_PATIENT + rows["image_name"]).sum()
     if anonymous == len(rows):
+        hint = (
+            "Name their column with --column patient_id=NAME." if has_a_table else "Give them in a --table."
+        )
         say(
-            "Warning: the table has no patient ids (column patient_id), so each image is a patient of its "
-            "own and context cannot be learnt. Name the column with --column patient_id=NAME."
+            "Warning: there are no patient ids, so each image is a patient of its own and context cannot be "
+            f"learnt. {hint}"
         )
     elif anonymous:
         say(

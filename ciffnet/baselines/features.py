@@ -16,7 +16,7 @@ from ciffnet import backend
 from ciffnet.config import Config, check_backbone
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.terminal import progress
-from tfrecords_tools.pixels import eight_bit_rgb, from_array
+from tfrecords_tools.images.pixels import eight_bit_rgb, from_array
 
 GRID = 4
 _COLOUR_SIZE = 128

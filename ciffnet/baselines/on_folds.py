@@ -16,13 +16,13 @@ from ciffnet.config import Config
 from ciffnet.data.splits import all_rows, make_split
 from ciffnet.runs.folder import Run, out_of_fold, own_records
 from ciffnet.runs.record_sets import labelled_records
-from tfrecords_tools import pixels
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.files import PathLike, as_paths, write_json, write_text
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools._support.outputs import ResultsFolder
-from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.images import pixels
 from tfrecords_tools.records import Records
+from tfrecords_tools.tables.output import to_csv
 
 
 def baselines(

@@ -14,11 +14,14 @@ from sklearn.model_selection import StratifiedKFold
 
 from ciffnet.baselines.cross_validation import PAPER_METHODS, Fold, FoldResult, cross_validate, plot_regions
 from ciffnet.baselines.features import LabelledImages, make_extractor
-from tfrecords_tools import pixels, sources
 from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools._support.files import PathLike, write_text
 from tfrecords_tools._support.outputs import ResultsFolder
-from tfrecords_tools.delimited import column_key, numbers, read_delimited, to_csv, to_markdown
+from tfrecords_tools.images import pixels, sources
+from tfrecords_tools.tables.cells import numbers
+from tfrecords_tools.tables.columns import column_key
+from tfrecords_tools.tables.files import TableSource, read_cells
+from tfrecords_tools.tables.output import to_csv, to_markdown
 
 REPEATS = 3
 COMMON, DYSPLASTIC, MELANOMA = 0, 1, 2  # PH2's codes for its diagnoses
@@ -145,7 +148,7 @@ class _PH2(NamedTuple):
 
 def _read_ph2(folder: Path) -> _PH2:
     table = _find_table(folder)
-    cells = read_delimited(table, ["name"]).rename(columns=column_key)
+    cells = read_cells(TableSource(table.stem, table), ["name"]).rename(columns=column_key)
     if "clinical_diagnosis" not in cells:
         raise InputError(f"{table} has no column Clinical Diagnosis.")
     cells = cells[cells["name"].str.fullmatch(r"(?i)IMD\d+")]  # A legend follows the rows.

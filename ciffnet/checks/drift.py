@@ -3,11 +3,14 @@
 import shlex
 from collections.abc import Sequence
 
+from ciffnet.checks import input_guard
+from ciffnet.data import input_columns
+from ciffnet.data.profile import Profile
 from ciffnet.runs.folder import Run, profile_of
-from tfrecords_tools import input_columns, input_guard, label_guard, metadata
 from tfrecords_tools._support.errors import InputError, listing
-from tfrecords_tools.profile import Profile
+from tfrecords_tools.labels import leaks
 from tfrecords_tools.records import Records
+from tfrecords_tools.tables import metadata
 
 
 def about_scoring(
@@ -53,27 +56,27 @@ def _drift_from(
     if profile is None:
         found = metadata.oddities(rows, where, manifest.headings) if config.metadata else []
     else:
-        found = profile.doubts(rows, where, config.metadata, uses_context, manifest.headings, have_a_table)
+        found = profile.drift(rows, where, config.metadata, uses_context, manifest.headings, have_a_table)
     if profile and profile.features:
         names = manifest.feature_names or [f"features[:, {n}]" for n in range(manifest.features)]
-        found += profile.feature_doubts(rows, records.vectors, names, where)
+        found += profile.feature_drift(rows, records.vectors, names, where)
     if lacking := input_columns.lacking(records, columns):
         found.append(
             f"in {where}, these inputs of the model are not given, and count as unknown: "
             f"{listing(lacking, 50)}. Give a table that has them, and --keep them if you prepare records."
         )
     if profile and columns:
-        found += profile.input_doubts(rows, input_columns.cells_of(records, columns), columns, where)
+        found += profile.input_drift(rows, input_columns.cells_of(records, columns), columns, where)
     return found
 
 
 def _labels_in_metadata(records: Records) -> list[str]:
     """Refuse an age, sex or site that holds the labels, and warn of one that comes close."""
     rows = records.rows
-    leaks, suspects = label_guard.examine_metadata(rows, rows["target"], records.manifest.headings)
-    if leaks:
+    leaking, suspects = leaks.examine_metadata(rows, rows["target"], records.manifest.headings)
+    if leaking:
         raise InputError(
-            f"In {records.path}, column {listing(leaks)} gives the labels away, by "
+            f"In {records.path}, column {listing(leaking)} gives the labels away, by "
             "its values or by its blanks. Prepare the records without it, or give --set metadata=false."
         )
     return [

@@ -13,10 +13,10 @@ import pandas as pd
 from ciffnet.runs import migrations, weights
 from ciffnet.runs.folder import Run
 from ciffnet.runs.record_sets import RecordsInfo
-from tfrecords_tools.delimited import from_csv, to_csv
 from tfrecords_tools.links import overlap
 from tfrecords_tools.links.overlap import ID_COLUMNS, Identities, Overlap
 from tfrecords_tools.records import Records
+from tfrecords_tools.tables.output import from_csv, to_csv
 
 
 def store_identities(run: Run, sets: Sequence[Records], earlier: Run | None) -> None:

@@ -19,7 +19,7 @@ def blend(
     no_metadata: Annotated[bool, Option("--no-metadata", help="Blend the scores alone.")] = False,
     submission: Annotated[
         list[Path] | None,
-        Option(metavar="CSV", help="Test scores, once for each --predictions, in the same order."),
+        Option(metavar="FILE", help="Test scores, once for each --predictions, in the same order."),
     ] = None,
     test_table: Annotated[Path | None, Option(help="The test images' patients and metadata.")] = None,
     test_records: Annotated[Path | None, Option(help="Test records, which each --run scores.")] = None,

@@ -20,7 +20,7 @@ def evaluate(
     predictions: Annotated[Path | None, Option(help="Or a file of image names and scores.")] = None,
     table: Annotated[
         list[Path] | None,
-        Option(metavar="CSV", help="The labels and patients of --predictions, or the columns of --by."),
+        Option(metavar="FILE", help="The labels and patients of --predictions, or the columns of --by."),
     ] = None,
     by: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Give results by a kept column, or one of --table.")

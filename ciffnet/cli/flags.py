@@ -18,10 +18,11 @@ ListedRuns = Annotated[
     list[Path] | None, Argument(metavar="RUN", help="Runs, each at its last phase.", show_default=False)
 ]
 ScoreFiles = Annotated[
-    list[Path] | None, Option(metavar="CSV", help="A file of out-of-fold scores. Repeat it for more.")
+    list[Path] | None, Option(metavar="FILE", help="A file of out-of-fold scores. Repeat it for more.")
 ]
 LabelTables = Annotated[
-    list[Path] | None, Option(metavar="CSV", help="The labels and patients of --predictions.")
+    list[Path] | None,
+    Option(metavar="FILE", help="The labels and patients of --predictions, unless those hold their own."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Positive = Annotated[
@@ -78,7 +79,7 @@ def score_file_options(
     allow_missing: bool,
 ) -> dict[str, Any]:
     """The flags on how to read files of scores, as the keywords of `evaluate`, `compare` and `blend`."""
-    from tfrecords_tools.table import parse_columns, parse_diagnoses
+    from tfrecords_tools.command import parse_columns, parse_diagnoses
 
     return {
         "table": table or [],

@@ -21,7 +21,7 @@ def predict(
     table: Annotated[
         list[Path] | None,
         Option(
-            metavar="CSV",
+            metavar="FILE",
             help="The table, with any columns of `inputs`. Without one, images are all one patient's.",
         ),
     ] = None,
@@ -54,7 +54,7 @@ def predict(
 ) -> None:
     """Score images beside their patients' other lesions, and write a Kaggle submission."""
     from ciffnet import api
-    from tfrecords_tools.table import parse_columns
+    from tfrecords_tools.command import parse_columns
 
     flags.import_plugins(plugin)
     scores = api.predict(

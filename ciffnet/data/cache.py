@@ -17,7 +17,7 @@ from ciffnet.data.siblings import BLACK
 from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.files import atomic_write, remove_drafts
 from tfrecords_tools._support.messages import logger
-from tfrecords_tools.schema import content_hash
+from tfrecords_tools.records.schema import content_hash
 
 _VERSION = 2
 _BLACK_IN_NAMES = -1  # how this version numbers the black image in a cache's name

@@ -16,7 +16,7 @@ from ciffnet.data.loading import source_of
 from ciffnet.data.metadata import Metadata
 from ciffnet.data.sampling import Batch, Group, PatientGroups, Rng
 from ciffnet.data.siblings import BLACK, EMPTY, values_of
-from ciffnet.data.splits import all_rows
+from ciffnet.data.splits import all_rows, with_unlabelled_siblings
 from tfrecords_tools.records import Records
 
 
@@ -25,7 +25,9 @@ class _SteadyGroups(PatientGroups):
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        return self.config.batch_size, max(super().shape[1], self.config.batch_size)
+        return self.config.batch_size, max(
+            round(super().shape[1] / self.labelled_share), self.config.batch_size
+        )
 
     def groups(self, rows: np.ndarray, rng: Rng) -> list[Group]:
         return sorted(super().groups(rows, rng), key=lambda group: (-len(group.rows), -group.primaries))
@@ -36,7 +38,7 @@ def make_dataset(records: Records, rows: np.ndarray, config: Config, training: b
 
     Args:
         records: The records.
-        rows: Whole patients among them.
+        rows: The labelled rows of some whole patients.
         config: The settings.
         training: Whether to shuffle, augment and draw siblings at random, anew in each epoch. Otherwise the
             rows keep their order, and get the siblings that `predict` would give them.
@@ -53,7 +55,9 @@ def make_dataset(records: Records, rows: np.ndarray, config: Config, training: b
             drawn = sampler.draw_rows(np.random.default_rng([config.seed, epoch]))
             return [_without_padding(batch, config.has_context) for batch in drawn]
         limit = config.scoring_context if config.has_context else 0
-        return _in_order(rows, source.siblings(table, values, rows).index(limit), config)
+        whole = with_unlabelled_siblings(rows, table)
+        index = source.siblings(table, values, whole).index(limit)[: len(rows)]
+        return _in_order(rows, np.where(index == EMPTY, EMPTY, whole[index]), config)
 
     def load(batch: Batch, rng: Rng) -> dict[str, Any]:
         pool, known = batch["context"], values_of(batch["context"], values)
@@ -107,10 +111,9 @@ def _without_padding(batch: Batch, has_context: bool) -> Batch:
     return pool | {"primary_in_pool": np.arange(len(in_pool)), "index": index}
 
 
-def _in_order(rows: np.ndarray, index: np.ndarray, config: Config) -> list[Batch]:
-    siblings = np.where(index == EMPTY, EMPTY, rows[index])
+def _in_order(rows: np.ndarray, siblings: np.ndarray, config: Config) -> list[Batch]:
     if config.missing_context == "black" and config.has_context:
-        siblings = np.pad(siblings, [(0, 0), (0, config.context - index.shape[1])], constant_values=EMPTY)
+        siblings = np.pad(siblings, [(0, 0), (0, config.context - siblings.shape[1])], constant_values=EMPTY)
         siblings[siblings == EMPTY] = BLACK
     batches = []
     for number in range(math.ceil(len(rows) / config.batch_size)):

@@ -22,7 +22,7 @@ from ciffnet.data import augmentation
 from ciffnet.data.sampling import Batch
 from ciffnet.data.siblings import BLACK, Siblings, weighted_sums
 from tfrecords_tools.records import Records
-from tfrecords_tools.schema import order_by_name
+from tfrecords_tools.records.schema import order_by_name
 
 Loaded = dict[str, np.ndarray]  # arrays with one row for each input, of which `stored` holds the values
 Placed = Any  # arrays on the devices, in a form that only their engine reads

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from ciffnet.config import Config
-from tfrecords_tools import input_columns, metadata
-from tfrecords_tools.diagnoses import CLASSES
-from tfrecords_tools.input_columns import InputColumn
+from ciffnet.data import input_columns
+from ciffnet.data.input_columns import InputColumn
 from tfrecords_tools.labels import Positive
+from tfrecords_tools.labels.diagnoses import CLASSES
 from tfrecords_tools.records import Records
+from tfrecords_tools.tables import metadata
 
 
 class Metadata:

@@ -7,7 +7,7 @@ P primaries and, where there is context, a pool of C context images:
     label                   (P,)
     sample_weight           (P,)  0 in the padding, which repeats other rows to keep the shape fixed
     context, context_view   (C,)  the pool
-    context_label           (C,)
+    context_label           (C,)  -1 where a sibling has no label
     index                   (P, slots)  each primary's siblings as places in the pool, or EMPTY
     primary_in_pool         (P,)  in patient groups, each primary's own place in the pool
 
@@ -16,6 +16,7 @@ shares), `loss_weight` (that of the row's record set), `diagnosis`, and `logit_o
 to the primary's logit).
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ import pandas as pd
 from ciffnet.config import MOST_TEST_TIME_VIEWS, Config
 from ciffnet.data.metadata import Metadata
 from ciffnet.data.siblings import BLACK, EMPTY, patient_rows, values_of
+from ciffnet.data.splits import with_unlabelled_siblings
+from tfrecords_tools.labels import UNLABELLED
 
 Batch = dict[str, np.ndarray]
 Rng = np.random.Generator
@@ -41,7 +44,7 @@ class Sampler(ABC):
     """Draws epochs whose batches have one shape in every epoch and fold, so that a step is compiled once.
 
     Attributes:
-        rows: The rows of `table` to train on.
+        rows: The labelled rows of `table` to train on.
         table: The rows of all record sets, as `splits.all_rows` gives them.
         config: The settings.
         uses_context: Whether the network takes each primary's siblings.
@@ -74,6 +77,11 @@ class Sampler(ABC):
     @cached_property
     def labels(self) -> np.ndarray:
         return np.asarray(self.table["target"])
+
+    @cached_property
+    def loaded_rows(self) -> np.ndarray:
+        """The rows, followed by any unlabelled ones that its batches hold as context."""
+        return with_unlabelled_siblings(self.rows, self.table) if self.uses_context else self.rows
 
     @cached_property
     def class_weights(self) -> tuple[float, float]:
@@ -186,8 +194,8 @@ class CachedFeatures(SingleImages):
             return batches
         patient, lesion = self.table["patient"].to_numpy(), self.table["lesion"].to_numpy()
         siblings = np.full((len(self.table), self.config.context), EMPTY)
-        for places in patient_rows(patient[self.rows]):
-            own = rng.permutation(self.rows[places])
+        for places in patient_rows(patient[self.loaded_rows]):
+            own = rng.permutation(self.loaded_rows[places])
             chosen = _following(own, lesion, self.config.context)
             siblings[own, : chosen.shape[1]] = chosen
         for batch in batches:
@@ -223,12 +231,26 @@ class PatientGroups(Sampler):
         return class_weights(self.labels[self.rows], self.config, oversampled=False)
 
     @cached_property
+    def _all_labelled(self) -> np.ndarray:
+        return np.flatnonzero((self.table["record_set"] == 0) & (self.labels != UNLABELLED))
+
+    @cached_property
+    def labelled_share(self) -> float:
+        """Of the lesions of all patients who have any label."""
+        return len(self._all_labelled) / len(with_unlabelled_siblings(self._all_labelled, self.table))
+
+    @cached_property
     def shape(self) -> tuple[int, int]:
-        """The (P, C) near `batch_size` that encodes the fewest images. It is the same in all folds."""
-        rows, size = np.flatnonzero(self.table["record_set"] == 0), self.config.batch_size
+        """The (P, C) near `batch_size` that encodes the fewest images. It is the same in all folds.
+
+        Unlabelled lesions count towards the batch size, since they take memory too.
+        """
+        rows, size = self._all_labelled, self.config.batch_size * self.labelled_share
         needs = _needs(self.groups(rows, np.random.default_rng(0)))
         largest_group, only_pool = int(needs[:, 1].max()), self.uses_context and self.one_extractor
         usual_pool = max(round(size * needs[:, 1].sum() / len(rows)), largest_group)
+        fewest = int(needs[:, 0].max())
+        size = max(round(size), fewest)
         pools = range(max(usual_pool - _POOL_LEEWAY, largest_group, size), usual_pool + _POOL_LEEWAY + 1)
 
         def passes(shape: tuple[int, int]) -> int:
@@ -236,7 +258,7 @@ class PatientGroups(Sampler):
 
         if only_pool:  # Only the pool is encoded, so all of it may as well be scored.
             return min(((pool, pool) for pool in pools), key=passes)
-        primaries = range(max(size - size // 16, 1), size + size // 16 + 1)
+        primaries = range(max(size - size // 16, fewest), size + size // 16 + 1)
         return min(((count, pool) for count in primaries for pool in pools if pool >= count), key=passes)
 
     def groups(self, rows: np.ndarray, rng: Rng) -> list[Group]:
@@ -245,11 +267,20 @@ class PatientGroups(Sampler):
         The largest groups come first, since they then pack best.
         """
         groups, most = [], min(self.config.context + 1, self.config.batch_size)
+        rows = with_unlabelled_siblings(rows, self.table)
         for places in patient_rows(self.table["patient"].to_numpy()[rows]):
             own = rng.permutation(rows[places])
-            size = min(self.config.context + 1, len(own))
-            for start in range(0, len(own), most):
-                groups.append(Group(own[(start + np.arange(size)) % len(own)], min(most, len(own) - start)))
+            size, labelled = (
+                min(self.config.context + 1, len(own)),
+                np.flatnonzero(self.labels[own] != UNLABELLED),
+            )
+            # A group is labelled in the same share as its patient is, so that its context is a fair sample.
+            step = math.ceil(most * len(labelled) / len(own))
+            for start in range(0, len(labelled), step):
+                primaries = labelled[start : start + step].tolist()
+                following = [(primaries[0] + n) % len(own) for n in range(size)]
+                group = list(dict.fromkeys(primaries + following))[:size]
+                groups.append(Group(own[group], len(primaries)))
         return sorted((groups[n] for n in rng.permutation(len(groups))), key=lambda group: -len(group.rows))
 
     def draw_rows(self, rng: Rng) -> list[Batch]:

@@ -10,6 +10,7 @@ import pandas as pd
 from ciffnet.config import Config
 from tfrecords_tools._support.errors import InputError, counted
 from tfrecords_tools.folds import balanced_split
+from tfrecords_tools.labels import UNLABELLED
 from tfrecords_tools.links import overlap
 from tfrecords_tools.records import Records
 
@@ -20,9 +21,10 @@ _WITHHELD_PARTS = 20
 
 @dataclass(frozen=True)
 class Split:
-    """A fold's row numbers. Those of `--extra` follow the records', and appear in `single_images` alone.
+    """The numbers of a fold's labelled rows. `with_unlabelled_siblings` adds the rest of their patients.
 
-    Phases on single images train on `single_images`, and those that need whole patients on `train`.
+    Phases on single images train on `single_images`, and those that need whole patients on `train`. The rows
+    of `--extra` follow the records', and appear in `single_images` alone.
     """
 
     single_images: np.ndarray
@@ -47,6 +49,21 @@ def all_rows(records: Records, extras: Sequence[Records]) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
+def with_unlabelled_siblings(rows: np.ndarray, table: pd.DataFrame) -> np.ndarray:
+    """Add the lesions that are only context to some rows.
+
+    Args:
+        rows: Row numbers.
+        table: The rows of all record sets.
+
+    Returns:
+        `rows` in their order, followed by their patients' other rows that have no label.
+    """
+    patient, unlabelled = table["patient"].to_numpy(), np.flatnonzero(table["target"] == UNLABELLED)
+    siblings = unlabelled[np.isin(patient[unlabelled], patient[rows])]
+    return np.concatenate([rows, siblings[~np.isin(siblings, rows)]])
+
+
 def make_split(
     records: Records, extras: Sequence[Records], fold: int, config: Config, withheld: float = 0.0
 ) -> Split:
@@ -56,7 +73,9 @@ def make_split(
     start = len(records)
     for extra in extras:
         unseen = np.concatenate([split.held_out, np.setdiff1d(split.validation, split.single_images)])
-        usable, message = _usable_extra(records, extra, unseen, config)
+        usable, message = _usable_extra(
+            records, extra, with_unlabelled_siblings(unseen, records.rows), config
+        )
         single_images = np.concatenate([single_images, start + usable])
         messages.append(f"{extra.path}: {message}" if len(extras) > 1 else message)
         start += len(extra)
@@ -69,9 +88,11 @@ def make_split(
 def _own_split(records: Records, fold: int, config: Config, withheld: float) -> Split:
     """Split the records alone, without `--extra`."""
     folds, labels, groups = (records.rows[name].to_numpy() for name in ("fold", "target", "group"))
-    held_out, train = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
-    if not len(train):
+    if records.manifest.folds == 1:
         raise InputError(f"{records.path} has one fold only. Prepare it with --folds 2 or more.")
+    held_out, train = (np.flatnonzero(own & (labels != UNLABELLED)) for own in (folds == fold, folds != fold))
+    if not (len(held_out) and len(train)):
+        raise InputError(f"A fold of {records.path} has no labelled lesion. Prepare it with fewer --folds.")
 
     def dealt(rows: np.ndarray, parts: int) -> np.ndarray:
         return balanced_split(groups[rows], labels[rows], parts, records.manifest.seed + fold)
@@ -114,12 +135,13 @@ def _usable_extra(
     """The rows of `extra` that have nothing in common with the `unseen` rows of `records`, and a message."""
     links = _links(records, extra, config.inputs)
     reasons = links.reasons(unseen)
-    usable = np.flatnonzero(reasons == "")
+    is_labelled = extra.rows["target"].to_numpy() != UNLABELLED
+    usable, labelled = np.flatnonzero(is_labelled & (reasons == "")), is_labelled.sum()
     message = f"--extra adds {counted(len(usable), 'image')} to train on"
-    if len(usable) < len(extra):
+    if len(usable) < labelled:
         message += (
-            f", and leaves out {len(extra) - len(usable):,} that the fold or the validation split has too: "
-            f"{overlap.tally(reasons)}"
+            f", and leaves out {labelled - len(usable):,} that the fold or the validation split has too: "
+            f"{overlap.tally(reasons[is_labelled])}"
         )
     return usable, " ".join([f"{message}.", *links.details])
 
@@ -131,9 +153,10 @@ def _links(records: Records, extra: Records, inputs: tuple[str, ...]) -> overlap
 
 
 def describe(split: Split, records: Records) -> pd.DataFrame:
-    """List how this fold uses each patient, for a person to read."""
+    """List how this fold uses each patient who has a labelled lesion, for a person to read."""
     use = np.full(len(records), "train, after phase 1", dtype=object)
     use[split.validation] = "inner"
     use[split.single_images[split.single_images < len(records)]] = "train"
     use[split.held_out] = "held out"
-    return pd.DataFrame({"patient_id": records.rows["patient_id"], "use": use}).drop_duplicates()
+    uses = pd.DataFrame({"patient_id": records.rows["patient_id"], "use": use})
+    return uses[records.rows["target"] != UNLABELLED].drop_duplicates()

@@ -16,8 +16,8 @@ from ciffnet.evaluation.controls import FEWEST_IN_CATEGORY, filled_ages, normal_
 from ciffnet.evaluation.cross_fitting import can_cross_fit, cross_predict, parts
 from ciffnet.evaluation.metrics import auc
 from ciffnet.evaluation.model_scores import ModelScores
-from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import InputError
+from tfrecords_tools.tables import metadata
 
 _BEST = "best member"  # the name under which blend.json has the best single model
 # The models are strongly correlated, and weaker regularisation would fit their noise.
@@ -139,13 +139,9 @@ def _clinical_features(rows: pd.DataFrame, training: pd.DataFrame) -> np.ndarray
 
 
 def _visit_features(rows: pd.DataFrame) -> np.ndarray:
-    """How the patient's images were collected. A visit is a distinct age, since tables give no dates."""
-    age = rows["age"].fillna(-1)
-    by_patient = age.groupby(rows["patient_id"])
-    visits = by_patient.transform("nunique")
-    visit_number = by_patient.rank("dense")
-    images_in_visit = age.groupby([rows["patient_id"], age]).transform("size")
-    return np.column_stack([np.log(rows["count"]), visits, visit_number, np.log(images_in_visit)])
+    """How the patient's images were collected."""
+    counts = np.log(rows["count"]), rows["visits"], rows["visit"], np.log(rows["images_in_visit"])
+    return np.column_stack(counts)
 
 
 class _Regression(NamedTuple):

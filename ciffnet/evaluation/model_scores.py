@@ -1,10 +1,10 @@
 """Reads several models' out-of-fold scores on the same images, for `compare` and `blend`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import reduce, wraps
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,37 +13,18 @@ from ciffnet.evaluation import score_files
 from ciffnet.evaluation.score_files import in_fixed_order
 from ciffnet.runs.folder import Run
 from tfrecords_tools._support.errors import InputError, counted, listing
-from tfrecords_tools._support.files import PathLike, as_paths
-from tfrecords_tools.in_memory import takes_data
 from tfrecords_tools.labels import Positive
 from tfrecords_tools.links.groups import sharing
 from tfrecords_tools.names import pair_names
+from tfrecords_tools.tables.files import TableSource
 
-_IMAGE_COLUMNS = ["image_name", "label", "patient_id", "count", "sex", "age", "site"]
-
-Result = TypeVar("Result")
-Files = PathLike | Sequence[PathLike] | Mapping[str, PathLike]
+_IMAGE_COLUMNS = ["image_name", "label", "patient_id", *score_files.PATIENT_COUNTS, "sex", "age", "site"]
 
 
-class NamedFile(NamedTuple):
-    name: str
-    path: Path
-
-
-def paths_of(files: Files) -> list[Path]:
-    return as_paths(list(files.values()) if isinstance(files, Mapping) else files)
-
-
-def named_files(files: Files) -> list[NamedFile]:
-    """Name each file by its key in a dict, or else by its stem, or by its path if two stems are equal."""
-    paths = paths_of(files)
-    if isinstance(files, Mapping):
-        names = list(files)
-    elif len({path.stem for path in paths}) == len(paths):
-        names = [path.stem for path in paths]
-    else:
-        names = [str(path) for path in paths]
-    return [NamedFile(name, path) for name, path in zip(names, paths, strict=True)]
+def names_of(files: Sequence[TableSource]) -> list[str]:
+    """Name each model by its key in a dict, or by its file's stem, or by its path if two stems are equal."""
+    names = [file.name for file in files]
+    return names if len(set(names)) == len(names) else list(map(str, files))
 
 
 def folder_names(runs: Sequence[Path], taken: Sequence[str] = ()) -> list[str]:
@@ -107,8 +88,8 @@ class ModelScores(NamedTuple):
 
 def read_models(
     runs: Sequence[Path],
-    predictions: Files,
-    tables: Sequence[Path],
+    files: Sequence[TableSource],
+    tables: Sequence[TableSource],
     positive: Positive | None,
     columns: Mapping[str, str] | None,
     diagnoses: Mapping[str, str] | None,
@@ -119,22 +100,27 @@ def read_models(
     Returns:
         The scores on the images that all the models have. Without `allow_missing`, that must be every image.
     """
-    files = named_files(predictions)
-    _require_different([*runs, *(file.path for file in files)])
-    if bool(files) != bool(tables) or ((columns or diagnoses) and not files):
-        raise InputError("--predictions needs --table, and --table, --column and --diagnosis need it.")
+    require_different([*runs, *(file.path for file in files)], "Give two or more different models.")
+    if len(runs) + len(files) < 2:
+        raise InputError("Give two or more different models, as runs or as --predictions.")
+    if (tables or columns or diagnoses) and not files:
+        raise InputError("--table, --column and --diagnosis have a use only with --predictions.")
     opened = [Run(path) for path in runs]
     positive = _agreed_positive(opened, positive)
-    of_files = [file.name for file in files]
+    of_files = names_of(files)
     names = [*folder_names(runs, of_files), *of_files]
 
     frames = [score_files.from_run(run, max(run.trained().values())) for run in opened]
     notes = [f"{run.path} is optimistic: monitor = fold." for run in opened if run.config.monitor == "fold"]
     labelled = None
     if files:
-        table = score_files.read_labels(tables, positive, columns, diagnoses)
-        labelled = pd.Index(table.rows["image_name"])
-        read = [score_files.from_file(file.path, table, allow_missing) for file in files]
+        table, read = None, []
+        for file in files:
+            if not (table and tables):  # Without --table, each file has its own labels.
+                table = score_files.read_labels(tables, file, positive, columns, diagnoses)
+            read.append(score_files.from_file(file, table, allow_missing))
+        if table and tables:
+            labelled = pd.Index(score_files.only_labelled(table.rows)["image_name"])
         frames += [one.rows for one in read]
         by_column = pd.Series(names[len(runs) :]).groupby([one.column for one in read])
         notes += [f"Scores are from column {column} in {listing(some, 3)}." for column, some in by_column]
@@ -154,11 +140,9 @@ def read_models(
     return models._replace(rows=in_fixed_order(rows, known))
 
 
-def _require_different(paths: Sequence[Path]) -> None:
-    hint = "Give two or more different models, as runs or as --predictions."
-    if len(paths) < 2:
-        raise InputError(hint)
-    for one, other in combinations(paths, 2):
+def require_different(paths: Sequence[Path | None], hint: str) -> None:
+    """Refuse a file or a run that is given twice. None stands for data that is in memory."""
+    for one, other in combinations(filter(None, paths), 2):
         if one.resolve() == other.resolve():
             raise InputError(f"{one} is given twice. {hint}")
 
@@ -216,26 +200,3 @@ def _require_same_labels(frames: Mapping[str, pd.DataFrame]) -> None:
             raise InputError(
                 f"{name} and {first} disagree on the label of {listing(frame['image_name'][clash])}."
             )
-
-
-def takes_data_by_model(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Wrap `compare` or `blend` as `takes_data` does. A dict's keys are checked, and name the models."""
-    with_files = takes_data(function)
-
-    @wraps(function)
-    def with_data(*args: Any, **kwargs: Any) -> Result:
-        for argument in "predictions", "submission":
-            if isinstance(given := kwargs.get(argument), Mapping):
-                kwargs[argument] = dict(zip(_keys(argument, given), given.values(), strict=True))
-        return with_files(*args, **kwargs)
-
-    return with_data
-
-
-def _keys(argument: str, given: Mapping[object, object]) -> list[str]:
-    if empty := [repr(key) for key, scores in given.items() if scores is None]:
-        raise InputError(f"`{argument}` has None for {listing(empty)}. Give scores, or remove that key.")
-    keys = [str(key) for key in given]
-    if len(set(keys)) < len(keys):
-        raise InputError(f"`{argument}` has keys that read alike: {listing(map(repr, given))}. Rename one.")
-    return keys

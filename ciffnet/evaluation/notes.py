@@ -10,8 +10,9 @@ from ciffnet.evaluation.metrics import are_probabilities
 from ciffnet.evaluation.sweeps import share_phase_1
 from ciffnet.runs.controls import MissingControl
 from ciffnet.runs.folder import Run
-from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import counted, listing
+from tfrecords_tools.labels import UNLABELLED
+from tfrecords_tools.tables import metadata
 
 OPTIMISTIC = "These figures are optimistic: the epoch was chosen on the reported fold (monitor = fold)."
 _FEW_POSITIVES = 100
@@ -37,9 +38,16 @@ def about_file(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
     return notes + _about_data(result, rows)
 
 
+def about_unlabelled(count: int) -> list[str]:
+    """The note on the lesions that have no label, if there are any."""
+    return [f"No figure counts the {counted(count, 'lesion')} with no label, except as siblings."] * bool(
+        count
+    )
+
+
 def about_folds(run: Run, rows: pd.DataFrame) -> list[str]:
     """The notes that only a run's out-of-fold figures need."""
-    notes = []
+    notes = about_unlabelled(int((run.images["target"] == UNLABELLED).sum()))
     if rows["fold"].nunique() < len(run.folds):
         notes.append(
             f"Only fold {listing(rows['fold'].unique())} of {len(run.folds)} has reached this phase."

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from tfrecords_tools._support.errors import InputError, listing
-from tfrecords_tools.delimited import MISSING, column_key, heading, numbers
-from tfrecords_tools.label_advice import column_flag
 from tfrecords_tools.labels import Positive
+from tfrecords_tools.tables.cells import MISSING, numbers
+from tfrecords_tools.tables.columns import column_flag, column_key, heading
+from tfrecords_tools.tables.files import TableSource
 
 _SCORE_NAMES = ("prediction", "probability", "score", "pred", "target")
 _SCORE_WORD = r"(p|y|class|oof|logits?|scores?|prob[a-z]*|pred[a-z]*)"
@@ -31,7 +31,7 @@ _MOST_CLASSES = 20
 
 
 def choose(
-    path: Path, cells: pd.DataFrame, labels: np.ndarray, positive: Positive, asked: str | None
+    source: TableSource, cells: pd.DataFrame, labels: np.ndarray, positive: Positive, asked: str | None
 ) -> list[str]:
     """Return the columns whose sum is the score: those that the user `asked` for, or else the obvious one.
 
@@ -40,20 +40,20 @@ def choose(
     values = {name: numbers(cells[name]).to_numpy() for name in cells}
     copies = [name for name in cells if _repeats_labels(name, values[name], labels)]
     if asked is None:
-        return [_recognise(path, cells, values, copies, positive)]
+        return [_recognise(source, cells, values, copies, positive)]
     parts = [asked] if heading(cells, column_key(asked)) else asked.split("+")
     names = [heading(cells, column_key(part)) for part in parts]
     if not all(names):
-        raise InputError(f"--column score={asked}: {path} has no such column among {listing(cells, 30)}.")
+        raise InputError(f"--column score={asked}: {source} has no such column among {listing(cells, 30)}.")
     if len(set(names)) < len(names):
         raise InputError(f"--column score={asked} names a column twice. Name each once.")
     if _repeats_labels(asked, np.sum([values[name] for name in names], axis=0), labels):
-        raise InputError(f"--column score={asked}: {path} has the labels there. Name a column of scores.")
+        raise InputError(f"--column score={asked}: {source} has the labels there. Name a column of scores.")
     return names
 
 
 def _recognise(
-    path: Path,
+    source: TableSource,
     cells: pd.DataFrame,
     values: dict[str, np.ndarray],
     copies: Collection[str],
@@ -75,15 +75,15 @@ def _recognise(
         found = []
     if len(found) == 1 and not _OTHER_CLASS.search(column_key(found[0])):
         if not of_class:
-            _require_agreement_with_classes(path, cells[others], found[0])
+            _require_agreement_with_classes(source, cells[others], found[0])
         return found[0]
     if copies and not numeric:
         raise InputError(
-            f"{path} has no column of scores: {listing(copies)} holds the table's labels. Give a file that "
+            f"{source} has no column of scores: {listing(copies)} holds the table's labels. Give a file that "
             "has the model's scores."
         )
     raise InputError(
-        f"{path} needs one column of scores for the class {positive}, and has "
+        f"{source} needs one column of scores for the class {positive}, and has "
         f"{listing(graded or others, 30) or 'none'}. Name it with --column score=NAME, or add up classes "
         "with --column score=NAME+NAME."
     )
@@ -108,22 +108,54 @@ def _predicted_class_columns(names: list[str]) -> list[str]:
     return []
 
 
-def require_same_labels(path: Path, cells: pd.DataFrame, labels: np.ndarray, scores: np.ndarray) -> None:
+def label_column(source: TableSource, cells: pd.DataFrame) -> str | None:
+    """Return the heading under which a file of scores has its own labels as yes or no, if it has one."""
+    stated = {name: _yes_or_no(cells[name]) for name in filter(_is_label_name, cells)}
+    found = [name for name, values in stated.items() if _is_yes_or_no(cells[name], values) and values.count()]
+    if any(not stated[name].equals(stated[found[0]]) for name in found):
+        raise InputError(
+            f"In {source}, these columns may hold the labels, and they differ: {listing(found)}. Name the "
+            "right one with --column target=NAME."
+        )
+    if list(map(column_key, found)) == ["target"]:  # In a submission, this heading means a prediction.
+        is_positive = (stated[found[0]] == 1).to_numpy()
+        for name in with_scores(cells):
+            if _agreement(is_positive, numbers(cells[name]).to_numpy()) == 1:
+                raise InputError(
+                    f"Column {found[0]} of {source} only cuts {name} at a threshold, so it may hold "
+                    "predicted classes. Give the labels as --table or, if these are they, say "
+                    f"{column_flag('target', found[0])}."
+                )
+    return next(iter(found), None)
+
+
+def with_scores(cells: pd.DataFrame) -> list[str]:
+    """Return the headings of the columns that have fractions, and so hold no labels."""
+    return [name for name in cells if not _is_whole(numbers(cells[name]).to_numpy())]
+
+
+def _is_yes_or_no(cells: pd.Series, values: pd.Series) -> bool:
+    return bool((values.isin([0, 1]) | cells.str.lower().isin(MISSING)).all())
+
+
+def require_same_labels(
+    source: TableSource, cells: pd.DataFrame, labels: np.ndarray, scores: np.ndarray
+) -> None:
     """Refuse a column of labels that contradicts the table. `cells` is indexed by the images' names."""
     for name in filter(_is_label_name, cells):
         stated = _yes_or_no(cells[name])
-        if not (stated.isin([0, 1]) | cells[name].str.lower().isin(MISSING)).all():
+        if not _is_yes_or_no(cells[name], stated):
             continue
         clash = (stated.notna() & (stated != labels)).to_numpy()
         # A column that only cuts the scores at a threshold holds predicted classes, whatever its name.
         if clash.any() and _agreement((stated == 1).to_numpy(), scores) != 1:
             raise InputError(
-                f"Column {name} of {path} contradicts the table's label for {listing(cells.index[clash])}. "
+                f"Column {name} of {source} contradicts the table's label for {listing(cells.index[clash])}. "
                 "Check --table and --positive, or remove that column if it does not hold these labels."
             )
 
 
-def _require_agreement_with_classes(path: Path, cells: pd.DataFrame, chosen: str) -> None:
+def _require_agreement_with_classes(source: TableSource, cells: pd.DataFrame, chosen: str) -> None:
     """Beside a predicted class, a probability may be that of whichever class was predicted."""
     scores = numbers(cells[chosen]).to_numpy()
     for name in cells:
@@ -134,7 +166,7 @@ def _require_agreement_with_classes(path: Path, cells: pd.DataFrame, chosen: str
             continue
         if _agreement((classes == 1).to_numpy(), scores) < _LEAST_AGREEMENT:
             raise InputError(
-                f"Column {chosen} of {path} is not higher where {name} says positive, so it may be the "
+                f"Column {chosen} of {source} is not higher where {name} says positive, so it may be the "
                 f"confidence in either class. If it is the positive's score, say "
                 f"{column_flag('score', chosen)}."
             )

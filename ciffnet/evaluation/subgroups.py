@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from ciffnet.evaluation.calibration import slope_and_intercept
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL, with_intervals
 from ciffnet.evaluation.operating_point import Decisions, threshold_metrics
 from ciffnet.runs.folder import Run
-from tfrecords_tools import kept
 from tfrecords_tools._support.errors import InputError, listing
-from tfrecords_tools.delimited import column_key
 from tfrecords_tools.names import pair_names
 from tfrecords_tools.records import Records
-from tfrecords_tools.table import read_table
+from tfrecords_tools.tables.cells import as_numbers, as_words
+from tfrecords_tools.tables.columns import column_key, find_columns, matching
+from tfrecords_tools.tables.files import TableSource
+from tfrecords_tools.tables.table import read_table
 
 UNKNOWN = "unknown"
 _OTHER = "other"
@@ -40,17 +40,15 @@ Groupings = dict[str, pd.Series]  # by a column's name, each row's subgroup as a
 
 
 def read_columns(
-    source: Run | Records, by: Sequence[str], tables: Sequence[Path], columns: Mapping[str, str] | None
+    source: Run | Records, by: Sequence[str], tables: Sequence[TableSource], columns: Mapping[str, str] | None
 ) -> pd.DataFrame:
     """Read the text of the columns of `--by`, by image name: from `tables`, or else from the `source`."""
     names, headings = _names_and_headings(source)
     if tables:
         return _from_tables(names, by, tables, columns)
-    wanted = [
-        name for name in by if column_key(name) not in _STANDARD_GROUPINGS or kept.matching(name, headings)
-    ]
+    wanted = [name for name in by if column_key(name) not in _STANDARD_GROUPINGS or matching(name, headings)]
     try:
-        found = kept.find_columns(wanted, headings, "--by", f"those that {source.path} kept")
+        found = find_columns(wanted, headings, "--by", f"those that {source.path} kept")
     except InputError as error:
         raise InputError(f"{error} For any other, give the --table that has it.") from None
     return source.kept_columns(found).set_axis(names)
@@ -72,7 +70,7 @@ def _names_and_headings(source: Run | Records) -> tuple[pd.Series, list[str]]:
 
 
 def _from_tables(
-    names: pd.Series, by: Sequence[str], tables: Sequence[Path], columns: Mapping[str, str] | None
+    names: pd.Series, by: Sequence[str], tables: Sequence[TableSource], columns: Mapping[str, str] | None
 ) -> pd.DataFrame:
     table = read_table(tables, None, columns, keep=by, keep_flag="--by")
     indices = pair_names(names.tolist(), table.rows["image_name"].tolist(), listing(tables))
@@ -88,8 +86,8 @@ def parse_columns(cells: pd.DataFrame, rows: pd.DataFrame) -> dict[str, pd.Serie
     """Put each column in the order of `rows`, as numbers if it holds numbers, and else as words."""
     found = {}
     for heading, column in cells.loc[rows["image_name"]].set_axis(rows.index).items():
-        numbers = kept.as_numbers(column, "the table", cells)
-        found[heading] = kept.as_words(column) if numbers is None else numbers
+        numbers = as_numbers(column, "the table", cells)
+        found[heading] = as_words(column) if numbers is None else numbers
     return found
 
 

@@ -1,24 +1,25 @@
 """The test side of a blend: pairs submissions with models, and checks their scores and the metadata."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ciffnet.evaluation.model_scores import Files, ModelScores, NamedFile, named_files
-from tfrecords_tools import label_guard, metadata
+from ciffnet.data.profile import Profile
+from ciffnet.evaluation.model_scores import ModelScores, names_of, require_different
 from tfrecords_tools._support.errors import InputError, counted, listing
+from tfrecords_tools.labels import leaks
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.names import image_key, pair_names
-from tfrecords_tools.profile import Profile
+from tfrecords_tools.tables import metadata
+from tfrecords_tools.tables.files import TableSource
 
 # A word ends where letters follow digits or a capital follows a small letter, so `b3Test` has `b3`.
 _WORD = re.compile(r"(?:[A-Z]+[^\W\d_A-Z]*|[^\W\d_A-Z]+)\d*|\d+")
-# A list of frames or arrays is written out under these names, whose numbers are only places in the list.
+# The frames or arrays in a list get these names, whose numbers are only places in the list.
 _UNNAMED = re.compile(r"(predictions|submission) \d+")
 _FEWEST_IMAGES = 30  # With fewer, ranks within the test set say little.
 _CLEAR_CORRELATION = 0.2
@@ -35,50 +36,56 @@ class Submission(NamedTuple):
     scores: pd.Series  # by image name
 
 
-def pair_files(predictions: Files, submission: Files) -> tuple[list[NamedFile], str]:
+def pair_files(models: Sequence[TableSource], files: Sequence[TableSource]) -> tuple[list[TableSource], str]:
     """Pair each file of out-of-fold scores with its submission: by key in two dicts, and else in order.
 
     Returns:
-        The submissions in the order of `predictions`, and the rule that paired them, "key" or "order".
+        The submissions in the order of `models`, and the rule that paired them, "key" or "order".
     """
-    models, files = named_files(predictions), named_files(submission)
-    for one, other in combinations(files, 2):
-        if one.path.resolve() == other.path.resolve():
-            raise InputError(f"--submission has {one.path} twice. Give each model its own test scores.")
-    if isinstance(predictions, Mapping) and isinstance(submission, Mapping):
-        if set(submission) != set(predictions):
+    require_different([file.path for file in files], "Give each model its own --submission.")
+    if models and files and all(one.has_key for one in (*models, *files)):
+        by_key, keys = {file.name: file for file in files}, names_of(models)
+        if set(by_key) != set(keys):
             raise InputError(
-                f"`submission` has the keys {list(submission)}, and `predictions` has {list(predictions)}. "
-                "Give both the same keys."
+                f"`submission` has the keys {list(by_key)}, and `predictions` has {keys}. Give both the same "
+                "keys."
             )
-        return [NamedFile(f"submission[{key!r}]", Path(submission[key])) for key in predictions], "key"
+        return [by_key[key] for key in keys], "key"
     if len(files) != len(models):
         raise InputError(
             f"Give one --submission for each --predictions: there are {len(files)} for {len(models)}."
         )
     _refuse_contradicting_names(models, files)
-    return [NamedFile(path.name if name == path.stem else name, path) for name, path in files], "order"
+    return list(files), "order"
 
 
-def _refuse_contradicting_names(models: Sequence[NamedFile], files: Sequence[NamedFile]) -> None:
+def called(file: TableSource, files: Sequence[TableSource]) -> str:
+    """What messages call one of the submissions."""
+    if file.has_key:
+        return f"submission[{file.name!r}]"
+    return file.file_name if [one.name for one in files].count(file.name) == 1 else str(file)
+
+
+def _refuse_contradicting_names(models: Sequence[TableSource], files: Sequence[TableSource]) -> None:
     """Refuse a submission whose name or path has the words of another model than its own."""
-    for part in "name", "path":
-        of_models, of_files = _distinctive_words(models, part), _distinctive_words(files, part)
+    model_names, file_names = names_of(models), names_of(files)
+    for texts in (model_names, file_names), (map(str, models), map(str, files)):
+        of_models, of_files = map(_distinctive_words, texts)
         shared = set().union(*of_models) & set().union(*of_files)
         expected = [[word for word in words if word in shared] for words in of_models]
         for index, words in enumerate(of_files):
             found = [word for word in words if word in shared]
             if found and found != expected[index] and found in expected:
                 raise InputError(
-                    f"--submission {files[index].name} is named like {models[expected.index(found)].name}, "
-                    f"but is given in the place of {models[index].name}'s. Give the submissions in the "
+                    f"--submission {file_names[index]} is named like {model_names[expected.index(found)]}, "
+                    f"but is given in the place of {model_names[index]}'s. Give the submissions in the "
                     "order of --predictions, or rename them if that order is right."
                 )
 
 
-def _distinctive_words(files: Sequence[NamedFile], part: str) -> list[list[str]]:
-    """The words of each file's name or path, without those that all the files have, such as `oof`."""
-    texts = ["" if _UNNAMED.fullmatch(file.name) else str(getattr(file, part)) for file in files]
+def _distinctive_words(names: Iterable[str]) -> list[list[str]]:
+    """The words of each name, without those that all the names have, such as `oof`."""
+    texts = ["" if _UNNAMED.fullmatch(name) else name for name in names]
     words = [[word.lower() for word in _WORD.findall(text)] for text in texts]
     return [[word for word in own if len({one.count(word) for one in words}) > 1] for own in words]
 
@@ -161,10 +168,10 @@ def check_training_metadata(rows: pd.DataFrame, headings: Mapping[str, str]) -> 
     if not _filled_columns(rows):
         return []
     where = "the labelled images"
-    leaks, suspects = label_guard.examine_metadata(rows, rows["label"], headings)
-    if leaks:
+    leaking, suspects = leaks.examine_metadata(rows, rows["label"], headings)
+    if leaking:
         raise InputError(
-            f"In {where}, column {listing(leaks)} gives the labels away, by its "
+            f"In {where}, column {listing(leaking)} gives the labels away, by its "
             "values or by its blanks. Remove that column, or give --no-metadata."
         )
     return metadata.oddities(rows, where, headings) + [
@@ -189,7 +196,7 @@ def check_test_metadata(
             "under the labelled table's heading, or give --no-metadata."
         )
     unused = {name: blank for name, blank in _BLANKS.items() if name not in learnt}
-    return Profile.of(training).doubts(test.assign(**unused), where, True, uses_counts, headings)
+    return Profile.of(training).drift(test.assign(**unused), where, True, uses_counts, headings)
 
 
 def _filled_columns(rows: pd.DataFrame) -> list[str]:

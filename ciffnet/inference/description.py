@@ -11,13 +11,13 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader
 
 from ciffnet import __version__
+from ciffnet.data.input_columns import InputColumn
 from ciffnet.evaluation.calibration import Calibration
 from ciffnet.evaluation.comparison import Comparison
 from ciffnet.evaluation.formatting import bounded
 from ciffnet.runs.folder import Run, describe_choice
-from tfrecords_tools import metadata
 from tfrecords_tools._support.errors import counted
-from tfrecords_tools.input_columns import InputColumn
+from tfrecords_tools.tables import metadata
 
 FORMAT_VERSION = 4  # Earlier SavedModels choose other siblings for a patient who has more than the limit.
 NOTICE = "Research software, not a medical device. Do not base anyone's care on it."

@@ -10,12 +10,14 @@ from ciffnet import backend
 from ciffnet.checks import drift
 from ciffnet.checks.image_check import REASONS, ImageCheck, check_for, unchecked
 from ciffnet.checks.leakage import TrainingOverlap
+from ciffnet.evaluation.notes import about_unlabelled
 from ciffnet.evaluation.run_scores import Attention, ExternalScores
 from ciffnet.evaluation.score_files import with_lesion_counts
 from ciffnet.runs.folder import Run, describe_choice
 from ciffnet.runs.results import has_control
 from tfrecords_tools._support.errors import InputError, counted, listing
 from tfrecords_tools._support.messages import logger
+from tfrecords_tools.labels import UNLABELLED
 from tfrecords_tools.records import Records
 
 _USUAL_SHARE = 0.03  # At a run's own site, a smaller share of the images gets a quality warning.
@@ -49,7 +51,9 @@ def score_external(run: Run, chosen: Mapping[int, int], records: Records) -> Ext
     logger.info(f"Scoring {counted(len(records), 'image')} with {describe_choice(chosen)}.")
     check = check_for(run, chosen, records)
     scores, attention = _score(run, chosen, records, check)
-    new, labels = ~overlap, records.rows["target"]
+    labels = records.rows["target"]
+    new = ~overlap & (labels != UNLABELLED)
+    notes += about_unlabelled(int((labels[~overlap] == UNLABELLED).sum()))
     quality = _quality_summary(check.faults[new], labels[new]) if check.profiles else None
     notes += [_quality_note(quality)] if quality else unchecked(run, chosen, check)
     rows = records.rows[["image_name", "patient_id", "group", "sex", "age", "site"]].join(scores)
@@ -94,7 +98,7 @@ def _find_overlap(run: Run, chosen: Mapping[int, int], records: Records) -> tupl
     for detail in check.details:  # These name images and patients, so they are kept out of the report.
         logger.info(detail)
     how = " ".join(sentence for _, sentence in matches)
-    if overlap.all():
+    if overlap[records.rows["target"] != UNLABELLED].all():
         raise InputError(
             f"{run.path} trained on all the patients of --test {records.path}. {how} Leave --test out, "
             "for the run's out-of-fold figures."

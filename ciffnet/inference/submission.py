@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,23 +14,26 @@ from ciffnet.checks.leakage import TrainingOverlap
 from ciffnet.config import Config
 from ciffnet.evaluation.calibration import Calibration
 from ciffnet.runs.folder import Run, describe_choice
+from tfrecords_tools._support.arguments import is_path
 from tfrecords_tools._support.errors import InputError, counted, listing
-from tfrecords_tools._support.files import PathLike, as_paths
+from tfrecords_tools._support.files import PathLike
 from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools._support.outputs import holds
-from tfrecords_tools.in_memory import SuppliedTable
-from tfrecords_tools.patient_facts import Facts
-from tfrecords_tools.preparation import prepare_for_scoring
+from tfrecords_tools.features import Vectors
+from tfrecords_tools.images.in_memory import Images
+from tfrecords_tools.prepare import prepare_for_scoring
 from tfrecords_tools.records import Records
+from tfrecords_tools.tables.files import Tables, TableSource, as_sources
+from tfrecords_tools.tables.metadata import Facts
 
 
 class Inputs(NamedTuple):
     """The flags that say what to score."""
 
     records: PathLike | None
-    images: PathLike | None
-    features: PathLike | None
-    tables: Sequence[Path]
+    images: Images | None
+    features: Vectors | None
+    tables: Sequence[TableSource]
     columns: Mapping[str, str]
     facts: Facts
 
@@ -38,20 +41,28 @@ class Inputs(NamedTuple):
     def of(
         cls,
         records: PathLike | None,
-        images: PathLike | None,
-        features: PathLike | None,
-        table: PathLike | Sequence[PathLike],
+        images: Images | None,
+        features: Vectors | None,
+        table: Tables,
         columns: Mapping[str, str] | None,
         facts: Facts,
     ) -> Self:
-        tables = as_paths(table)
-        is_supplied = isinstance(table, list) and any(isinstance(one, SuppliedTable) for one in table)
-        if facts and (records or (tables and not is_supplied)):
+        tables = as_sources(table, "table")
+        if isinstance(table, list) and not tables and records is None:
+            raise InputError(
+                "`table` is empty. Give it a path, or leave it out if the images are one patient's."
+            )
+        if facts and (records or tables):
             raise InputError(
                 f"{_as_flags(facts)} cannot go with {'--records' if records else '--table'}, where each row "
                 "has its own age, sex and site. They describe one patient's --images, with no table."
             )
         return cls(records, images, features, tables, columns or {}, facts)
+
+    @property
+    def paths(self) -> list[Any]:
+        """Those of the inputs that are files or folders."""
+        return list(filter(is_path, [self.images, self.features, *(one.data for one in self.tables)]))
 
     @property
     def have_a_table(self) -> bool:
@@ -65,7 +76,11 @@ class Inputs(NamedTuple):
         given = [one for one in (self.records, self.images, self.features) if one is not None]
         is_table_only = not (known.size or known.features)
         if is_table_only:
-            if self.images or self.features or bool(self.records) == bool(self.tables):
+            if (
+                self.images is not None
+                or self.features is not None
+                or bool(self.records) == bool(self.tables)
+            ):
                 raise InputError(
                     f"{run.path} scores a table's columns alone. Give either --table or --records."
                 )
@@ -83,7 +98,7 @@ class Inputs(NamedTuple):
         if self.records:
             yield known.conformed(Records(self.records))
             return
-        if bool(known.features) != bool(self.features):
+        if bool(known.features) != (self.features is not None):
             flag = "--features" if known.features else "--images"
             raise InputError(f"{run.path} scores {flag}, or --records of those.")
         with TemporaryDirectory() as scratch:

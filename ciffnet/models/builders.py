@@ -10,13 +10,13 @@ import keras
 import numpy as np
 
 from ciffnet.config import Config, check_backbone
+from ciffnet.data.input_columns import InputColumn
 from ciffnet.data.metadata import Metadata
 from ciffnet.models import ciffnet, custom, rivals
 from ciffnet.models.backbones import fetch_backbone, rebuild_backbone
 from ciffnet.models.backbones.spec import BackboneSpec
 from ciffnet.models.network import Network, NewBackbone
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools.input_columns import InputColumn
 
 _LAST_PHASE = 3
 

@@ -27,7 +27,7 @@ from ciffnet.models import custom
 from ciffnet.models.backbones import freeze_statistics
 from ciffnet.models.backbones.spec import BackboneSpec
 from ciffnet.models.network import Network, NewBackbone
-from tfrecords_tools.diagnoses import CLASSES
+from tfrecords_tools.labels.diagnoses import CLASSES
 
 # The layers with weights that phase 1 can have. Which of them exist depends on the settings.
 POOLING_LAYERS = ("se", "cbam", "mksa", "standardise_inputs")

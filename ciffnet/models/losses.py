@@ -42,7 +42,7 @@ def compound_loss(
     Args:
         labels: The primaries' labels, of shape (P,).
         logits: Their logits, of shape (P,).
-        context_labels: The context images' labels, of shape (C,).
+        context_labels: The context images' labels, of shape (C,). One of -1 means no label, and so no loss.
         context_logits: Their logits, of shape (C,).
         index: Of shape (P, slots). Each primary's context images, with -1 for an empty slot.
         primary_weight: The paper's alpha.
@@ -56,13 +56,21 @@ def compound_loss(
         >>> outputs = model(inputs)
         >>> compound_loss(labels, outputs["logit"], labels, outputs["context_logit"], inputs["index"])
     """
-    own = cross_entropy(labels, logits, gamma) * weight_of_class(labels, class_weights)
-    of_context = cross_entropy(context_labels, context_logits, gamma)
-    return _compound(own, of_context * weight_of_class(context_labels, class_weights), index, primary_weight)
+
+    def lesion_loss(labels: Tensor, logits: Tensor) -> Tensor:
+        return cross_entropy(labels, logits, gamma) * weight_of_class(labels, class_weights)
+
+    own = lesion_loss(labels, logits)
+    return _compound(own, lesion_loss, context_labels, context_logits, index, primary_weight)
 
 
-def _compound(own: Tensor, of_context: Tensor, index: Tensor, primary_weight: float) -> Tensor:
-    present = ops.cast(ops.greater_equal(index, 0), "float32")
+def _compound(
+    own: Tensor, lesion_loss: LesionLoss, labels: Tensor, logits: Tensor, index: Tensor, primary_weight: float
+) -> Tensor:
+    """Add the mean loss of each primary's labelled siblings. `labels` and `logits` are the context's."""
+    is_labelled = ops.take(ops.greater_equal(labels, 0), ops.maximum(index, 0))
+    present = ops.cast(ops.logical_and(ops.greater_equal(index, 0), is_labelled), "float32")
+    of_context = lesion_loss(ops.maximum(labels, 0), logits)
     by_slot = ops.take(of_context, ops.maximum(index, 0))
     mean_of_siblings = ops.sum(by_slot * present, axis=1) / ops.maximum(ops.sum(present, axis=1), 1)
     return primary_weight * own + (1 - primary_weight) * mean_of_siblings
@@ -129,8 +137,8 @@ def ciffnet_loss(batch: Tensors, outputs: Tensors, lesion_loss: LesionLoss, conf
     """
     loss = lesion_loss(batch["label"], outputs["logit"] + batch.get("logit_offset", 0.0))
     if "context_logit" in outputs:
-        of_context = lesion_loss(batch["context_label"], outputs["context_logit"])
-        loss = _compound(loss, of_context, batch["index"], config.primary_weight)
+        context = batch["context_label"], outputs["context_logit"], batch["index"]
+        loss = _compound(loss, lesion_loss, *context, config.primary_weight)
     if "diagnosis" in outputs:
         loss = loss + config.diagnosis_weight * diagnosis_loss(batch["diagnosis"], outputs["diagnosis"])
     return loss

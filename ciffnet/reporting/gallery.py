@@ -14,8 +14,8 @@ from ciffnet.evaluation.metrics import defined
 from ciffnet.evaluation.run_scores import Attention
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
-from tfrecords_tools import pixels
 from tfrecords_tools._support.messages import warn
+from tfrecords_tools.images import pixels
 from tfrecords_tools.links.groups import NO_PATIENT
 from tfrecords_tools.records import Records
 

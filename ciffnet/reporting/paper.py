@@ -14,10 +14,12 @@ from ciffnet.runs.folder import Run
 from ciffnet.runs.record_sets import RecordsInfo
 from ciffnet.runs.results import has_control
 from tfrecords_tools._support.errors import listing
-from tfrecords_tools._support.files import atomic_write, file_sha256, write_text
+from tfrecords_tools._support.files import atomic_write, write_text
 from tfrecords_tools._support.messages import warn
 from tfrecords_tools._support.outputs import ResultsFolder
-from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.labels import UNLABELLED
+from tfrecords_tools.tables.files import TableSource
+from tfrecords_tools.tables.output import to_csv
 
 _PROVENANCE = "provenance.json"
 _PROVENANCE_VERSION = 1
@@ -52,7 +54,7 @@ def paper_folder(out: Path) -> ResultsFolder:
     return ResultsFolder(out, _PROVENANCE, _NAMES)
 
 
-def write_paper(evaluation: Evaluation, options: Options, inputs: Sequence[Path], out: Path) -> None:
+def write_paper(evaluation: Evaluation, options: Options, inputs: Sequence[TableSource], out: Path) -> None:
     """Write the folder. `inputs` are the files of scores and the tables that the command itself read."""
     tables = {name: make(evaluation) for name, make in _TABLES.items()}
     with paper_folder(out).writing(_provenance(evaluation, options, inputs)) as scratch:
@@ -90,10 +92,10 @@ def _write_figures(evaluation: Evaluation, out: Path) -> list[str]:
     return list(drawn)
 
 
-def _provenance(evaluation: Evaluation, options: Options, inputs: Sequence[Path]) -> dict[str, Any]:
+def _provenance(evaluation: Evaluation, options: Options, inputs: Sequence[TableSource]) -> dict[str, Any]:
     """Versions, settings, seeds and checksums. It is for publication, and names no image or patient."""
     result, runs, external = evaluation.result, evaluation.runs, evaluation.external
-    data: dict[str, Any] = {"files": [{"name": path.name, "sha256": file_sha256(path)} for path in inputs]}
+    data: dict[str, Any] = {"files": [{"name": one.file_name, "sha256": one.sha256()} for one in inputs]}
     if runs:
         described = runs[0].description
         data["records"] = _records(described.records)
@@ -151,8 +153,8 @@ def _run(run: Run, chosen: Mapping[int, int]) -> dict[str, Any]:
 
 
 def _split(run: Run, fold: int) -> dict[str, dict[str, int]]:
-    """The sizes of the parts that trained a fold's model, chose its epoch and were held out."""
-    images = run.images
+    """The labelled images of the parts that trained a fold's model, chose its epoch and were held out."""
+    images = run.images[run.images["target"] != UNLABELLED]
     sizes = images.groupby(images["patient_id"].map(run.uses_of_patients(fold))).agg(
         images=("target", "size"), patients=("patient_id", "nunique"), positives=("target", "sum")
     )

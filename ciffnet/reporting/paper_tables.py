@@ -12,11 +12,12 @@ from ciffnet.evaluation.controls import NAMES
 from ciffnet.evaluation.formatting import bounded
 from ciffnet.evaluation.metrics import MEASURES
 from ciffnet.evaluation.results import Evaluation
-from ciffnet.evaluation.score_files import with_lesion_counts
+from ciffnet.evaluation.score_files import only_labelled, with_lesion_counts
 from ciffnet.evaluation.subgroups import UNKNOWN, groupings_of, kept_columns
 from ciffnet.reporting import tables
 from ciffnet.reporting.tables import Result, Table, group_name
-from tfrecords_tools.flow import Step, steps
+from tfrecords_tools.labels import UNLABELLED
+from tfrecords_tools.records.flow import NO_LABEL, Step, steps
 
 _COHORT_TITLE = (
     "The cohort. Figures are images (share of the column), or medians (quartiles). A patient is positive if "
@@ -49,7 +50,7 @@ def cohort(evaluation: Evaluation) -> PaperTable:
     cohorts = {"analysed": (evaluation.rows, by | inputs)}
     if evaluation.external:
         run = evaluation.runs[0]
-        rows = with_lesion_counts(run.images.rename(columns={"target": "label"}))
+        rows = only_labelled(with_lesion_counts(run.images.rename(columns={"target": "label"})))
         development = rows, kept_columns(run, [*by, *inputs], rows)
         cohorts = {"development": development, "test": cohorts["analysed"]}
     lines = [{"data": data, **line} for data, own in cohorts.items() for line in _cohort_lines(*own, inputs)]
@@ -184,12 +185,14 @@ def _flows(evaluation: Evaluation) -> dict[str, tuple[list[Step], str]]:
 
 
 def _others(rows: pd.DataFrame, analysed: pd.DataFrame) -> list[str]:
-    return rows["image_name"][~rows["image_name"].isin(analysed["image_name"])].tolist()
+    names = rows["image_name"][rows["target"] != UNLABELLED]
+    return names[~names.isin(analysed["image_name"])].tolist()
 
 
 def _continued(prepared: Sequence[Step], rows: pd.DataFrame, exclusions: dict[str, list[str]]) -> list[Step]:
     """Records from before format version 3 do not know their table, so their flow starts with them."""
-    start, *later = steps(rows, exclusions)
+    unlabelled = rows["image_name"][rows["target"] == UNLABELLED].tolist()
+    start, *later = steps(rows, {NO_LABEL: unlabelled} | exclusions)
     return [*(prepared or [start.model_copy(update={"name": "records"})]), *later]
 
 

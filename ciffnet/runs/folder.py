@@ -15,16 +15,16 @@ from pydantic import BaseModel, ValidationError
 
 from ciffnet import __version__
 from ciffnet.config import Config
+from ciffnet.data.input_columns import InputColumn, cells_of
+from ciffnet.data.profile import ColumnProfile, Profile
 from ciffnet.runs import migrations, weights
 from ciffnet.runs.record_sets import RecordsInfo
-from tfrecords_tools import kept_file
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.files import PathLike, atomic_write, read_versioned, write_json, write_text
-from tfrecords_tools.delimited import from_csv, to_csv
-from tfrecords_tools.input_columns import InputColumn, cells_of
-from tfrecords_tools.profile import ColumnProfile, Profile
-from tfrecords_tools.records import Records
-from tfrecords_tools.schema import content_hash
+from tfrecords_tools.labels import UNLABELLED
+from tfrecords_tools.records import Records, kept_file
+from tfrecords_tools.records.schema import content_hash
+from tfrecords_tools.tables.output import from_csv, to_csv
 
 FORMAT_VERSION = 4
 DESCRIPTION = "run.json"
@@ -279,8 +279,9 @@ class Run:
         return history.replace("", float("nan")).apply(pd.to_numeric)
 
     def read_predictions(self, path: Path, folds: Sequence[int]) -> pd.DataFrame:
-        """A stored file of scores, which must have just these folds' images and labels, with their groups."""
-        found, expected = _read_whole(path), self.images[self.images["fold"].isin(folds)]
+        """A stored file of scores, which must have just these folds' labelled images, with their groups."""
+        found, images = _read_whole(path), self.images
+        expected = images[images["fold"].isin(folds) & (images["target"] != UNLABELLED)]
         if not {"image_name", "label", "target"} <= set(found) or found["target"].dtype.kind not in "fi":
             raise _damaged(path, "a column is missing, or a score is not a number")
         if sorted(found[["image_name", "label"]].to_numpy().tolist()) != sorted(

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from tfrecords_tools import input_columns
+from ciffnet.data import input_columns
+from ciffnet.data.input_columns import InputColumn
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.messages import logger, warn
-from tfrecords_tools.delimited import column_key
-from tfrecords_tools.flow import Step
-from tfrecords_tools.input_columns import InputColumn
+from tfrecords_tools.images.pixels import Geometry
 from tfrecords_tools.labels import Positive
-from tfrecords_tools.older_records import require_sound_folds
-from tfrecords_tools.pixels import Geometry
 from tfrecords_tools.records import Records
-from tfrecords_tools.schema import what_records_hold
+from tfrecords_tools.records.flow import Step
+from tfrecords_tools.records.migrations import require_sound_folds
+from tfrecords_tools.records.schema import what_records_hold
+from tfrecords_tools.tables.columns import column_key
 
 
 class RecordsInfo(BaseModel):

@@ -129,13 +129,15 @@ def _cache_cost(data: TrainingData, forward: Forward) -> _Cost:
 def _phase_cost(trainer: Trainer, split: Split) -> _Cost:
     data, network, sampler, rows = trainer.data, trainer.network, trainer.sampler, len(trainer.sampler.rows)
     disk = _STORED_COPIES * 4 * sum(layer.count_params() for layer in trainer.trained_layers.values())
-    encoded = len(split.held_out)
+    encoded, validated = (
+        len(trainer.validator.with_context(own)) for own in (split.held_out, split.validation)
+    )
     if sampler.cached_features:  # The validation rows' vectors are kept from epoch to epoch.
-        cached = cache.view_count(data.config) * rows
-        encoded += cached + len(split.validation)
+        cached = cache.view_count(data.config) * len(sampler.loaded_rows)
+        encoded += cached + validated
         disk += 4 * cached * network.feature_size
     else:
-        encoded += (trainer.epochs + 1) * len(split.validation)
+        encoded += (trainer.epochs + 1) * validated
     if not sampler.whole_patients:
         encoded += min(rows, 2 * TRAINING_SAMPLE)
     encoding = _seconds_per_image(data, data.source, data.predictor.extractor(network, "primary"))

@@ -24,8 +24,8 @@ from ciffnet.training.trainer import Trainer
 from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.files import remove_drafts, write_text
 from tfrecords_tools._support.messages import logger, warn
-from tfrecords_tools.delimited import to_csv
 from tfrecords_tools.records import Records
+from tfrecords_tools.tables.output import to_csv
 
 
 def train_folds(

@@ -8,7 +8,8 @@ from keras import ops
 from ciffnet.config import Config
 from ciffnet.data.cache import view_count
 from ciffnet.data.sampling import class_weights
-from ciffnet.training.probe import PARTS, adapt_probe, fit_probe
+from ciffnet.data.splits import with_unlabelled_siblings
+from ciffnet.training.probe import PARTS, Probe, adapt_probe, fit_probe
 from tfrecords_tools.folds import balanced_split
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def initialize_classifier(trainer: "Trainer") -> None:
     standardise, logit = map(layers["classifier"].get_layer, ("standardise", "logit"))
     if trainer.is_inherited:
         if config.probe:
-            _fit_probe(trainer, _training_vectors(trainer), towards=logit.kernel.numpy()[:, 0])
+            _fit_probe(trainer, _training_vectors(trainer, rows), towards=logit.kernel.numpy()[:, 0])
         return
     start_at_prevalence(trainer)
     if "columns" in layers:  # The rows that only later phases train on count too.
@@ -33,7 +34,7 @@ def initialize_classifier(trainer: "Trainer") -> None:
         return  # The vectors will move far in training, so their statistics cannot be fixed now.
     if network.spec.takes_features:
         layers["standardise_inputs"].adapt(trainer.source.take(rows, np.zeros_like(rows)), floor=0)
-    vectors = _training_vectors(trainer)
+    vectors = _training_vectors(trainer, rows)
     standardise.adapt(vectors[0], _deviation_floor(config))
     if metadata.width:  # Under one penalty, a few inputs would count for little beside thousands of features.
         emphasis = max(features / metadata.width, 1) ** 0.25
@@ -60,7 +61,8 @@ def initialize_fusion(trainer: "Trainer") -> None:
     """Give phase 2's layers the statistics of the cached features."""
     if trainer.is_inherited:
         return
-    layers, [vectors] = trainer.network.layers, _training_vectors(trainer)
+    layers, rows = trainer.network.layers, trainer.sampler.loaded_rows
+    [vectors] = _training_vectors(trainer, rows)
     standardise = layers["standardise"]
     standardise.adapt(vectors, _deviation_floor(trainer.config))
     if width := trainer.network.metadata.columns_width:  # Scaled up, a rare class would drown the numbers.
@@ -68,7 +70,7 @@ def initialize_fusion(trainer: "Trainer") -> None:
         deviation[-width:] = 1
         standardise.deviation.assign(deviation)
     if "contrast" in layers:
-        layers["contrast"].adapt(np.asarray(standardise(vectors)), _groups(trainer))
+        layers["contrast"].adapt(np.asarray(standardise(vectors)), _groups(trainer)[rows])
 
 
 def _fit_probe(trainer: "Trainer", vectors: np.ndarray, towards: np.ndarray | None = None) -> None:
@@ -81,20 +83,40 @@ def _fit_probe(trainer: "Trainer", vectors: np.ndarray, towards: np.ndarray | No
         weights = weights * sampler.per_row["loss_weight"][sampler.rows]
     # The records' own patients and those of `--extra` are each split evenly.
     is_own = sampler.rows < len(trainer.data.sets[0])
-    part, groups = np.empty(len(labels), int), _groups(trainer)
+    part, groups = np.empty(len(labels), int), _groups(trainer)[sampler.rows]
     for rows in filter(np.any, (is_own, ~is_own)):
         part[rows] = balanced_split(groups[rows], labels[rows], PARTS, 0)
     problem = vectors, labels, weights, part
     probe = fit_probe(*problem) if towards is None else adapt_probe(*problem, towards)
     classifier.get_layer("logit").set_weights([probe.kernel[:, None], np.array([probe.bias])])
     if trainer.config.is_cross_fitted:
-        found = {"rows": sampler.rows, "part": part, "offset": probe.offsets.astype(np.float32)}
-        trainer.cross_fitted = {name: values[is_own] for name, values in found.items()}
+        own = sampler.rows[is_own]
+        trainer.cross_fitted = _cross_fitted(trainer, probe, own, part[is_own], vectors[0][is_own])
 
 
-def _training_vectors(trainer: "Trainer") -> np.ndarray:
+def _cross_fitted(
+    trainer: "Trainer", probe: Probe, rows: np.ndarray, part: np.ndarray, vectors: np.ndarray
+) -> dict[str, np.ndarray]:
+    """How each row's logit changes if the probe leaves its patient out.
+
+    Unlabelled siblings follow the rows. They resemble them, so their logits would give the labels away too.
+    """
+    whole = with_unlabelled_siblings(rows, trainer.data.table)
+    if len(siblings := whole[len(rows) :]):
+        groups = _groups(trainer)
+        part_of_group = np.zeros(groups.max() + 1, int)
+        part_of_group[groups[rows]] = part
+        standardise = trainer.network.layers["classifier"].get_layer("standardise")
+        theirs = (
+            _training_vectors(trainer, siblings)[0] - standardise.mean.numpy()
+        ) / standardise.deviation.numpy()
+        part, vectors = part_of_group[groups[whole]], np.concatenate([vectors, theirs])
+    return {"rows": whole, "part": part, "offset": probe.offsets(vectors, part).astype(np.float32)}
+
+
+def _training_vectors(trainer: "Trainer", rows: np.ndarray) -> np.ndarray:
     """Return the head's inputs as (views, rows, vector size), with metadata dropped as in training."""
-    config, network, data, rows = trainer.config, trainer.network, trainer.data, trainer.sampler.rows
+    config, network, data = trainer.config, trainer.network, trainer.data
     metadata, features, views = network.metadata, network.feature_size, 1
     if data.caches_maps and config.probe and not trainer.sampler.cached_features:
         # The maps are cached, so each further view costs only its pooling.
@@ -116,7 +138,7 @@ def _training_vectors(trainer: "Trainer") -> np.ndarray:
 
 
 def _groups(trainer: "Trainer") -> np.ndarray:
-    return np.asarray(trainer.data.table["group"].to_numpy()[trainer.sampler.rows])
+    return np.asarray(trainer.data.table["group"].to_numpy())
 
 
 def _deviation_floor(config: Config) -> float:

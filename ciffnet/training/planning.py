@@ -9,17 +9,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from ciffnet.checks import input_guard
 from ciffnet.config import Config, check_backbone
+from ciffnet.data.input_columns import InputColumn, columns_of
 from ciffnet.runs import folder
 from ciffnet.runs.folder import Description, Run, existing, own_records
 from ciffnet.runs.record_sets import RecordsInfo, labelled_records
 from ciffnet.training import fine_tuning
 from ciffnet.training.phases import settings_of_phase_1
 from ciffnet.training.settings import resolve_settings, with_inputs_listed
-from tfrecords_tools import input_guard
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.files import PathLike
-from tfrecords_tools.input_columns import InputColumn, columns_of
 from tfrecords_tools.records import Records
 
 DEFAULT_RECORDS = Path("records/train")

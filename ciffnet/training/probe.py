@@ -17,7 +17,12 @@ _MOST_ITERATIONS = 100
 class Probe(NamedTuple):
     kernel: np.ndarray
     bias: float
-    offsets: np.ndarray  # how each row's logit changes if the fit leaves out the row's part
+    without_part: np.ndarray  # for each part, the kernel and then the bias of the fit that leaves it out
+
+    def offsets(self, vectors: np.ndarray, part: np.ndarray) -> np.ndarray:
+        """Return how each row's logit changes if the fit leaves out the row's part."""
+        left_out = np.choose(part, [_logits(vectors, one) for one in self.without_part])
+        return np.asarray(left_out - _logits(vectors, np.append(self.kernel, self.bias)))
 
 
 def adapt_probe(
@@ -32,9 +37,11 @@ def adapt_probe(
     centre = old_logits[0].mean()
     joined = np.concatenate([vectors, emphasis * (old_logits - centre)[..., None]], axis=-1)
     as_before = np.append(np.zeros_like(kernel), 1 / emphasis)
-    solution, bias, offsets = fit_probe(joined, labels, weights, part, prior=as_before)
-    change, multiple = solution[:-1], solution[-1] * emphasis
-    return Probe(change + multiple * kernel, bias - multiple * centre, offsets)
+    probe = fit_probe(joined, labels, weights, part, prior=as_before)
+    solutions = np.vstack([np.append(probe.kernel, probe.bias), probe.without_part])
+    change, multiple, bias = solutions[:, :-2], solutions[:, -2:-1] * emphasis, solutions[:, -1:]
+    whole, *without_part = np.hstack([change + multiple * kernel, bias - multiple * centre])
+    return Probe(whole[:-1], float(whole[-1]), np.array(without_part))
 
 
 def fit_probe(
@@ -61,8 +68,7 @@ def fit_probe(
         elif place > best_place + 1:  # Two weaker penalties in a row did no better.
             break
     solution = solve(vectors, labels, weights, best[1], np.mean(best[2], axis=0), prior)
-    left_out = np.choose(part, [_logits(vectors[0], one) for one in best[2]])
-    return Probe(solution[:-1], float(solution[-1]), left_out - _logits(vectors[0], solution))
+    return Probe(solution[:-1], float(solution[-1]), np.array(best[2]))
 
 
 def solve(

@@ -15,7 +15,7 @@ from ciffnet.reporting.training_curves import plot_history
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
 from tfrecords_tools._support.files import atomic_write, write_json, write_text
-from tfrecords_tools.delimited import to_csv
+from tfrecords_tools.tables.output import to_csv
 
 if TYPE_CHECKING:
     from ciffnet.training.trainer import Trainer

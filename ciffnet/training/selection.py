@@ -23,6 +23,7 @@ from ciffnet.training.trainer import Trainer
 from tfrecords_tools._support.errors import counted
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools.folds import balanced_split
+from tfrecords_tools.labels import UNLABELLED
 
 _FACTORS = (1.0, 0.5, 0.25)  # The validation loss chooses one of these to multiply the fusion's logit by.
 # One-sided confidence levels. Phase 2 needs less, since a gain that barely passes gets a factor near 0.
@@ -121,13 +122,16 @@ class FusionTrainer(_CheckedTrainer):
         return np.union1d(self.split.train, self.split.validation)
 
     def validation_rows(self) -> np.ndarray:
-        return self.cross_fitted["rows"] if self.cross_fitted else self.split.validation
+        if not self.cross_fitted:
+            return self.split.validation
+        rows = self.cross_fitted["rows"]
+        return np.asarray(rows[self.data.table["target"].to_numpy()[rows] != UNLABELLED])
 
     def prepare(self, network: Network) -> None:
         super().prepare(network)
         rows, table = self.validation_rows(), self.data.table
         if self.cross_fitted:  # In the probe's own thirds, a left-out patient is new to both phases.
-            self.part = self.cross_fitted["part"]
+            self.part = self.cross_fitted["part"][: len(rows)]
         else:
             groups, labels = (table[name].to_numpy()[rows] for name in ("group", "target"))
             self.part = balanced_split(groups, labels, PARTS, 0) if len(rows) else rows
@@ -142,11 +146,12 @@ class FusionTrainer(_CheckedTrainer):
             return super().fit(user_callbacks)
         starting = weights.snapshot(self.trained_weights)
         self._scale_fusion(0)
-        self.phase_1_logits = self._logits_by_part()
+        of_phase_1 = self._logits_by_part()
+        self.phase_1_logits = of_phase_1[rows]
         weights.restore(self.trained_weights, starting, self.checkpoint)
         if len(rows) and "siblings_logit" in self.trained_layers:
-            self._fit_siblings_logit()
-        self.starting_logits = self._logits_by_part()
+            self._fit_siblings_logit(of_phase_1)
+        self.starting_logits = self._logits_by_part()[rows]
 
         epoch = super().fit(user_callbacks)
         gain, factor = Gain(), 0.0
@@ -195,28 +200,29 @@ class FusionTrainer(_CheckedTrainer):
         best = min(scaled, key=lambda factor: self.validator.loss(self.validation_rows(), scaled[factor]))
         return best, scaled[best]
 
-    def _fit_siblings_logit(self) -> None:
+    def _fit_siblings_logit(self, of_phase_1: np.ndarray) -> None:
         """Solve for the weight of the siblings' mean logit, which shows what is usual for the patient.
 
         Gradient descent would fit noise with its many weights long before it found this one.
         """
         rows, usual = self.validation_rows(), self.phase_1_logits.mean()
-        index, labels = self.validator.sibling_index(rows), self.validator.labels[rows]
+        index, labels = self.validator.siblings_of(rows), self.validator.labels[rows]
 
         def of_siblings(values: np.ndarray) -> np.ndarray:
             return np.asarray((values[index] * (index != EMPTY)).sum(1) / ((index != EMPTY).sum(1) + 1))
 
-        weight = _relative_weight(labels, self.phase_1_logits, of_siblings(self.phase_1_logits - usual))
+        weight = _relative_weight(labels, self.phase_1_logits, of_siblings(of_phase_1 - usual))
         self.trained_layers["siblings_logit"].set_weights([weight * np.array([[1], [-usual]])])
         # The siblings' logits must be cross-fitted too. The sampler holds this same array.
         offsets = self.validator.offsets
-        offsets[rows] += weight * of_siblings(offsets[rows])
+        offsets[rows] += weight * of_siblings(offsets)
 
     def _logits_by_part(self) -> np.ndarray:
-        rows = self.validation_rows()
-        logits = np.empty(len(rows))
+        """Score the validation patients' lesions, labelled or not. The table's other rows get 0."""
+        rows, logits = self.validation_rows(), np.zeros(len(self.data.table))
         for part in self.copies:
-            logits[self.part == part] = self.validator.logits(rows[self.part == part])
+            whole = self.validator.with_context(rows[self.part == part])
+            logits[whole] = self.validator.logits(whole)
         return logits
 
     def _scale_fusion(self, factor: float) -> None:

@@ -7,9 +7,8 @@ from ciffnet.config import AUGMENTATIONS, FEATURES, Config
 from ciffnet.models import rivals
 from ciffnet.training.phases import phases_of
 from tfrecords_tools._support.errors import InputError, listing
-from tfrecords_tools.delimited import column_key
-from tfrecords_tools.kept import find_columns, matching
 from tfrecords_tools.records import Records
+from tfrecords_tools.tables.columns import column_key, find_columns, matching
 
 # Without images there is nothing to encode or augment, so these settings are fixed.
 _WITHOUT_IMAGES: dict[str, Any] = {
@@ -109,7 +108,7 @@ def _defaults(records: Records, settings: Mapping[str, Any]) -> Config:
         contrast=True,
         width=64,
         dropout=round(min(dimensions / 1024, 0.5), 2),  # On a few features, dropout is only noise.
-        batch_size=min(max(len(records) // 100, 32), 256),
+        batch_size=min(max((len(records) - manifest.unlabelled) // 100, 32), 256),
         epochs=(0, 12, 0),
         learning_rates=(1e-4, 3e-3, 1e-5),
         schedule="cosine",

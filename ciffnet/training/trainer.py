@@ -66,7 +66,7 @@ class Trainer:
         self.phase, self.epochs = phases_of(self.config)[number - 1], self.config.epochs[number - 1]
         self.label, self.checkpoint = f"Fold {fold} phase {number}", self.run.checkpoint(fold, number)
         rows = data.sets[0].rows
-        self.weight_decay = self.config.weight_decay_for(rows["target"][rows["fold"] != fold].sum())
+        self.weight_decay = self.config.weight_decay_for((rows["target"][rows["fold"] != fold] == 1).sum())
         self.is_inherited = False  # whether its weights come from the run of `--fine-tune`
         self.check: dict[str, Any] | None = None  # how it compared with the earlier phase: see selection.py
         # If phase 1 is only a probe: the training `rows`, their `part`, and the `offset` of their logits.
@@ -146,7 +146,7 @@ class Trainer:
             self.source = Aligned(self.source, np.union1d(rows, self.split.train), table)
         self.validator = Validator(data, self.network, self.source, kind.cached_features, offsets)
         if kind.cached_features:
-            self.source = data.cached_features(self.network, self.fold, rows)
+            self.source = data.cached_features(self.network, self.fold, self.sampler.loaded_rows)
 
     def training_rows(self) -> np.ndarray:
         return self.split.train if self.phase.sampler.whole_patients else self.split.single_images

@@ -7,6 +7,7 @@ from scipy.special import expit
 from ciffnet.data.loading import Source
 from ciffnet.data.sampling import class_weights
 from ciffnet.data.siblings import EMPTY, Siblings
+from ciffnet.data.splits import with_unlabelled_siblings
 from ciffnet.evaluation.metrics import auc
 from ciffnet.inference.predictor import with_black, with_metadata
 from ciffnet.models.losses import lesion_loss_of, weight_of_class
@@ -18,7 +19,7 @@ TRAINING_SAMPLE = 500  # of each class, for the training AUC
 
 
 class Validator:
-    """Scores whole patients as `predict` would.
+    """Scores the labelled rows of whole patients as `predict` would, beside their unlabelled ones.
 
     Args:
         data: The run's data.
@@ -42,11 +43,22 @@ class Validator:
         self._indices: dict[bytes, np.ndarray] = {}
         self._kept: dict[bytes, np.ndarray] = {}
 
-    def logits(self, rows: np.ndarray) -> np.ndarray:
-        score = self.data.predictor.scorer(self.network)
-        return np.asarray(score(self._vectors(rows), self.sibling_index(rows)).logit + self.offsets[rows])
+    def with_context(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rows, followed by the unlabelled siblings that the network takes."""
+        return with_unlabelled_siblings(rows, self.data.table) if self.network.uses_context else rows
 
-    def sibling_index(self, rows: np.ndarray) -> np.ndarray:
+    def logits(self, rows: np.ndarray) -> np.ndarray:
+        score, whole = self.data.predictor.scorer(self.network), self.with_context(rows)
+        logits = score(self._vectors(whole), self._sibling_index(whole)).logit
+        return np.asarray(logits[: len(rows)] + self.offsets[rows])
+
+    def siblings_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the row numbers of each row's siblings in validation, with EMPTY in the other slots."""
+        whole = self.with_context(rows)
+        index = self._sibling_index(whole)[: len(rows)]
+        return np.where(index == EMPTY, EMPTY, whole[index])
+
+    def _sibling_index(self, rows: np.ndarray) -> np.ndarray:
         """To save time, each lesion has only as many siblings in validation as in training."""
         if rows.tobytes() not in self._indices:
             self._indices[rows.tobytes()] = self._index(rows, self.config.context)
@@ -69,8 +81,9 @@ class Validator:
         )
         return auc(self.labels[sample], self.logits(sample))
 
-    def out_of_fold(self, rows: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    def out_of_fold(self, labelled: np.ndarray, seed: int) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
         """Return the predictions, also with other contexts, and the attention over siblings."""
+        rows = self.with_context(labelled)
         vectors, limit = self._vectors(rows), self.config.scoring_context
         score = self.data.predictor.scorer(self.network)
         index = self._index(rows, limit)
@@ -81,7 +94,7 @@ class Validator:
             columns |= {name: expit(score(vectors, other).logit) for name, other in others.items()}
             siblings = np.where(index == EMPTY, EMPTY, rows[index])
             attention = {"rows": rows, "siblings": siblings, "weights": scores.attention}
-        return folder.out_of_fold(self.data.table.iloc[rows], **columns), attention
+        return folder.out_of_fold(self.data.table.iloc[rows], **columns).head(len(labelled)), attention
 
     def _vectors(self, rows: np.ndarray) -> np.ndarray:
         if (vectors := self._kept.get(rows.tobytes())) is None:

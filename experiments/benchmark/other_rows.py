@@ -19,7 +19,8 @@ from PIL import Image
 from ciffnet.baselines import DCSMIL, MILRL, BagScaler, CollapseWarning, colour_features
 from ciffnet.data.synthetic import draw_lesion
 from experiments.benchmark.timing import Row, Setup, Work, peak_gb, race, ratio
-from tfrecords_tools import pixels, preparation
+from tfrecords_tools import prepare as preparation
+from tfrecords_tools.images import pixels
 from tfrecords_tools.records import Records
 
 _LARGE = 6000, 4000

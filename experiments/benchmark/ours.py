@@ -21,7 +21,7 @@ from ciffnet.models.network import Network
 from ciffnet.training.phases import PHASES
 from ciffnet.training.step import TrainStep
 from experiments.benchmark.timing import Setup, Work
-from tfrecords_tools.preparation import prepare
+from tfrecords_tools.prepare import prepare
 from tfrecords_tools.records import Records
 
 _DISTINCT_IMAGES = 320

@@ -8,6 +8,8 @@ from sklearn.metrics import roc_auc_score
 from ciffnet import api
 from ciffnet.evaluation.score_files import from_file, read_labels, read_test_scores
 from tests.evaluation.making import CASES, command
+from tfrecords_tools.tables.files import as_sources
+from tfrecords_tools.tables.frames import RowNames
 
 TABLE = CASES / "labels.csv"
 CLEAN = pd.read_csv(CASES / "label-beside-score.csv")
@@ -17,8 +19,9 @@ PREDICTED, WRONG = (SCORE > 0.5).astype(int), LABEL.mask(LABEL.index == 3, 1)
 
 def read(folder, columns, score=None, positive="melanoma", **saving):
     CLEAN[["image_name"]].assign(**columns).to_csv(folder / "scores.csv", **{"index": False} | saving)
-    labels = read_labels([TABLE], positive, score and {"score": score}, None)
-    return from_file(folder / "scores.csv", labels, allow_missing=False)
+    table, scores = as_sources([TABLE, folder / "scores.csv"], "files")
+    labels = read_labels([table], scores, positive, score and {"score": score}, None)
+    return from_file(scores, labels, allow_missing=False)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +169,10 @@ def test_a_submission_is_read_by_its_models_columns(tmp_path):
     CLEAN[["image_name"]].assign(target=SCORE).to_csv(tmp_path / "kaggle.csv", index=False)
     for name in "both", "kaggle":
         _, found = read_test_scores(
-            tmp_path / f"{name}.csv", "melanoma", {"image_name": "photo", "score": "mine"}
+            *as_sources(tmp_path / f"{name}.csv", "submission"),
+            "melanoma",
+            {"image_name": "photo", "score": "mine"},
+            RowNames(),
         )
         assert found.to_dict() == dict(zip(CLEAN["image_name"], SCORE, strict=True))
 
@@ -195,3 +201,50 @@ def test_renaming_images_that_have_no_patients_changes_no_figure():
         return [*found["auc_ci"], found["at_sensitivity"]["specificity"], found["risk"]["brier"]]
 
     assert figures(rng.permutation(120)) == pytest.approx(figures(range(120)), abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("columns", "named"),
+    [
+        ({"target": LABEL, "oof": SCORE}, None),
+        ({"label": LABEL == 1, "target": SCORE}, None),
+        ({"dx": np.where(LABEL, "mel", "nv"), "MEL": SCORE, "NV": 1 - SCORE}, None),
+        ({"biopsy": LABEL, "pred": SCORE}, {"target": "biopsy"}),
+    ],
+)
+def test_a_file_that_holds_its_labels_needs_no_table(columns, named):
+    scores = CLEAN[["image_name"]].assign(patient_id=LABEL.index // 2, age=47.5, **columns)
+    result = api.evaluate(predictions=scores, columns=named, resamples=100)
+    assert (result["auc"], result["patients"]) == (pytest.approx(roc_auc_score(LABEL, SCORE)), 6)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"target": SCORE}, "has no labels.*--table"),
+        ({"y_pred": PREDICTED, "y_prob": SCORE}, "has no labels"),
+        ({"target": PREDICTED, "probability": SCORE}, "may hold predicted classes"),
+        ({"label": LABEL, "y_true": WRONG, "pred": SCORE}, "they differ: label, y_true.*target=NAME"),
+    ],
+)
+def test_a_files_own_labels_are_never_guessed(columns, message):
+    with pytest.raises(api.InputError, match=message):
+        api.evaluate(predictions=CLEAN[["image_name"]].assign(**columns))
+
+
+def test_compare_takes_each_files_own_labels():
+    one, other = (CLEAN[["image_name"]].assign(y_true=LABEL, pred=own) for own in (SCORE, SCORE.round(1)))
+    aucs = [model["auc"] for model in api.compare(predictions=[one, other])["models"]]
+    assert aucs == pytest.approx([roc_auc_score(LABEL, own["pred"]) for own in (one, other)])
+    with pytest.raises(api.InputError, match="disagree on the label of img03"):
+        api.compare(predictions=[one, other.assign(y_true=WRONG)])
+
+
+def test_unlabelled_lesions_need_no_score_and_are_in_no_figure():
+    known = ~LABEL.index.isin([1, 2, 5])
+    table = pd.read_csv(TABLE).assign(target=LABEL.where(known))
+    scores = CLEAN[["image_name"]].assign(pred=SCORE)
+    for given in scores, scores[known], scores.assign(pred=SCORE.where(known)):
+        result = api.evaluate(predictions=given, table=table, resamples=100)
+        assert result["auc"] == pytest.approx(roc_auc_score(LABEL[known], SCORE[known]))
+        assert (result["images"], result["left_out"]) == (9, 0)

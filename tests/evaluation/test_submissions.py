@@ -57,7 +57,7 @@ def test_names_that_say_nothing_leave_the_order_and_one_that_is_out_of_place_is_
 
 
 def test_one_file_twice_is_refused(blended):
-    with pytest.raises(InputError, match=r"has x\.csv twice"):
+    with pytest.raises(InputError, match=r"x\.csv is given twice"):
         blended(predictions=["a.csv", "b.csv"], submission=["x.csv", "other/../x.csv"])
 
 
@@ -115,7 +115,7 @@ def test_the_named_column_is_read_in_submissions_too(given, blended, asked, mode
 
 
 def test_a_submission_with_several_columns_but_not_the_named_one_is_refused(given, blended):
-    with pytest.raises(InputError, match=r"score=score: submission.b3\.csv has no such column"):
+    with pytest.raises(InputError, match=r"score=score: b3 has no such column"):
         blended(
             submission=as_frames(given["submission"], target=lambda p: 1 - p, p1=lambda p: p),
             columns={"score": "score"},

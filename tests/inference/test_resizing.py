@@ -7,7 +7,7 @@ from PIL import Image, ImageCms
 
 from ciffnet.inference.saved_model.jpeg import as_stored
 from tests.making import P3, SRGB, icc_profile
-from tfrecords_tools import pixels
+from tfrecords_tools.images import pixels
 
 
 @pytest.mark.parametrize("geometry", ["crop", "squash"])

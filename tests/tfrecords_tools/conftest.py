@@ -1,6 +1,6 @@
 import pytest
 
-from tfrecords_tools.table import read_table
+from tfrecords_tools.tables.table import read_table
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from tfrecords_tools import command
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools.records import Records
-from tfrecords_tools.table import read_table
+from tfrecords_tools.tables.table import read_table
 
 CASES = Path(__file__).parents[1] / "cases"
 DDI = pd.read_csv(CASES / "tables/disease-and-malignant.csv")
@@ -101,11 +101,8 @@ def test_no_advice_chooses_between_an_impression_and_the_pathology(tmp_path, cap
     printed = summary(path, tmp_path / "out", capsys)
     assert "first_impression, pathology" in printed
     assert not re.search(r"(=|--keep )(first_impression|pathology)", printed)
-    with pytest.raises(InputError, match=r"no label.*img02, img05, img08, img11 \(4 rows\)"):
-        positives(path, diagnosis="pathology")
-    table = pd.read_csv(path)
-    table[table["pathology"] != "no biopsy"].to_csv(tmp_path / "biopsied.csv", index=False)
-    assert positives(tmp_path / "biopsied.csv", diagnosis="pathology") == [0, 2, 4, 6]
+    labels = read_table(path, columns={"diagnosis": "pathology"}).rows["target"]
+    assert labels.tolist() == [1, 0, -1] * 4
 
 
 def test_a_benign_word_does_not_decide_a_phrase_with_unknown_words():
@@ -135,7 +132,7 @@ def test_a_dispute_that_changes_no_label_is_a_note(tmp_path, capsys):
 
 
 def summary(path, out, capsys, **flags):
-    command.prepare([path], out, CASES / "images", size=16, folds=2, **flags)
+    command.prepare(out, [path], CASES / "images", size=16, folds=2, **flags)
     return capsys.readouterr().out
 
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tfrecords_tools import command, pixels
+from tfrecords_tools import command
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools.preparation import prepare, prepare_for_scoring
+from tfrecords_tools.images import pixels
+from tfrecords_tools.prepare import prepare, prepare_for_scoring
 
 CASES = Path(__file__).parents[1] / "cases"
 
@@ -49,7 +50,7 @@ def test_other_names_for_sex_and_site(tmp_path):
     ("table", "message"),
     [
         ("malignant-column", "says 'malignant or not'.*--positive malignant"),
-        ("stray-quote", "stray-quote.csv, line 5: a quote"),
+        ("stray-quote", "stray-quote.csv, row 5: a quote"),
     ],
 )
 def test_refusals(tmp_path, table, message):
@@ -59,7 +60,7 @@ def test_refusals(tmp_path, table, message):
 
 def test_the_summary_counts_each_diagnosis(tmp_path, capsys):
     command.prepare(
-        [CASES / "tables/diagnosis-shorthand.csv"], tmp_path / "a", CASES / "images", size=32, folds=2
+        tmp_path / "a", [CASES / "tables/diagnosis-shorthand.csv"], CASES / "images", size=32, folds=2
     )
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"SSM MEL 0 1", "nevus NV 7 0", "non_melanoma NOT_MEL 1 0", "Melanom unknown 0 1"} <= set(lines)

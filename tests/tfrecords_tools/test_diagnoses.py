@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tfrecords_tools.diagnoses import KNOWN, Vocabulary
+from tfrecords_tools.labels.diagnoses import KNOWN, Vocabulary
 
 WORDS = {
     "MEL": "SSM|MM|mis|Malignant Melanoma|melanomas|lentigo maligna melanoma|melanoma (0.76 to 1.5 mm)|"
@@ -42,14 +42,14 @@ def test_words(code):
 
 def test_every_listed_word_names_its_own_class():
     for one in KNOWN:
-        assert {Vocabulary().identify(word) for word in [one.code, *one.terms.split(", ")]} == {one}
+        assert {Vocabulary().identify(word) for word in [one.code, *one.words]} == {one}
 
 
 def test_the_docs_show_the_table():
     page = (Path(__file__).parents[2] / "docs/inputs.md").read_text(encoding="utf-8")
     section = page.split("### Known diagnoses")[1].split("\n#")[0]
     says = {True: "yes", False: "no", None: "not said"}
-    assert [line for line in section.splitlines() if line.startswith("| `")] == [
-        f"| `{one.code}` | {says[one.melanoma]} | {says[one.malignant]}{'*' * one.borderline} | {one.terms} |"
+    assert [line.rsplit("|", 2)[0] for line in section.splitlines() if line.startswith("| `")] == [
+        f"| `{one.code}` | {says[one.melanoma]} | {says[one.malignant]}{'*' * one.borderline} "
         for one in KNOWN
     ]

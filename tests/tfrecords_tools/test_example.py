@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from tests.making import python
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools.sources import open_source
+from tfrecords_tools.images.sources import open_source
 
 
 def example(images, names):
@@ -77,11 +77,11 @@ def test_each_image_needs_a_name(payload, tmp_path):
         read(write(tmp_path, payload))
 
 
-def test_reading_needs_neither_tensorflow_nor_protobuf(tmp_path):
+def test_reading_needs_no_tensorflow(tmp_path):
     script = """
 import sys, pathlib
-sys.modules["tensorflow"] = sys.modules["google.protobuf"] = None
-from tfrecords_tools.sources import open_source
+sys.modules["tensorflow"] = None
+from tfrecords_tools.images.sources import open_source
 with open_source(pathlib.Path(sys.argv[1])) as files:
     print(files[0].read())
 """

@@ -1,6 +1,5 @@
 """Data in memory gives what its files would, and is matched by name wherever it has names."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +9,9 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
-from tfrecords_tools import pixels
-from tfrecords_tools._support.files import PathLike, as_paths
-from tfrecords_tools.in_memory import takes_data
-from tfrecords_tools.preparation import prepare_for_scoring
+from tfrecords_tools.images import pixels
+from tfrecords_tools.prepare import prepare_for_scoring
+from tfrecords_tools.tables.files import as_sources
 
 RUN = Path(__file__).parents[1] / "fixtures/v2/run"
 RNG = np.random.default_rng(0)
@@ -21,7 +19,7 @@ NAMES = [f"lesion_{n}" for n in RNG.permutation(24)]
 TABLE = pd.DataFrame({"image_name": NAMES, "patient_id": np.arange(24) // 2, "target": [0, 0, 1] * 8})
 SCORES = pd.Series((RNG.random(24) + 0.4 * TABLE["target"].to_numpy()) / 1.4, NAMES)
 FEATURES = pd.DataFrame(RNG.normal(size=(24, 3)).astype("float32"), NAMES, ["hue", "area", "edge"])
-IMAGE_PROFILE = dict(zip(NAMES, RNG.integers(0, 256, (24, 32, 32, 3), np.uint8), strict=True))
+IMAGES = dict(zip(NAMES, RNG.integers(0, 256, (24, 32, 32, 3), np.uint8), strict=True))
 SEEDS = range(3)
 
 
@@ -37,18 +35,18 @@ def shuffled(data, seed):
 def stored(tmp_path_factory):
     """A function that gives each image's JPEG by name, as `predict` would store it and in its order."""
 
-    def jpegs(images: PathLike, table: PathLike | None = None):
+    def jpegs(images, table=None):
         out = tmp_path_factory.mktemp("stored") / "records"
-        records = prepare_for_scoring(images, None, as_paths(table), out, 32, "crop", {})
+        records = prepare_for_scoring(images, None, as_sources(table, "table"), out, 32, "crop", {})
         return {records.rows["image_name"][row]: records.jpeg(row) for row in records.in_table_order()}
 
-    return takes_data(jpegs, table_is_optional=True)
+    return jpegs
 
 
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / ".hidden").mkdir()
-    for name, picture in IMAGE_PROFILE.items():
+    for name, picture in IMAGES.items():
         Image.fromarray(picture).save(tmp_path / ".hidden" / f"{name}.png")
     return tmp_path / ".hidden"
 
@@ -67,11 +65,11 @@ def test_no_images_are_not_the_current_folder(function, empty, folder, monkeypat
         (api.predict, {"run": ""}, "run"),
         (api.predict, {"run": RUN, "records": ""}, "records"),
         (api.predict, {"run": RUN, "features": []}, "features"),
-        (api.predict, {"run": RUN, "images": IMAGE_PROFILE, "table": []}, "table"),
-        (api.predict, {"run": RUN, "images": IMAGE_PROFILE, "table": TABLE[:0]}, "table"),
-        (api.predict, {"run": RUN, "images": IMAGE_PROFILE, "out": ""}, "out"),
-        (api.prepare, {"images": IMAGE_PROFILE, "table": TABLE, "out": ""}, "out"),
-        (api.prepare, {"images": IMAGE_PROFILE, "table": TABLE, "out": "o", "masks": []}, "masks"),
+        (api.predict, {"run": RUN, "images": IMAGES, "table": []}, "table"),
+        (api.predict, {"run": RUN, "images": IMAGES, "table": TABLE[:0]}, "table"),
+        (api.predict, {"run": RUN, "images": IMAGES, "out": ""}, "out"),
+        (api.prepare, {"images": IMAGES, "table": TABLE, "out": ""}, "out"),
+        (api.prepare, {"images": IMAGES, "table": TABLE, "out": "o", "masks": []}, "masks"),
         (api.train, {"records": ""}, "records"),
         (api.train, {"records": "r", "extra": ["e", ""]}, "extra"),
         (api.train, {"records": "r", "fine_tune": ""}, "fine_tune"),
@@ -94,7 +92,7 @@ def test_an_empty_argument_is_refused_and_nothing_is_written(
 
 @pytest.mark.parametrize("bits", [8, 16])
 def test_grey_in_memory_is_scaled_as_its_file_is(bits, stored, tmp_path):
-    shades = IMAGE_PROFILE[NAMES[0]][..., 0]
+    shades = IMAGES[NAMES[0]][..., 0]
     samples = shades if bits == 8 else shades.astype(np.uint16) << (bits - 8)
     Image.fromarray(samples).save(tmp_path / "0.png")
     expected = stored({"0": np.dstack([shades] * 3)})
@@ -110,22 +108,22 @@ def test_grey_in_memory_is_scaled_as_its_file_is(bits, stored, tmp_path):
 
 
 def test_colour_of_16_bits_and_alpha_give_the_plain_picture(stored):
-    picture = IMAGE_PROFILE[NAMES[0]]
+    picture = IMAGES[NAMES[0]]
     opaque = np.dstack([picture, np.full((32, 32), 255, np.uint8)])
     assert stored(picture.astype(np.uint16) * 257) == stored(opaque) == stored(Image.fromarray(picture))
 
 
 def test_a_pictures_exif_turns_it_once():
-    picture = Image.fromarray(IMAGE_PROFILE[NAMES[0]])
+    picture = Image.fromarray(IMAGES[NAMES[0]])
     picture.getexif()[0x0112] = 3
     picture.info["exif"] = picture.getexif().tobytes()
-    np.testing.assert_array_equal(pixels.eight_bit_rgb(picture), IMAGE_PROFILE[NAMES[0]][::-1, ::-1])
+    np.testing.assert_array_equal(pixels.eight_bit_rgb(picture), IMAGES[NAMES[0]][::-1, ::-1])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_images_with_names_are_matched_by_them_in_any_order(seed, stored, folder):
     expected = stored(folder, TABLE)
-    pictures = shuffled(IMAGE_PROFILE, seed)
+    pictures = shuffled(IMAGES, seed)
     paths = {name: folder / f"{name}.png" for name in pictures}
     forms = [pictures, pd.Series(list(pictures.values()), list(pictures)), paths, pd.Series(paths)]
     forms += [list(paths.values()), map(str, paths.values()), pd.Series(list(paths.values()))]
@@ -137,15 +135,15 @@ def test_a_list_of_paths_without_a_table_keeps_its_order(stored, folder):
     chosen = NAMES[:5]
     found = stored([folder / f"{name}.png" for name in chosen])
     assert list(found) == chosen != sorted(chosen)
-    assert found == stored({name: IMAGE_PROFILE[name] for name in chosen})
+    assert found == stored({name: IMAGES[name] for name in chosen})
 
 
 def test_paths_with_one_stem_stay_apart(stored, tmp_path):
     paths = [tmp_path / side / "a.png" for side in ("right", "left")]
     for path, name in zip(paths, NAMES, strict=False):
         path.parent.mkdir()
-        Image.fromarray(IMAGE_PROFILE[name]).save(path)
-    expected = list(stored([IMAGE_PROFILE[name] for name in NAMES[:2]]).values())
+        Image.fromarray(IMAGES[name]).save(path)
+    expected = list(stored([IMAGES[name] for name in NAMES[:2]]).values())
     assert list(stored(paths).values()) == expected
     table = pd.DataFrame({"image_name": ["right/a", "left/a"]})
     assert list(stored(paths[::-1], table).values()) == expected
@@ -157,12 +155,11 @@ def test_paths_with_one_stem_stay_apart(stored, tmp_path):
         (np.zeros((8, 8, 3)), "float64 of shape .* must be uint8"),
         (np.zeros((3, 8, 8), np.uint8), "several grey images as a list"),
         (Image.new("F", (8, 8)), "floating-point"),
-        ({1: IMAGE_PROFILE[NAMES[0]], "1": IMAGE_PROFILE[NAMES[1]]}, "repeated names: 1, 1"),
-        ({".a": IMAGE_PROFILE[NAMES[0]]}, "cannot name an image"),
-        ({"../a": IMAGE_PROFILE[NAMES[0]]}, "cannot name an image"),
+        ({1: IMAGES[NAMES[0]], "1": IMAGES[NAMES[1]]}, "repeated names: 1, 1"),
+        ({"": IMAGES[NAMES[0]]}, "cannot name an image"),
         (["a.png", "./a.png"], "repeats .*a.png"),
         (["absent.png"], "absent.png, which does not exist"),
-        (["a.png", IMAGE_PROFILE[NAMES[0]]], "mixes paths"),
+        (["a.png", IMAGES[NAMES[0]]], "mixes paths"),
         (TABLE, "cannot be a data frame"),
         (3, "must be uint8"),
     ],
@@ -195,8 +192,8 @@ def test_tables_may_have_their_names_in_an_index_or_under_another_heading():
 
 
 def test_a_series_of_row_numbers_must_have_the_tables_order(stored):
-    table, pictures = shuffled(TABLE, 0), pd.Series(list(IMAGE_PROFILE.values()))
-    assert stored(pictures[table.index], table) == stored(pictures, TABLE) == stored(IMAGE_PROFILE, TABLE)
+    table, pictures = shuffled(TABLE, 0), pd.Series(list(IMAGES.values()))
+    assert stored(pictures[table.index], table) == stored(pictures, TABLE) == stored(IMAGES, TABLE)
     with pytest.raises(api.InputError, match="only row numbers"):
         stored(pictures, table)
 
@@ -209,7 +206,7 @@ def test_a_series_of_row_numbers_must_have_the_tables_order(stored):
         (np.zeros((24, 2)), "give the positive one's"),
         (pd.concat([SCORES, SCORES[:1] / 2]), NAMES[0]),
         ({"a": SCORES, "b": SCORES}, "one at a time"),
-        ({"a/b": SCORES, "a_b": SCORES}, "too much alike"),
+        ({1: SCORES, "1": SCORES}, "read alike"),
     ],
 )
 def test_scores_that_cannot_be_matched_are_refused(predictions, message):
@@ -238,8 +235,7 @@ def test_names_and_rows_of_features_in_two_orders_are_refused(tmp_path):
         api.prepare(features=features, table=TABLE, out=tmp_path / "records")
 
 
-def test_a_function_that_takes_a_dict_of_files_gets_the_keys_in_their_order():
-    def stems(predictions: PathLike | Mapping[str, PathLike]):
-        return [(key, path.stem) for key, path in predictions.items()]
-
-    assert takes_data(stems)({"b": SCORES, "a": SCORES}) == [("b", "b"), ("a", "a")]
+def test_the_same_arrays_find_their_finished_records(tmp_path, capsys):
+    for _ in range(2):
+        api.prepare(IMAGES, TABLE, tmp_path / "records", size=16)
+    assert "already prepared" in capsys.readouterr().err

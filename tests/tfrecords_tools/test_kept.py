@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools.kept import as_numbers, as_words
-from tfrecords_tools.preparation import prepare
+from tfrecords_tools.prepare import prepare
 from tfrecords_tools.records import Records
 from tfrecords_tools.summary import show_summary
+from tfrecords_tools.tables.cells import as_numbers, as_words
 
 TABLE = '''image_name,patient_id,target,Skin Type,tbp_a,tbp_b,=shard,Surname,tfrecord,image_type
 h,p4,1,II,-1.5,NA,=1+1,Ames,0,dermoscopic

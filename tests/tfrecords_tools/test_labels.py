@@ -57,7 +57,7 @@ LAYOUTS = {
     "an unknown non-melanoma": (["image,dx,target;a,BCC,0;b,Basaliom,0"], "00", "'Basaliom'"),
     "a borderline class follows a verdict": (["image,dx,malignant;a,AK,1;b,akiec,0"], "00", "10"),
     "melanoma alone": (["image,melanoma;a,1;b,0"], "10", "says 'melanoma or not'.*--positive melanoma"),
-    "both verdicts": (["image,target,benign_malignant;a,1,malignant;b,0,malignant;c,0,benign"], "100", "110"),
+    "two that may mean either": (["image,target,benign_malignant;a,0,malignant"], "disagree", "disagree"),
     "diagnoses as the target": (["image,target;a,melanoma;b,bcc;c,nevus"], "100", "110"),
     "diagnoses as the label": (["image,label;a,mel;b,nv"], "10", "10"),
     "a vague diagnosis": (["image,diagnosis;a,malignant;b,benign"], "do not say 'melanoma or not'", "10"),

@@ -42,8 +42,8 @@ def test_features_are_printed_and_blamed_as_typed(tmp_path, capsys):
     cases = Path(__file__).parents[1] / "cases"
     table = pd.read_csv(cases / "features/id-column.csv").set_axis(["ID", "Asym", "Border px", "RGB"], axis=1)
     table.to_csv(tmp_path / "f.csv", index=False)
-    command.prepare([cases / "tables/labels.csv"], tmp_path / "a", features=tmp_path / "f.csv", folds=2)
+    command.prepare(tmp_path / "a", [cases / "tables/labels.csv"], features=tmp_path / "f.csv", folds=2)
     assert "The features are Asym, Border px, RGB." in capsys.readouterr().out
     table.assign(RGB=table["RGB"].mask(table.index == 3)).to_csv(tmp_path / "f.csv", index=False)
     with pytest.raises(InputError, match=r"img03: a feature is blank.*\(RGB\)"):
-        command.prepare([cases / "tables/labels.csv"], tmp_path / "b", features=tmp_path / "f.csv", folds=2)
+        command.prepare(tmp_path / "b", [cases / "tables/labels.csv"], features=tmp_path / "f.csv", folds=2)

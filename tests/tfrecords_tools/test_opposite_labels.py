@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools.preparation import prepare
+from tfrecords_tools.prepare import prepare
 
 CASES = Path(__file__).parents[1] / "cases"
 

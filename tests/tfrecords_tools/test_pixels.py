@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.making import P3, SRGB, icc_profile, linear_light
-from tfrecords_tools import pixels
+from tfrecords_tools.images import pixels
 
 
 def saved(image, kind, **options):

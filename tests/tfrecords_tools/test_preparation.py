@@ -10,7 +10,7 @@ from PIL import Image
 
 from ciffnet.api import InputError, prepare
 from ciffnet.data.synthetic import generate
-from tfrecords_tools import staging
+from tfrecords_tools.images import staging
 from tfrecords_tools.records import Records
 
 

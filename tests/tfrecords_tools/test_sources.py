@@ -8,11 +8,12 @@ import h5py
 import numpy as np
 import pytest
 
-from tfrecords_tools import command, sources
+from tfrecords_tools import command
 from tfrecords_tools import names as naming
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools.preparation import prepare, prepare_for_scoring
-from tfrecords_tools.schema import content_hash
+from tfrecords_tools.images import sources
+from tfrecords_tools.prepare import prepare, prepare_for_scoring
+from tfrecords_tools.records.schema import content_hash
 
 JPEGS = [path.read_bytes() for path in sorted((Path(__file__).parents[1] / "cases/images").iterdir())]
 
@@ -57,7 +58,7 @@ def test_the_summary_accounts_for_what_is_left_out(tmp_path, capsys):
     images, table, out = lay_out(tmp_path, files, "isic_id,tfrecord\na,0\nb,1\nc,-1")
     with pytest.raises(InputError, match="1 image cannot be read:\n  b: .HEIC files are not read; convert"):
         prepare(images, table, out, size=16)
-    command.prepare([table], out, images, size=16, skip_bad=True)
+    command.prepare(out, [table], images, size=16, skip_bad=True)
     printed = capsys.readouterr().out
     assert "Left out 1 duplicate with tfrecord = -1: c." in printed and "Skipped 1 image, " in printed
     assert "Left out 1 image file that no row names." in printed

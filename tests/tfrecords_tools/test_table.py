@@ -7,8 +7,10 @@ import pytest
 
 from tfrecords_tools import limits
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools.delimited import from_csv, to_csv
-from tfrecords_tools.table import parse_columns, parse_diagnoses, read_named
+from tfrecords_tools.command import parse_columns, parse_diagnoses
+from tfrecords_tools.tables.files import TableSource
+from tfrecords_tools.tables.joining import read_named
+from tfrecords_tools.tables.output import from_csv, to_csv
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -75,22 +77,23 @@ def test_tables_join_by_name_and_columns_can_be_named(read):
         (["name,target\na,1"], "no column of image names"),
         (["image,target\na,maybe"], "a has 'maybe'"),
         (["image,target\na,2"], "a has '2'"),
-        (["image,target\na,1\nb,"], "no label in target: b"),
+        (["image,target\na,1\nb,"], "every row is positive or blank.*: b"),
         (["image,target\na,1\nA.jpg,0"], "repeated images: a and A.jpg"),
-        (["image,target\n,1"], "no image name on line 2"),
-        (["image,target\na,1,3"], "line 2: 3 cells"),
+        (["image,target\n,1"], "no image name in row 2"),
+        (["image,target\na,1,3"], "more cells than column names in row 2"),
+        (["A title\nimage,target\na,1\nb,0" + ",x" * 30], "more cells than column names in row 4"),
         (["image,target,Target\na,1,0"], "more than one column called target"),
         (["image,target"], "no rows"),
         ([""], "0.csv is empty"),
         (["name,melanoma\na1,1"], "no column of image names"),
         (["lesion_id,target\na,1"], "no column of image names"),
-        (['image,note\na1,"x\n' + "b2,y\n" * 40_000], "line 2: a quote"),
+        (['image,note\na1,"x\n' + "b2,y\n" * 40_000], "row 2: a quote"),
         (["image,patient\na,p", "patient,target\np,1"], "shares no lesion_id"),
         (["image,lesion_id\na,x", "lesion_id,target\nx,1\nx,0"], "more than one row for the lesion_id 'x'"),
         (["image,patient,lesion_id\na,p,1\nb,q,1", "lesion_id,target\n1,1"], "needs a patient_id"),
         (["image,age\na,old"], "a has 'old'"),
         (["image,target,diagnosis\na,0,melanoma"], "names a cancer where target says benign: a"),
-        (["image,target\na,1".encode("utf-16")], "not UTF-8"),
+        (["image,target\na,1".encode("utf-16-le")], "is not text in"),
         (["image,target\na,1\nb,0", "image,sex\na,male"], "no row for b"),
         (["image,target\na,1", "image,target\na,0"], "disagrees"),
     ],
@@ -142,7 +145,7 @@ def test_no_row_is_lost_silently(read, seed):
         try:
             found = read("\n".join(map(separator.join, rows))).rows["image_name"].tolist()
         except InputError as error:
-            assert "line" in str(error) or "repeated" in str(error)
+            assert "row" in str(error) or "repeated" in str(error)
         else:
             assert set(names) <= set(found)
 
@@ -190,7 +193,7 @@ def test_marked_duplicates_are_left_out_only_on_request(read):
 def test_scores_need_a_header(tmp_path, text):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match="a.csv (is empty|has no column of image names)"):
-        read_named(tmp_path / "a.csv")
+        read_named(TableSource("a", tmp_path / "a.csv"), None)
 
 
 def test_an_emptied_file_of_our_own_is_named(tmp_path):

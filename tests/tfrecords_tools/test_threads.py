@@ -5,8 +5,8 @@ import zipfile
 import pytest
 from PIL import Image, ImageFile
 
-from tfrecords_tools import sources, staging
-from tfrecords_tools.budget import Budget
+from tfrecords_tools.images import sources, staging
+from tfrecords_tools.images.staging import Budget
 
 
 def most_at_once(monkeypatch, owner, method):

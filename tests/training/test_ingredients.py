@@ -18,7 +18,7 @@ from ciffnet.layers import Summarise
 from ciffnet.models.backbones import fetch_backbone
 from ciffnet.models.losses import diagnosis_loss
 from tests.making import SMALL, make_records
-from tfrecords_tools.diagnoses import CLASSES
+from tfrecords_tools.labels.diagnoses import CLASSES
 from tfrecords_tools.records import Records
 
 RNG = np.random.default_rng(0)

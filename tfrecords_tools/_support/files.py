@@ -165,6 +165,12 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(handle, "sha256").hexdigest()
 
 
+def read_span(file: Path, offset: int, length: int) -> bytes:
+    with file.open("rb") as handle:
+        handle.seek(offset)
+        return handle.read(length)
+
+
 def standard_descriptor(path: Path) -> int | None:
     """1 or 2 if `path` is this process's standard output or error, wherever that was redirected."""
     for descriptor in 1, 2:

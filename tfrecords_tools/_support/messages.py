@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("ciffnet")
 
@@ -14,3 +16,14 @@ def warn(*messages: str) -> None:
     """Issue each message as a `CiffnetWarning`, which names the caller's line."""
     for message in messages:
         warnings.warn(message, CiffnetWarning, stacklevel=2)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Log nothing and warn of nothing, for work whose messages would repeat or mislead."""
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore", category=CiffnetWarning):
+            yield
+    finally:
+        logger.disabled = was_disabled

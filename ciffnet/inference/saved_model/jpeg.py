@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from PIL import ImageCms
 
-from tfrecords_tools.colour import PROBE_COLOURS
-from tfrecords_tools.pixels import JPEG_QUALITY, Geometry
+from tfrecords_tools.images.colour import PROBE_COLOURS
+from tfrecords_tools.images.pixels import JPEG_QUALITY, Geometry
 
 _REDUCTIONS = (1, 2, 4, 8)  # at which a JPEG can be decoded
 _WEIGHT_UNIT = 2.0**22  # in Pillow's fixed-point weights

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ciffnet.data.input_columns import InputColumn
 from ciffnet.data.loading import CHECKSUM_BITS
 from ciffnet.data.siblings import EMPTY, sorting_weights
 from ciffnet.evaluation.calibration import Calibration
@@ -16,10 +17,9 @@ from ciffnet.inference.keras_model import from_logit
 from ciffnet.inference.predictor import fills_with_black
 from ciffnet.inference.saved_model.jpeg import as_stored
 from ciffnet.models.network import Network, mean_probability
-from tfrecords_tools import metadata
-from tfrecords_tools.input_columns import InputColumn
-from tfrecords_tools.kept import word_key
-from tfrecords_tools.pixels import Geometry
+from tfrecords_tools.images.pixels import Geometry
+from tfrecords_tools.tables import metadata
+from tfrecords_tools.tables.cells import word_key
 
 _IMAGES_AT_ONCE = 32
 _FIELDS = {"age": tf.float32, "sex": tf.string, "site": tf.string}

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from ciffnet.config import FEATURES
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools.schema import order_by_name
+from tfrecords_tools.records.schema import order_by_name
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 

@@ -18,7 +18,7 @@ from ciffnet.layers.base import Tensor, peak
 from ciffnet.models.backbones.spec import BackboneSpec
 from ciffnet.models.losses import LesionLoss, Tensors, weight_of_class
 from ciffnet.models.network import Network, NewBackbone
-from tfrecords_tools.diagnoses import CLASSES
+from tfrecords_tools.labels.diagnoses import CLASSES
 
 CHILDREN = {
     "root": ("melanocytic", "other"),

@@ -1,0 +1,1 @@
+"""Finding users' images and masks, and turning them into the squares that models see."""

@@ -1,0 +1,1 @@
+"""Reading users' tables, from files or frames. `table.read_table` is the way in."""
