@@ -111,7 +111,7 @@ def _predicted_class_columns(names: list[str]) -> list[str]:
 def label_column(source: TableSource, cells: pd.DataFrame) -> str | None:
     """Return the heading under which a file of scores has its own labels as yes or no, if it has one."""
     stated = {name: _yes_or_no(cells[name]) for name in filter(_is_label_name, cells)}
-    found = [name for name, values in stated.items() if _is_yes_or_no(cells[name], values) and values.count()]
+    found = [name for name, values in stated.items() if 2 * values.isin([0, 1]).sum() > values.count()]
     if any(not stated[name].equals(stated[found[0]]) for name in found):
         raise InputError(
             f"In {source}, these columns may hold the labels, and they differ: {listing(found)}. Name the "
@@ -134,17 +134,13 @@ def with_scores(cells: pd.DataFrame) -> list[str]:
     return [name for name in cells if not _is_whole(numbers(cells[name]).to_numpy())]
 
 
-def _is_yes_or_no(cells: pd.Series, values: pd.Series) -> bool:
-    return bool((values.isin([0, 1]) | cells.str.lower().isin(MISSING)).all())
-
-
 def require_same_labels(
     source: TableSource, cells: pd.DataFrame, labels: np.ndarray, scores: np.ndarray
 ) -> None:
     """Refuse a column of labels that contradicts the table. `cells` is indexed by the images' names."""
     for name in filter(_is_label_name, cells):
         stated = _yes_or_no(cells[name])
-        if not _is_yes_or_no(cells[name], stated):
+        if not (stated.isin([0, 1]) | cells[name].str.lower().isin(MISSING)).all():
             continue
         clash = (stated.notna() & (stated != labels)).to_numpy()
         # A column that only cuts the scores at a threshold holds predicted classes, whatever its name.
@@ -157,6 +153,7 @@ def require_same_labels(
 
 def _require_agreement_with_classes(source: TableSource, cells: pd.DataFrame, chosen: str) -> None:
     """Beside a predicted class, a probability may be that of whichever class was predicted."""
+    cells = cells[np.isfinite(numbers(cells[chosen]))]  # The other rows are refused later, by name.
     scores = numbers(cells[chosen]).to_numpy()
     for name in cells:
         if name == chosen or not _is_prediction_name(name):

@@ -223,6 +223,8 @@ def test_a_file_that_holds_its_labels_needs_no_table(columns, named):
     [
         ({"target": SCORE}, "has no labels.*--table"),
         ({"y_pred": PREDICTED, "y_prob": SCORE}, "has no labels"),
+        ({"y_true": LABEL.mask(LABEL.index == 11, 4), "y_prob": SCORE}, "img11 has '4'"),
+        ({"y_true": LABEL, "y_pred": PREDICTED, "y_prob": SCORE.mask(LABEL.index < 6)}, "img00 has ''"),
         ({"target": PREDICTED, "probability": SCORE}, "may hold predicted classes"),
         ({"label": LABEL, "y_true": WRONG, "pred": SCORE}, "they differ: label, y_true.*target=NAME"),
     ],

@@ -233,7 +233,7 @@ def _ids_and_metadata(cells: pd.DataFrame, chosen: Mapping[str, str]) -> pd.Data
             "lesion_id": lesion,
             "sex": _column_of(cells, "sex", chosen).str.lower().replace(SHORT_SEXES),
             "age": _numeric(_column_of(cells, "age", chosen)),
-            "site": _column_of(cells, "site", chosen).str.lower(),
+            "site": _column_of(cells, "site", chosen).str.normalize("NFKC").str.lower(),
         }
     )
 
