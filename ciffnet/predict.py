@@ -27,7 +27,6 @@ from ciffnet.inference.submission import (
     with_details,
 )
 from ciffnet.reporting.pages import page_output
-from ciffnet.reporting.patient import Scoring, write_patient_page
 from ciffnet.runs.folder import Run, describe_choice
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.files import PathLike, is_stream, write_text
@@ -64,7 +63,7 @@ def predict(
     sensitivity: float | None = None,
     prevalence: float | None = None,
     features_out: PathLike | None = None,
-    precision: Precision = "auto",
+    precision: Precision = "float32",
     age: float | None = None,
     sex: str | None = None,
     site: str | None = None,
@@ -92,7 +91,7 @@ def predict(
         sensitivity: The share of positives to flag. By default it is the run's.
         prevalence: The prevalence at your site, for the risks. By default it is the run's.
         features_out: Where to write the feature vectors, as `.npz`.
-        precision: By default float32 on a CPU, and on an accelerator its fastest.
+        precision: With "auto" an accelerator uses its fastest, which rounds the scores.
         age: With no table, the patient's age.
         sex: With no table, the patient's sex.
         site: With no table, the site of all the lesions.
@@ -158,6 +157,8 @@ def predict(
         if features_out:
             write_features(Path(features_out), rows["image_name"][order], joined_vectors(vectors)[order])
         if report:
+            from ciffnet.reporting.patient import Scoring, write_patient_page  # It is slow to import.
+
             shown = rows["patient_id"][scores["target"].idxmax()] if patient is None else patient
             found = ensemble.score(np.flatnonzero(rows["patient_id"] == shown), siblings, controls=True)
             scoring = Scoring(opened, chosen, siblings, calibration)

@@ -128,7 +128,17 @@ def train(
             opening.open_run(request, chosen, starts)
         engine.exchange()
         trained = Run(path)
-        folds.train_folds(trained, sets, splits, last_phase, engine, backbone, callbacks, tensorboard)
+        folds.train_folds(
+            trained,
+            sets,
+            splits,
+            last_phase,
+            engine,
+            backbone,
+            callbacks,
+            tensorboard,
+            control_start is not None,
+        )
         if engine.chief:
             store_calibration(trained)
 

@@ -204,21 +204,31 @@ def write_wheel(folder, name, version, metadata=""):
     return path
 
 
-@pytest.mark.parametrize("tpu", [False, True])
-def test_installing_keeps_kaggles_cudnn_and_takes_the_jax_extra_on_a_tpu(tpu, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("gpus", "shipped", "expected"),
+    [
+        (TWO_T4, "nvidia_cudnn_cu12-9.11", {"tensorflow-2", "nvidia_cudnn_cu12-9.11"}),
+        (P100, "nvidia_cudnn_cu12-9.11", {"tensorflow-2", "nvidia_cudnn_cu12-9.3"}),
+        ([], "tensorflow_cpu-2", {"jax-1"}),
+    ],
+)
+def test_installing_leaves_each_machine_libraries_that_run_on_it(
+    gpus, shipped, expected, tmp_path, monkeypatch
+):
     """pip installs empty packages into a folder, where it would take the newest if it were free to."""
-    kaggle = Kaggle(tmp_path, monkeypatch, [] if tpu else P100, tpu)
+    kaggle = Kaggle(tmp_path, monkeypatch, gpus, tpu=not gpus)
     wheels = kaggle.inputs / "dataset/wheels"
     wheels.mkdir(parents=True)
-    needs = "Requires-Dist: nvidia_cudnn_cu12\nProvides-Extra: jax\nRequires-Dist: for_jax; extra == 'jax'\n"
-    write_wheel(wheels, "ciffnet", "1", needs)
-    write_wheel(wheels, "for_jax", "1")
-    write_wheel(wheels, "nvidia_cudnn_cu12", "9.11")
-    shutil.unpack_archive(write_wheel(wheels, "nvidia_cudnn_cu12", "9.3"), tmp_path / "shipped", "zip")
+    write_wheel(
+        wheels, "ciffnet", "1", 'Requires-Dist: tensorflow>=2\nRequires-Dist: absent; extra == "hub"\n'
+    )
+    write_wheel(wheels, "tensorflow", "2", "Requires-Dist: nvidia_cudnn_cu12\n")
+    for version in "9.3", "9.11", "9.12":
+        write_wheel(wheels, "nvidia_cudnn_cu12", version)
+    for name in "jax-1", shipped:
+        shutil.unpack_archive(write_wheel(wheels, *name.split("-")), tmp_path / "shipped", "zip")
     monkeypatch.syspath_prepend(tmp_path / "shipped")
     monkeypatch.setenv("PIP_TARGET", str(tmp_path / "installed"))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     kaggle.run("install", INTERNET=False)
-    found = {path.stem for path in (tmp_path / "installed").glob("*.dist-info")}
-    assert found - {"for_jax-1"} == {"ciffnet-1", "nvidia_cudnn_cu12-9.3"}
-    assert ("for_jax-1" in found) == tpu
+    assert {path.stem for path in (tmp_path / "installed").glob("*.dist-info")} == {"ciffnet-1", *expected}

@@ -13,6 +13,7 @@ from ciffnet._keras import import_keras
 from ciffnet.backend import process
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.messages import logger
+from tfrecords_tools._support.terminal import progress
 
 if TYPE_CHECKING:
     from ciffnet.backend.engine import Engine
@@ -35,7 +36,7 @@ def load() -> str:
     for name in [asked] if asked else _ENGINES:
         title, requirement = _ENGINES[name]
         try:
-            with process.importing_an_engine():
+            with progress(f"Loading {title}"), process.importing_an_engine(name):
                 import_module(name)
                 import_keras(name)
         except ImportError as error:

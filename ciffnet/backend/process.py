@@ -5,11 +5,14 @@ import gc
 import logging
 import os
 import platform
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+# Keras and TensorFlow import these if they are installed, for features that ciffnet does not use.
+_OPTIONAL_IMPORTS = ("cv2", "jax", "matplotlib", "sklearn")
 _is_ours = False
 
 
@@ -39,8 +42,8 @@ def is_ours() -> bool:
 
 
 @contextmanager
-def importing_an_engine() -> Iterator[None]:
-    """Hide TensorFlow's start-up notices, some of which no log level silences.
+def importing_an_engine(name: str) -> Iterator[None]:
+    """Skip the engine's optional imports, and hide TensorFlow's notices, which no log level silences.
 
     Keras imports TensorFlow under JAX too, if it is installed. No warning about a device is lost, since each
     engine gives its own.
@@ -48,15 +51,19 @@ def importing_an_engine() -> Iterator[None]:
     if not _is_ours:
         yield
         return
+    skipped = [one for one in _OPTIONAL_IMPORTS if one != name and one not in sys.modules]
+    sys.modules.update(dict.fromkeys(skipped))  # type: ignore[arg-type]  # Importing these now fails.
     screen = os.dup(2)
     gc.disable()
     try:
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        # Python's own messages still reach the screen. The copy stays open, since loggers keep it.
+        with open(os.devnull, "w") as nowhere, redirect_stderr(open(screen, "w", 1, closefd=False)):  # noqa: PTH123
             os.dup2(nowhere.fileno(), 2)
             yield
     finally:
         os.dup2(screen, 2)
-        os.close(screen)
+        for one in skipped:
+            del sys.modules[one]
         gc.freeze()  # The libraries' objects are never freed, and scanning them slows each collection.
         gc.enable()
     logging.getLogger("tensorflow").setLevel(logging.ERROR)

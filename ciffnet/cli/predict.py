@@ -42,8 +42,8 @@ def predict(
     features_out: Annotated[Path | None, Option(metavar="NPZ", help="Write the feature vectors.")] = None,
     precision: Annotated[
         Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"],
-        Option(help="By default float32 on a CPU, and on an accelerator its fastest."),
-    ] = "auto",
+        Option(help="With auto, an accelerator uses its fastest, which rounds the scores."),
+    ] = "float32",
     age: Annotated[float | None, Option(metavar="YEARS", help="With no table, the patient's age.")] = None,
     sex: Annotated[
         str | None, Option(metavar="female|male", help="With no table, the patient's sex.")
@@ -53,11 +53,11 @@ def predict(
     plugin: flags.Plugins = None,
 ) -> None:
     """Score images beside their patients' other lesions, and write a Kaggle submission."""
-    from ciffnet import api
+    from ciffnet.predict import predict
     from tfrecords_tools.command import parse_columns
 
     flags.import_plugins(plugin)
-    scores = api.predict(
+    scores = predict(
         run,
         records=records,
         images=images,

@@ -64,9 +64,8 @@ def train(
     """Train CIFF-Net's three phases, or a rival's. The same command again resumes."""
     if dry_run:
         writes_nothing()
-    from ciffnet import api
     from ciffnet.config import Config, parse_settings
-    from ciffnet.reporting.terminal import show_run
+    from ciffnet.train import train
 
     pairs = list(settings or [])
     if epochs is not None:
@@ -86,7 +85,7 @@ def train(
     # Check the settings first, or an unknown one such as `run` would be passed below as an argument.
     Config().updated(chosen)
     flags.import_plugins(plugin)
-    trained = api.train(
+    trained = train(
         records,
         run,
         phase=phase,
@@ -102,5 +101,7 @@ def train(
     )
     if dry_run:
         return
+    from ciffnet.reporting.terminal import show_run
+
     show_run(trained)
     say(f"Next: ciffnet evaluate --run {run} --report report.html, or predict, or export.")

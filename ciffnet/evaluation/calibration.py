@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import scipy  # It imports `optimize` on first use, and `predict` seldom needs that.
 from numpy.typing import ArrayLike
-from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from ciffnet.evaluation import intervals
@@ -68,7 +68,9 @@ def _platt_scaling(logits: np.ndarray, positive: np.ndarray) -> tuple[float, flo
 
     bounds = [(_LEAST_SLOPE, None), (None, None)]  # A higher score never means a lower risk.
     start = [1, logit(soft_labels.mean())]
-    slope, height_at_centre = minimize(loss_and_gradient, start, jac=True, bounds=bounds).x.tolist()
+    slope, height_at_centre = scipy.optimize.minimize(
+        loss_and_gradient, start, jac=True, bounds=bounds
+    ).x.tolist()
     return slope, height_at_centre - slope * centre
 
 
@@ -170,7 +172,7 @@ def _coefficient_by_patient(
         return np.asarray(inputs.T * (fitted * (1 - fitted)) @ inputs)
 
     start = np.zeros(inputs.shape[1])
-    line = minimize(loss_and_gradient, start, jac=True, hess=curvature, method="trust-exact").x
+    line = scipy.optimize.minimize(loss_and_gradient, start, jac=True, hess=curvature, method="trust-exact").x
     residuals = positive - expit(inputs @ line + offset)
     influence = np.bincount(patient, residuals * (inputs @ np.linalg.pinv(curvature(line))[0]))
     return np.asarray(line[0] / len(influence) + influence)

@@ -16,6 +16,7 @@ from ciffnet.inference.predictor import Predictor, power_of_two, with_black, wit
 from ciffnet.models.network import Network
 from ciffnet.runs.folder import Run
 from ciffnet.runs.networks import load_networks
+from tfrecords_tools._support.terminal import progress
 from tfrecords_tools.records import Records
 
 _VIEWS_AT_ONCE = 8192  # whole patients, with about this many views of images, have their vectors in memory
@@ -133,6 +134,6 @@ def load_ensemble(
     engine = backend.start()
     predictor = Predictor(engine, run.config.updated({"precision": precision}))
     engine.announce(predictor.config)
-    with engine.building(predictor.config.precision):
+    with progress("Loading the models"), engine.building(predictor.config.precision):
         networks = load_networks(run, chosen, controls)
     return Ensemble(predictor, networks, records, tta)

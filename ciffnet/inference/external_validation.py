@@ -119,7 +119,9 @@ def _score(
     from ciffnet.inference.ensemble import load_ensemble
 
     uses_context = run.uses_context(chosen)
-    ensemble = load_ensemble(run, chosen, records, "auto", controls=uses_context and has_control(run, chosen))
+    ensemble = load_ensemble(
+        run, chosen, records, "float32", controls=uses_context and has_control(run, chosen)
+    )
     own = len(chosen)  # In the ensemble, the control's networks and phase 1's follow the run's own.
     scores = []
     attention: dict[int, Attention] = {}

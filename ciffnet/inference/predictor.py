@@ -19,7 +19,7 @@ from ciffnet.runs import weights
 from tfrecords_tools._support.terminal import progress
 
 _PAIRS_AT_ONCE = 2560  # of a lesion and a sibling
-_MOST_PRIMARIES = 256
+_MOST_PRIMARIES, _FEW_PRIMARIES = 256, 16  # One patient is not padded to a whole batch.
 _FEWEST_PADDED_SLOTS = 16
 
 
@@ -76,6 +76,8 @@ class Predictor:
         return Scorer(self.engine, network, self.compiled("scores", layers_of(network.head), head))
 
     def _run_backbone(self, backbone: keras.Model, images: Tensor) -> Tensor:
+        if self.engine.accelerators:  # The rewritten forms were only measured to help a CPU.
+            return backbone(images, training=False)
         return self._backbone_pass(backbone).predict(images)
 
     def batches(
@@ -162,7 +164,8 @@ class Scorer(NamedTuple):
         waiting, started = np.argsort(-counts, kind="stable"), []  # Lesions with few siblings need few slots.
         while len(waiting):
             width = self._padded_slots(counts[waiting[0]])
-            size = min(max(_PAIRS_AT_ONCE // width, 1), _MOST_PRIMARIES)
+            most = _FEW_PRIMARIES if len(index) <= _FEW_PRIMARIES else _MOST_PRIMARIES
+            size = min(max(_PAIRS_AT_ONCE // width, 1), most)
             size += -size % self.engine.replicas
             rows, waiting = waiting[:size], waiting[size:]
             own = filled[np.resize(rows, size), :width]

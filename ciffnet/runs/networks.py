@@ -1,6 +1,7 @@
 """A run's networks, from its files."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import keras
@@ -53,21 +54,32 @@ def read_spec(run: Run) -> BackboneSpec:
 
 def starting_backbone(run: Run, name: str = "backbone") -> keras.Model:
     """Build the backbone as it was before any training: pretrained, or random if the run has no weights."""
-    backbone, path = rebuild_backbone(read_spec(run), name), run.backbone_weights
-    if _keeps_starting_weights(run, backbone):
-        weights.restore(weights.named({"backbone": backbone}), weights.load(path), path)
+    spec, path = read_spec(run), run.backbone_weights
+    with _deferring_initializers(run, spec):
+        backbone = rebuild_backbone(spec, name)
+        if _keeps_starting_weights(run, backbone):
+            weights.start_from(weights.named({"backbone": backbone}), weights.load(path), path)
     return backbone
+
+
+def _deferring_initializers(run: Run, spec: BackboneSpec) -> AbstractContextManager[object]:
+    """Give new variables no values until the context ends, so that stored ones can replace random ones.
+
+    Keras then allows no variable to be made from an array, as other people's layers may do.
+    """
+    is_ours = not (run.config.fusion or any(one.custom or one.hub_class for one in (spec, *spec.beside)))
+    return keras.StatelessScope() if is_ours else nullcontext()
 
 
 def load_network(run: Run, fold: int, phase: int) -> Network:
     """Load a finished phase's network. Under `freeze_backbone` it has no backbone, and takes feature maps."""
     spec, built_as = read_spec(run), (run.summary(fold, phase) or {}).get("model_of_phase", phase)
-    network = build_network(
-        run.config, spec, run.description.inputs, lambda name: rebuild_backbone(spec, name), built_as
-    )
-    weights.restore(
-        weights.named(network.layers), run.weights_after(fold, phase), run.phase(fold, phase) / WEIGHTS
-    )
+    arrays, path = run.weights_after(fold, phase), run.phase(fold, phase) / WEIGHTS
+    with _deferring_initializers(run, spec):
+        network = build_network(
+            run.config, spec, run.description.inputs, lambda name: rebuild_backbone(spec, name), built_as
+        )
+        weights.start_from(weights.named(network.layers), arrays, path)
     return network
 
 

@@ -88,6 +88,15 @@ def restore(variables: Variables, arrays: Arrays, origin: Path) -> None:
         variables[name].assign(array)
 
 
+def start_from(variables: Variables, arrays: Arrays, origin: Path) -> None:
+    """As `restore`, but the initialisers of variables that have no values yet never run."""
+    for name, array in matched(variables, arrays, origin).items():
+        if variables[name]._value is None:  # Keras has no public way to see or replace a pending initialiser.
+            variables[name]._initializer = lambda shape, dtype, array=array: array.astype(dtype, copy=False)
+        else:
+            variables[name].assign(array)
+
+
 def digest(arrays: Arrays) -> str:
     total = hashlib.sha256()
     for name in sorted(arrays):

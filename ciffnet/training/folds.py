@@ -15,6 +15,7 @@ from ciffnet.runs.folder import Run
 from ciffnet.training import results
 from ciffnet.training.callbacks import Callbacks, continuing, tensorboard_in
 from ciffnet.training.data import TrainingData
+from ciffnet.training.forecast import Forecast
 from ciffnet.training.phases import phases_of
 from ciffnet.training.profiling import Profiler, lacks_profile
 from ciffnet.training.selection import CHECKED_TRAINERS
@@ -37,6 +38,7 @@ def train_folds(
     backbone: keras.Model | None,
     callbacks: Callbacks,
     tensorboard: bool,
+    with_control: bool,
 ) -> None:
     """Bring some folds of a run up to a phase.
 
@@ -49,7 +51,9 @@ def train_folds(
         backbone: The user's own model, if they gave one.
         callbacks: The user's Keras callbacks.
         tensorboard: Whether to log for TensorBoard too.
+        with_control: Whether the control will follow, for the estimate of the time.
     """
+    forecast = Forecast(run, splits, last_phase, with_control)
     kept_steps: dict[Hashable, TrainStep] | None = {} if len(splits) > 1 else None
 
     @cache  # This waits for the first phase that needs it, since checking the records takes a while.
@@ -60,6 +64,7 @@ def train_folds(
     def train_phase(fold: int, number: int) -> None:
         data, profiler = opened()
         trainer = _trainer_class(run.config, number)(data, splits[fold], fold, number, kept_steps)
+        trainer.on_finished = forecast.count
         with _callbacks_for(trainer, callbacks, tensorboard, len(splits) > 1) as own:
             found = trainer.train(own)
         if len(set(engine.exchange(int(found.summary["weights_digest"][:15], 16)))) > 1:

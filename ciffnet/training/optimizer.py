@@ -57,7 +57,8 @@ class Optimizer(keras.optimizers.Optimizer):
         self.scales_loss = config.precision == "mixed_float16"
         if self.scales_loss:
             self.loss_scale = self.add_variable((), dtype="float32", name="loss_scale")
-            self.finite_updates = self.add_variable((), dtype="int32", name="finite_updates")
+            # TensorFlow would keep an int32 on the host, and each step would wait for it.
+            self.finite_updates = self.add_variable((), dtype="float32", name="finite_updates")
         self._custom = _CustomOptimizer(config, self.trained) if config.optimizer else None
 
     @property

@@ -11,7 +11,6 @@ import pandas as pd
 
 from ciffnet.checks.image_profile import ImageProfile
 from ciffnet.evaluation.formatting import decimals_for, shown
-from ciffnet.reporting.training_curves import plot_history
 from ciffnet.runs import folder, weights
 from ciffnet.runs.folder import Run
 from tfrecords_tools._support.files import atomic_write, write_json, write_text
@@ -79,6 +78,8 @@ class Results:
 
     def save(self, run: Run, fold: int, phase: int, profile: ImageProfile | None) -> None:
         """Make the phase's folder appear, whole. Any phases that it replaces move to `superseded/`."""
+        from ciffnet.reporting.training_curves import plot_history  # Matplotlib would delay the first batch.
+
         with atomic_write(run.phase(fold, phase)) as draft:
             weights.save(draft / folder.WEIGHTS, self.arrays)
             if profile:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import keras
 import numpy as np
-from scipy import stats
+import scipy  # It imports `stats`, which is slow, on first use.
 
 from ciffnet.data.sampling import Sampler
 from ciffnet.data.siblings import EMPTY
@@ -56,7 +56,9 @@ class Gain(NamedTuple):
         patients = min(len(np.unique(groups[own])) for own in (positive, ~positive))
         if patients < 2:
             return cls(patients=patients)
-        old, new = (stats.norm.ppf(stats.rankdata(one) / (len(one) + 1)) for one in (before, after))
+        old, new = (
+            scipy.stats.norm.ppf(scipy.stats.rankdata(one) / (len(one) + 1)) for one in (before, after)
+        )
         gain, terms = 0.0, np.empty(len(labels))
         for own, sign in (positive, 1), (~positive, -1):
             moves = sign * (new - old)[own]
@@ -70,7 +72,7 @@ class Gain(NamedTuple):
         """Return 1 - (noise / gain)², or 0 if the gain is within its noise at this level of confidence."""
         if self.auc_after <= self.auc_before or self.t <= 0:
             return 0.0
-        return float(max(1 - (stats.t.ppf(confidence, self.patients - 1) / self.t) ** 2, 0))
+        return float(max(1 - (scipy.stats.t.ppf(confidence, self.patients - 1) / self.t) ** 2, 0))
 
 
 def _relative_weight(labels: np.ndarray, logits: np.ndarray, other: np.ndarray) -> float:

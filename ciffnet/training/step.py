@@ -165,6 +165,7 @@ class TrainStep:
         label: str,
         learning_rates: np.ndarray | None = None,
         callbacks: keras.callbacks.CallbackList | None = None,
+        on_finished: Callable[["TrainStep", int], None] = lambda step, batches: None,
     ) -> float:
         """Load each batch ahead of its turn, and take a step on it.
 
@@ -175,6 +176,7 @@ class TrainStep:
             label: The title of the progress bar.
             learning_rates: One for each batch. By default it is the optimiser's.
             callbacks: These get the loss after each batch, which makes the host wait for the device.
+            on_finished: This gets the step and a count of batches, whenever more are known to have ended.
 
         Returns:
             The mean loss of all primaries.
@@ -204,6 +206,7 @@ class TrainStep:
                 if callbacks or len(unread) == self.engine.batches_between_waits or n + 1 == len(batches):
                     total += sum(float(loss) * float(primaries) for loss, primaries in unread)
                     advance(len(unread))
+                    on_finished(self, len(unread))
                     unread.clear()
                 if callbacks:
                     callbacks.on_train_batch_end(n, {"loss": total / counts[: n + 1].sum()})

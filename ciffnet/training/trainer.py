@@ -6,7 +6,7 @@ our own, since Keras 3's `fit` neither exchanges siblings between replicas nor r
 
 import math
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -38,7 +38,7 @@ from ciffnet.training.step import TrainStep
 from ciffnet.training.validation import Validator
 from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.messages import logger
-from tfrecords_tools._support.terminal import clock
+from tfrecords_tools._support.terminal import clock, progress
 
 
 class Trainer:
@@ -67,6 +67,7 @@ class Trainer:
         self.label, self.checkpoint = f"Fold {fold} phase {number}", self.run.checkpoint(fold, number)
         rows = data.sets[0].rows
         self.weight_decay = self.config.weight_decay_for((rows["target"][rows["fold"] != fold] == 1).sum())
+        self.on_finished: Callable[[TrainStep, int], None] = lambda step, batches: None  # see forecast.py
         self.is_inherited = False  # whether its weights come from the run of `--fine-tune`
         self.check: dict[str, Any] | None = None  # how it compared with the earlier phase: see selection.py
         # If phase 1 is only a probe: the training `rows`, their `part`, and the `offset` of their logits.
@@ -77,7 +78,8 @@ class Trainer:
 
     def train(self, callbacks: Sequence[keras.callbacks.Callback] = ()) -> Results:
         """Train the phase, or the rest of it, and return what its folder is to hold."""
-        self.prepare(self.build_network())
+        with progress(f"{self.label}: building the model"):
+            self.prepare(self.build_network())
         if self.phase.initialize:
             self.phase.initialize(self)
         if (plan := self.step.memory_plan) and self.epochs:
@@ -253,7 +255,9 @@ class Trainer:
             callbacks.on_epoch_begin(self.earlier_epochs + epoch, self._fold_and_phase())
         of_batches = callbacks if callbacks and any(map(follows_batches, callbacks.callbacks)) else None
         step = self._step_for_epoch(epoch)
-        return step.run_epoch(sampler, self.source, batches, self._label_of(epoch), rates, of_batches)
+        return step.run_epoch(
+            sampler, self.source, batches, self._label_of(epoch), rates, of_batches, self.on_finished
+        )
 
     def validate(self) -> dict[str, float]:
         rows = self.validation_rows()

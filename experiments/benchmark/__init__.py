@@ -13,6 +13,8 @@ and the baselines take turns in rotation. On a shared machine, three turns can b
 - Our training steps all have one shape, so each counts as the mean step of a whole epoch's plan.
 - `prepare` takes JPEGs of 6000×4000 to 384 px, against OpenCV's reduced-size read, area resize and encode.
   Ours uses a bicubic filter and takes checksums, and spends three quarters of its time decoding.
+- `one_patient` and `first_batch` are our time over the baseline's, so lower is better. With `submission`,
+  they time whole commands, and run only when named.
 - The memory rows run only when named. Their speed is over that of the plain step on a batch that fits.
 
 On a CPU, phase 1 gains from fused BatchNorm, faster forms of some convolutions, oneDNN, and keeping the

@@ -25,7 +25,8 @@ def benchmark(
         bool, Option("--quick", help="One short turn each, without `options` and `mil`.")
     ] = False,
     row: Annotated[
-        list[str] | None, Option(help=f"Only these: {', '.join(rows.ROWS + rows.MEMORY_ROWS)}.")
+        list[str] | None,
+        Option(help=f"Only these: {', '.join(rows.ROWS + rows.COMMAND_ROWS + rows.MEMORY_ROWS)}."),
     ] = None,
     table: Annotated[Path | None, Option(help="ISIC 2020's train.csv, for its patient sizes.")] = None,
     originals: Annotated[Path | None, Option(help="A folder with some 6000x4000 JPEGs.")] = None,
@@ -38,9 +39,12 @@ def benchmark(
             metavar="PYTHON", help="An interpreter with torch and timm. By default this one, if it has both."
         ),
     ] = None,
+    run: Annotated[
+        Path | None, Option(help="Five folds of b0_frozen, for one_patient and submission.")
+    ] = None,
 ) -> None:
     """Measure each row against its baseline. Run nothing else meanwhile."""
-    if unknown := set(row or []) - set(rows.ROWS + rows.MEMORY_ROWS):
+    if unknown := set(row or []) - set(rows.ROWS + rows.COMMAND_ROWS + rows.MEMORY_ROWS):
         raise InputError(f"There is no row {listing(unknown)}.")
     if sample := os.environ.get("CIFFNET_SAMPLE_DATA"):
         table = table or Path(sample, "isic2020/tables/train.csv")
@@ -52,10 +56,13 @@ def benchmark(
     if lacking := set(row or []) & set(rows.ROWS) - set(usable):
         raise InputError(f"The baselines of {listing(lacking)} need KERAS_BACKEND=tensorflow.")
     details, names = {}, row or [name for name in usable if not (quick and name in ("options", "mil"))]
-    pytorch = find_interpreter(pytorch, backbone) if {"phase1", "predict"} & set(names) else None
+    on_a_run = {"one_patient", "submission"} & set(names)
+    pytorch = find_interpreter(pytorch, backbone) if on_a_run or {"phase1", "predict"} & set(names) else None
+    if on_a_run and not (run and pytorch):
+        raise InputError(f"The rows {listing(sorted(on_a_run))} need --run and PyTorch.")
     with TemporaryDirectory() as scratch:
         setup = Setup(
-            Path(scratch), table, originals, quick, backbone, size, turns, pytorch, 100 if quick else 200
+            Path(scratch), table, originals, quick, backbone, size, turns, pytorch, 100 if quick else 200, run
         )
         for name in names:
             logger.info(f"Measuring {name}.")
@@ -75,7 +82,7 @@ def benchmark(
             name,
             f"{v['median']:.2f}",
             f"{v['low']:.2f} to {v['high']:.2f}",
-            f"{one['our_peak_gb']:.1f}" if name in details else "",
+            f"{one['our_peak_gb']:.1f}" if name in details and name not in rows.COMMAND_ROWS else "",
         ]
         for name, (v, one) in ratios.items()
     ]

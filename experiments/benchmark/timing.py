@@ -25,6 +25,7 @@ class Setup:
     turns: int = 3
     pytorch: str | None = None  # An interpreter that has torch and timm.
     stored_images: int = 200  # Whole patients with about so many images are generated, and scored.
+    run: Path | None = None  # It has five folds of `b0_frozen`.
 
     @property
     def repeats(self) -> int:

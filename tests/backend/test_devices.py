@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -49,10 +50,8 @@ def card(monkeypatch):
 
     def plug_in(gpu):
         details = {"device_name": gpu.name, "compute_capability": gpu.capability}
-        built = {"cuda_compute_capabilities": ["sm_60", "sm_70", "sm_80", "sm_89", "compute_90"]}
         monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["card"])
         monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda card: details)
-        monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: built)
         monkeypatch.setattr(tf.compat.v1, "Session", Session)
 
     return plug_in
@@ -64,11 +63,17 @@ def test_a_gpu_is_described_with_its_free_memory(card, capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_card_without_native_kernels_gets_a_warning_with_jax_as_the_hint(card, capsys):
-    card(RTX_5090)
-    on_tensorflow.find_gpus()
-    warning = capsys.readouterr().err
-    assert "RTX 5090" in warning and "30 minutes" in warning and "KERAS_BACKEND=jax" in warning
+@pytest.mark.parametrize(("precision", "allowed"), [("float32", False), ("mixed_bfloat16", True)])
+def test_float32_runs_without_tf32_and_the_process_keeps_its_own_choice(precision, allowed):
+    engine, is_on = backend.start(), tf.config.experimental.tensor_float_32_execution_enabled
+    config, batch = engine.resolve(Config(precision=precision)), engine.put({"x": np.zeros(1)}, {})
+
+    def switch(*_):
+        return tf.numpy_function(lambda: np.float32([is_on()]), [], tf.float32)
+
+    assert engine.fetch(engine.compile_forward(switch, [], config)([])(batch))[0] == allowed
+    assert engine.compile_step(switch, [], config)(batch, np.float32(0), np.array(True))[0] == allowed
+    assert is_on()
 
 
 def test_only_an_old_card_is_refused_a_new_cudnn(card, monkeypatch):

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 from ciffnet.api import InputError
 from ciffnet.config import Config
-from ciffnet.models.backbones import BackboneSpec, fetch_backbone, rebuild_backbone
+from ciffnet.models.backbones import BackboneSpec, fetch_backbone, hub, rebuild_backbone
 from ciffnet.models.backbones import timm as timm_models
 from ciffnet.runs import weights
 from tests.making import ENGINE
@@ -52,7 +52,8 @@ def test_a_served_model_gives_timms_feature_map(name):
 def test_noisy_student_is_timms_and_is_rebuilt_with_no_download(monkeypatch):
     downloaded(B0)
     model, spec = fetch_backbone(Config(backbone="efficientnet-b0", weights="noisy-student", size=SIZE))
-    monkeypatch.delattr(timm_models, "hf_hub_download")
+    assert spec.revision == downloaded(B0).name
+    monkeypatch.delattr(hub, "file")
     again = rebuild_backbone(BackboneSpec.model_validate_json(spec.model_dump_json()))
     stored = weights.snapshot(weights.named({"backbone": model}))
     weights.restore(weights.named({"backbone": again}), stored, "memory")
@@ -65,6 +66,15 @@ def test_a_name_that_cannot_be_mapped_is_refused_with_those_that_can(name):
         InputError, match=f"hf://timm/{name} is a .*no model.*tf_efficientnetv2_s.*convnext_base"
     ):
         fetch_backbone(Config(backbone=f"hf://timm/{name}", weights="imagenet", size=SIZE))
+
+
+def test_a_mistyped_name_gets_the_hubs_reason_and_no_word_of_the_connection():
+    downloaded(B0)
+    with pytest.raises(
+        InputError, match="Hugging Face does not give .*tf_efficientnet_b0.ns_typo"
+    ) as refusal:
+        fetch_backbone(Config(backbone="hf://timm/tf_efficientnet_b0.ns_typo", weights="imagenet", size=SIZE))
+    assert "Without a connection" not in str(refusal.value)
 
 
 def test_a_folder_that_does_not_fit_is_never_half_loaded(tmp_path):

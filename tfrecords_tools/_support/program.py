@@ -2,6 +2,7 @@
 
 import errno
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -12,7 +13,9 @@ from typer.core import TyperCommand, TyperOption
 from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools._support.stopping import stoppable
-from tfrecords_tools._support.terminal import say, showing_messages
+from tfrecords_tools._support.terminal import progress, say, say_if_silent, showing_messages
+
+_FIRST_NOTICE_SECONDS = 1.0
 
 
 class _Command(TyperCommand):
@@ -30,6 +33,20 @@ class _Command(TyperCommand):
             if "" in (value if isinstance(value, list) else [value]):
                 raise InputError(f"{option.opts[0]} is empty. Give it a value, or leave it out.")
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        """A program that is slow to start says so, and is never silent for long."""
+        if ctx.obj != "program":  # The demo runs commands within its own.
+            return super().invoke(ctx)
+        notice = threading.Timer(
+            _FIRST_NOTICE_SECONDS, say_if_silent, [f"Starting {self.name}: loading its libraries and inputs."]
+        )
+        notice.start()
+        try:
+            with progress(f"Running {self.name}"):
+                return super().invoke(ctx)
+        finally:
+            notice.cancel()
 
 
 def make_app(*commands: Callable[..., None], about: str | None = None, version: str = "") -> typer.Typer:
@@ -68,7 +85,7 @@ def run_command(*commands: Callable[..., None], about: str | None = None, versio
     with showing_messages():
         try:
             with stoppable():
-                make_app(*commands, about=about, version=version)()
+                make_app(*commands, about=about, version=version)(obj="program")
         except (InputError, RunError) as error:
             logger.error(f"Error: {error}")
             sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,11 +1,13 @@
 """What the commands show: results, tables, the log, warnings and progress bars."""
 
 import logging
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any
 
 from rich import box
@@ -18,14 +20,22 @@ from tfrecords_tools._support.messages import CiffnetWarning, logger
 # No markup: names from users' tables are shown as they are.
 _out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-_LOG_EVERY_SECONDS = 30
+_QUIET_SECONDS = 4  # Work that has shown nothing for so long logs its progress.
+_LONG_SECONDS, _QUIET_SECONDS_IF_LONG = (
+    60,
+    30,
+)  # Once a count has gone on for a minute, it is logged less often.
+_under_way: list[object] = []  # Only the innermost work reports.
 _brief = ContextVar("brief", default=False)
 
 
 class _TerminalHandler(logging.Handler):
+    last_shown = 0.0
+
     def emit(self, record: logging.LogRecord) -> None:
         if not is_brief() or record.levelno > logging.INFO or hasattr(record, "is_progress"):
             _err.print(record.getMessage())
+            self.last_shown = time.monotonic()
 
 
 _handler = _TerminalHandler()
@@ -72,6 +82,12 @@ def say(message: str = "") -> None:
     _out.print(message)
 
 
+def say_if_silent(message: str) -> None:
+    """Log a message, unless any has been shown."""
+    if not _handler.last_shown:
+        logger.info(message)
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for position, name in enumerate(header):
@@ -89,26 +105,46 @@ def clock(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield `advance(n)`. A command in a terminal shows a bar. Otherwise a line is logged now and then."""
+def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Show that slow work goes on. In a terminal a count gets a bar, and otherwise a thread logs lines.
+
+    Args:
+        title: What is being done.
+        total: How many items there are, if they can be counted.
+
+    Returns:
+        A context that yields `advance(items)`.
+    """
     columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    started = logged = time.monotonic()
-    done = 0
-    bar = Progress(*columns, console=_err, transient=True)
-    shows_bar = _err.is_terminal and _handler in logger.handlers
-    with bar if shows_bar else nullcontext():
-        task = bar.add_task(title, total=total)
+    bar, finished, started = (
+        Progress(*columns, console=_err, transient=True),
+        threading.Event(),
+        time.monotonic(),
+    )
+    task = bar.add_task(title, total=total)
 
-        def advance(count: int) -> None:
-            nonlocal done, logged
-            done += count
-            bar.advance(task, count)
-            now = time.monotonic()
-            if not shows_bar and now - logged > _LOG_EVERY_SECONDS and 0 < done < total:
-                logged = now
-                seconds_left = (now - started) * (total - done) / done
-                logger.info(
-                    f"{title}: {done}/{total}, {clock(seconds_left)} left", extra={"is_progress": True}
-                )
+    def log_when_quiet() -> None:
+        logged = 0.0 if _handler.last_shown else started
+        while not finished.wait(0.5):
+            now, done = time.monotonic(), int(bar.tasks[0].completed)
+            is_long = total and now - started > _LONG_SECONDS
+            quiet = now - max(logged, _handler.last_shown)
+            if _under_way[-1:] != [finished] or quiet < (
+                _QUIET_SECONDS_IF_LONG if is_long else _QUIET_SECONDS
+            ):
+                continue
+            logged, state = now, f"{clock(now - started)} so far"
+            if total and done:
+                state = f"{done}/{total}, {clock((now - started) * (total - done) / done)} left"
+            logger.info(f"{title}: {state}", extra={"is_progress": True})
 
-        yield advance
+    shows_bar = total is not None and _err.is_terminal and _handler in logger.handlers
+    if not shows_bar:
+        threading.Thread(target=copy_context().run, args=[log_when_quiet], daemon=True).start()
+    _under_way.append(finished)
+    try:
+        with bar if shows_bar else nullcontext():
+            yield partial(bar.advance, task)
+    finally:
+        finished.set()
+        _under_way.remove(finished)

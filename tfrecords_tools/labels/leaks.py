@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
-from scipy.stats import fisher_exact
+import scipy  # It imports each part on first use, and `stats` is slow to import.
 
 from tfrecords_tools.labels import UNLABELLED
 from tfrecords_tools.tables import metadata
@@ -102,7 +101,7 @@ def _auc(positives: np.ndarray, negatives: np.ndarray) -> float:
 def _chance_of(auc: float, positives: int, negatives: int) -> float:
     """That noise reaches such an AUC, by the normal form of the Mann-Whitney test."""
     deviation = np.sqrt((positives + negatives + 1) / (12 * positives * negatives))
-    return float(2 * ndtr((0.5 - auc) / deviation))
+    return float(2 * scipy.special.ndtr((0.5 - auc) / deviation))
 
 
 def _is_recoding(column: np.ndarray, positive: np.ndarray, candidates: int) -> bool:
@@ -119,7 +118,7 @@ def _is_recoding(column: np.ndarray, positive: np.ndarray, candidates: int) -> b
     # The marking values were chosen to fit, so each choice that could have been made counts as a try.
     chosen = min(marks.sum(), (~marks).sum())
     tries = candidates * float(len(values)) ** chosen
-    return bool(fisher_exact(counts, "greater").pvalue * tries < _BY_CHANCE)
+    return bool(scipy.stats.fisher_exact(counts, "greater").pvalue * tries < _BY_CHANCE)
 
 
 def _one_hot_negatives(columns: dict[int, np.ndarray], positive: np.ndarray) -> set[int]:

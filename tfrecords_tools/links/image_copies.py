@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from joblib import cpu_count
-from scipy.fft import irfft2, rfft2
+from numpy.fft import irfft2, rfft2
 from threadpoolctl import threadpool_limits
 
 from tfrecords_tools.links.groups import connected

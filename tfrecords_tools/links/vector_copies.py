@@ -6,9 +6,7 @@ where its values have so much detail that no two of the rows should agree by cha
 
 import numpy as np
 import pandas as pd
-from scipy.spatial import KDTree
-from scipy.special import gammaincc
-from scipy.stats import rankdata
+import scipy  # It imports each part on first use, and images need none of these.
 
 from tfrecords_tools.links.groups import NO_PAIRS
 
@@ -79,7 +77,7 @@ def _copies(values: np.ndarray, known: int, wanted: np.ndarray) -> np.ndarray:
     standardised = values / values.std(axis=0)
     tolerance = np.clip(_HALF_PRECISION * np.abs(standardised).max(axis=0), _ROUNDING, _MOST_ROUNDING)
     searched = (standardised / tolerance)[:, :_SEARCHED_COLUMNS]
-    tree = KDTree(searched[distinct], leafsize=32, balanced_tree=False)
+    tree = scipy.spatial.KDTree(searched[distinct], leafsize=32, balanced_tree=False)
     distance, nearest = tree.query(
         searched[wanted], _NEIGHBOURS, p=np.inf, distance_upper_bound=1, workers=-1
     )
@@ -102,10 +100,10 @@ def _beyond_chance(vectors: np.ndarray, pairs: np.ndarray, possible_pairs: int) 
         evidence -= np.log(_chance_of_agreeing(np.sort(column), one, np.abs(one - other)))
         inexact += one != other
     # Columns that follow from each other, as a probability and its logit do, are one piece of evidence.
-    correlations = np.atleast_2d(np.corrcoef(rankdata(vectors, axis=0), rowvar=False))
+    correlations = np.atleast_2d(np.corrcoef(scipy.stats.rankdata(vectors, axis=0), rowvar=False))
     independent_share = vectors.shape[1] / (correlations**2).sum()
     # Small gaps can multiply to one small chance in many ways, which Fisher's method allows for.
-    chance = gammaincc(np.maximum(inexact * independent_share, 1), evidence * independent_share)
+    chance = scipy.special.gammaincc(np.maximum(inexact * independent_share, 1), evidence * independent_share)
     return np.asarray(chance * possible_pairs <= _BY_CHANCE)
 
 

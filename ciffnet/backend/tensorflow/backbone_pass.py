@@ -27,6 +27,8 @@ _CACHED_VALUES = 5_000_000
 _EARLY_RATIO = 8  # Blocks count as early while their maps are within this ratio of the largest.
 # For a single image, oneDNN may fall back on a reference convolution that takes a hundred times as long.
 _FEWEST_IMAGES = 2
+# A trace of these would show steps that are fused into one map when they run.
+_ONE_MAP = keras.layers.BatchNormalization, keras.layers.Conv2D, keras.layers.DepthwiseConv2D
 _VIEWS = ("Placeholder", "Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "StopGradient")
 
 
@@ -45,7 +47,8 @@ class TensorFlowPass(BackbonePass):
         # XLA cannot exchange BatchNorm's statistics between replicas.
         xla = xla and not any(norm.synchronized for norm in learning_batch_norms(backbone))
         self.on_cpu, self.xla, self._dtype = on_cpu and not xla, xla, backbone.output.dtype
-        super().__init__(backbone, merge_units(graph.flatten(backbone), self.on_cpu))
+        whole = graph.flatten(backbone)
+        super().__init__(backbone, merge_units(whole) if self.on_cpu else whole)
         self._compiled = tf.function(super().run, jit_compile=True, autograph=False)
 
     def read(self) -> Values:
@@ -105,7 +108,7 @@ class TensorFlowPass(BackbonePass):
         operation, size = node.operation, node.outputs[0].size
         if isinstance(operation, Unit):
             return 2 * size if operation.swish else size
-        if len(node.inputs) > 1:
+        if len(node.inputs) > 1 or isinstance(operation, _ONE_MAP):
             return size
         # Any other layer, such as a whole transformer, is traced, and all that it makes is counted.
         function = tf.function(lambda x: run_alone(node, x), autograph=False)

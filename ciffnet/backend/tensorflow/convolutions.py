@@ -1,4 +1,7 @@
-"""Finds each convolution's padding, BatchNorm and activation in a graph, and runs them as one unit."""
+"""Finds each convolution's padding, BatchNorm and activation in a graph, and runs them as one unit.
+
+These forms are for a CPU in float32, which is where they were measured to help.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -21,7 +24,6 @@ class Unit:
     """
 
     norm: layers.BatchNormalization
-    on_cpu: bool  # also use the forms that are tuned for a CPU in float32
     convolution: Any = None
     same: bool = False  # a padding layer before the convolution has become its "same" padding
     swish: bool = False
@@ -36,7 +38,7 @@ class Unit:
         if not (self.convolution and training and self.norm.trainable):
             return self.convolution is not None
         channels, filters = self.convolution.kernel.shape[2:]
-        return self.on_cpu and _is_pointwise(self.convolution) and channels <= min(filters // 4, 256)
+        return _is_pointwise(self.convolution) and channels <= min(filters // 4, 256)
 
     def __call__(
         self, x: tf.Tensor, gate: tf.Tensor | None = None, *, training: bool
@@ -89,21 +91,21 @@ class Unit:
         strides, padding = [1, *layer.strides, 1], "SAME" if self.same else layer.padding.upper()
         if gate is not None and training:
             y = kernels.gated_pointwise(x, kernel, gate)
-        elif self.on_cpu and training and _is_pointwise(layer):
+        elif training and _is_pointwise(layer):
             return kernels.pointwise(x, kernel, bias)
         elif isinstance(layer, layers.Conv2D):
-            if self.on_cpu and training and padding == "SAME" and x.shape[1] < layer.kernel_size[0]:
+            if training and padding == "SAME" and x.shape[1] < layer.kernel_size[0]:
                 # oneDNN's gradient is many times slower if it pads a map that is narrower than the kernel.
                 x, padding = tf.pad(x, [[0, 0], *_same_pads(layer, x.shape[1:]), [0, 0]]), "VALID"
             y = tf.nn.conv2d(x if gate is None else x * gate, kernel, strides, padding)
-        elif self.on_cpu and training and padding == "SAME" and layer.kernel_size[1] > 3:
+        elif training and padding == "SAME" and layer.kernel_size[1] > 3:
             y = kernels.wide_depthwise(x, kernel, strides, [[0, 0], *_same_pads(layer, x.shape[1:]), [0, 0]])
         else:
             y = tf.nn.depthwise_conv2d(x, kernel, strides, padding)
         return y if bias is None else tf.nn.bias_add(y, tf.cast(bias, y.dtype))
 
 
-def merge_units(whole: Block, on_cpu: bool) -> Block:
+def merge_units(whole: Block) -> Block:
     """Replace each BatchNorm, together with the neighbouring layers that it can absorb, by a `Unit`."""
     maker = {ref: node for node in whole.nodes for ref in node.outputs}
     users = defaultdict(list)
@@ -118,8 +120,7 @@ def merge_units(whole: Block, on_cpu: bool) -> Block:
 
     replaced: dict[int, Node | None] = {}
     for node in filter(_is_batch_norm, whole.nodes):
-        tuned = on_cpu and node.operation.compute_dtype == "float32"
-        unit, inputs, outputs, taken = Unit(node.operation, tuned), node.inputs, node.outputs, []
+        unit, inputs, outputs, taken = Unit(node.operation), node.inputs, node.outputs, []
         before = private_maker(inputs[0], layers.Conv2D, layers.DepthwiseConv2D)
         if before and _is_plain(before.operation):
             unit.convolution, inputs, taken = before.operation, before.inputs, [before]
@@ -127,10 +128,10 @@ def merge_units(whole: Block, on_cpu: bool) -> Block:
             if padding and _makes_same(padding, unit.convolution):
                 unit.same, inputs, taken = True, padding.inputs, [*taken, padding]
             gating = private_maker(inputs[0], layers.Multiply)
-            if tuned and gating and _gate_fits_in_kernel(gating, unit.convolution):
+            if gating and _gate_fits_in_kernel(gating, unit.convolution):
                 inputs, taken = gating.inputs, [*taken, gating]
         after = users[outputs[0]]
-        if tuned and len(after) == 1 and _is_swish(after[0].operation):
+        if len(after) == 1 and _is_swish(after[0].operation):
             unit.swish, outputs, taken = True, after[0].outputs, [*taken, after[0]]
             pools = [one for one in users[outputs[0]] if type(one.operation) is layers.GlobalAveragePooling2D]
             if pools:
@@ -145,6 +146,7 @@ def _is_batch_norm(node: Node) -> bool:
     return (
         type(layer) is layers.BatchNormalization
         and len(node.outputs[0].shape) == 3
+        and layer.compute_dtype == "float32"
         and layer.axis in (-1, 3)
         and not (layer.synchronized or getattr(layer, "renorm", False))
     )

@@ -1,8 +1,7 @@
 """The devices that TensorFlow can use, and what to say of those that it cannot."""
 
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib import metadata
 
 import tensorflow as tf
@@ -10,7 +9,6 @@ import tensorflow as tf
 from ciffnet.backend import devices
 from ciffnet.backend.devices import Accelerator
 from tfrecords_tools._support.errors import InputError
-from tfrecords_tools._support.messages import warn
 
 _USE_JAX = "use the JAX engine: pip install '.[jax]' '{}', and set KERAS_BACKEND=jax"
 # cuDNN 9.11 dropped the cards before Turing, such as the P100 and the V100.
@@ -27,25 +25,18 @@ def find_gpus() -> list[Accelerator]:
         )
     if not gpus:
         return []
-    _check_support(min(gpus, key=lambda gpu: gpu.capability), max(gpus, key=lambda gpu: gpu.capability))
+    _check_support(min(gpus, key=lambda gpu: gpu.capability))
     with tf.compat.v1.Session() as session:  # nothing else in the public API tells a device's memory
         free = min(one.memory_limit_bytes for one in session.list_devices() if one.device_type == "GPU")
     return [gpu._replace(free_gb=free / 1e9) for gpu in gpus]
 
 
-def _check_support(oldest: Accelerator, newest: Accelerator) -> None:
-    """This comes before a card's first use, which is what would fail or take so long."""
+def _check_support(oldest: Accelerator) -> None:
+    """This comes before a card's first use, which is what would fail."""
     if (0, 0) < oldest.capability < _TURING and _cudnn_version() >= _CUDNN_FROM_TURING:
         raise InputError(
             f"The installed cuDNN no longer supports the {oldest.name}. Install an earlier one with "
             "pip install '.[gpu-old]', or set CUDA_VISIBLE_DEVICES=-1 to run on the CPU."
-        )
-    built = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", [])
-    if built and not _has_kernels(newest.capability, built):
-        warn(
-            f"TensorFlow has no kernels of its own for the {newest.name}. The driver must compile "
-            "them, which can take 30 minutes at the first start. To avoid that, "
-            f"{_USE_JAX.format('jax[cuda13]')}."
         )
 
 
@@ -54,12 +45,6 @@ def _cudnn_version() -> tuple[int, ...]:
         return tuple(map(int, metadata.version("nvidia-cudnn-cu12").split(".")[:2]))
     except metadata.PackageNotFoundError:
         return ()
-
-
-def _has_kernels(capability: tuple[int, int], built: Sequence[str]) -> bool:
-    """A card runs what was built for it, as in `sm_86`, or for an earlier one of its generation."""
-    targets = (divmod(int(re.sub(r"\D", "", name)), 10) for name in built)
-    return any(major == capability[0] and minor <= capability[1] for major, minor in targets)
 
 
 def warnings_on_cpu() -> Iterator[str]:

@@ -118,10 +118,13 @@ class TensorFlowEngine(Engine):
         self, function: Callable[..., tf.Tensor], variables: Variables, config: Config
     ) -> "_Step":
         def on_all_replicas(batch: Placed, learning_rate: tf.Tensor, apply_update: tf.Tensor) -> tf.Tensor:
-            losses = self.run(lambda own: function(own, learning_rate, apply_update), batch)
-            return self.strategy.reduce("SUM", losses, axis=None)
+            # `strategy.reduce` would copy the loss to the host, which would then wait for every batch.
+            totals = self.run(
+                lambda own: self.all_reduce([function(own, learning_rate, apply_update)])[0], batch
+            )
+            return self.strategy.experimental_local_results(totals)[0]
 
-        return _Step(_graph(on_all_replicas))
+        return _Step(_in_precision(_graph(on_all_replicas), config))
 
     def compile_forward(
         self, function: Callable[..., Any], variables: Variables, config: Config
@@ -135,7 +138,7 @@ class TensorFlowEngine(Engine):
                     self.strategy.experimental_local_results(self.run(lambda *x: pure(own, *x), *placed))
                 )
 
-            return graphs.setdefault(tuple(map(id, own)), _graph(on_all_replicas))
+            return graphs.setdefault(tuple(map(id, own)), _in_precision(_graph(on_all_replicas), config))
 
         return with_variables
 
@@ -217,6 +220,20 @@ class _Step:
 def _graph(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Make a `tf.function`. Without `partial`, all closures of one `def` would count as its retraces."""
     return tf.function(partial(function), autograph=False, **options)
+
+
+def _in_precision(graph: Callable[..., Any], config: Config) -> Callable[..., Any]:
+    """From Ampere on, a GPU multiplies float32 in 19 bits, unless a switch of the whole process is off."""
+
+    def call(*arguments: Any) -> Any:
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            return graph(*arguments)
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
+
+    return call if config.precision == "float32" else graph
 
 
 def _as_pure_function(function: Callable[..., Any], variables: Variables, xla: bool) -> Callable[..., Any]:

@@ -57,6 +57,8 @@ def save(
             count = tf.shape(tensors[0])[0]
             inputs = tf.zeros((count, 1)) if spec.is_table_only else convert(tensors[0])
             known = _metadata(*map(given.get, _FIELDS)) if fields else tf.zeros((count, metadata.WIDTH))
+            if fields and any(network.uses_context for network in networks):
+                known = _of_one_patient(known)
             own = _columns(taken.columns, [given[one.name] for one in columns], count)
             return from_logit(score(inputs, known, own), calibration)
 
@@ -96,6 +98,14 @@ def _metadata(age: tf.Tensor, *texts: tf.Tensor) -> tf.Tensor:
         matches = tf.cast(tf.strings.lower(tf.strings.strip(text))[:, None] == list(words), tf.float32)
         columns.append(matches @ tf.one_hot(list(words.values()), len(metadata.CATEGORIES[field])))
     return tf.concat(columns, axis=1)
+
+
+def _of_one_patient(known: tf.Tensor) -> tf.Tensor:
+    """Pass the metadata on, unless it has two sexes, as when a server batches several patients' calls."""
+    sexes = tf.reduce_max(tf.boolean_mask(known, metadata.FIELD_OF == 1, axis=1), axis=0)
+    message = "These lesions are both male and female. Give one patient in each call, with batching off."
+    with tf.control_dependencies([tf.debugging.assert_less(tf.reduce_sum(sexes), 2.0, message)]):
+        return tf.identity(known)
 
 
 def _columns(columns: Sequence[InputColumn], tensors: Sequence[tf.Tensor], count: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from ciffnet.models.backbones.hub import revision_of
 from ciffnet.models.backbones.spec import TORCH, BackboneSpec, explaining_imports, import_extra, normalising
 from tfrecords_tools._support.errors import InputError
 from tfrecords_tools._support.messages import warn
@@ -21,6 +22,7 @@ _SWIN = "SwinTransformerBackbone"
 def fetch_preset(spec: BackboneSpec, pretrained: bool, path: str | None) -> keras.Model:
     """Build the preset that `spec` names, with its own weights or those at `path`, and fill in `spec`."""
     load = import_extra("keras_hub", "hub").models.Backbone.from_preset
+    spec.revision = revision_of(spec.name)
     original = load(spec.name, load_weights=False)
     _describe(spec, original)
     hub_class(spec)  # What cannot be rebuilt is refused now, and not after training.

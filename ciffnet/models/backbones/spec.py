@@ -35,6 +35,7 @@ class BackboneSpec(BaseModel):
     scaling: dict[str, Any]
     # Only up to format version 2, where such weights have the `efficientnet` package's names.
     noisy_student: bool = False
+    revision: str = ""  # the commit on Hugging Face that the weights came from
     timm_architecture: str = ""
     hub_class: str = ""
     hub_config: dict[str, Any] = {}

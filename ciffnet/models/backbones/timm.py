@@ -8,10 +8,9 @@ from typing import Any
 
 import keras
 import numpy as np
-from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-from ciffnet.models.backbones import applications
+from ciffnet.models.backbones import applications, hub
 from ciffnet.models.backbones.spec import BackboneSpec, normalising
 from tfrecords_tools._support.errors import InputError, listing
 
@@ -49,7 +48,8 @@ def fetch(spec: BackboneSpec, place: str, pretrained: bool, path: str | None) ->
     """Build the model at `place`, with its own weights or those at `path`, and fill in `spec`."""
     if place.startswith(_ON_THE_HUB):  # This needs no download.
         _require_known(place.removeprefix(_ON_THE_HUB).partition(".")[0], place)
-    config = _config(place)
+    spec.revision = hub.revision_of(place)
+    config = _config(place, spec.revision)
     _require_known(config["architecture"], place)
     if changes := sorted(set(config.get("model_args", ())) - _HARMLESS_ARGUMENTS):
         raise InputError(
@@ -62,7 +62,9 @@ def fetch(spec: BackboneSpec, place: str, pretrained: bool, path: str | None) ->
     if path and not path.endswith(".safetensors"):
         core.load_weights(path)
     elif path or pretrained:
-        assign_tensors(core, load_file(path or _file(place, "model.safetensors")), path or place)
+        assign_tensors(
+            core, load_file(path or hub.file(place, "model.safetensors", spec.revision)), path or place
+        )
     return core
 
 
@@ -86,14 +88,8 @@ def _require_known(architecture: str, place: str) -> None:
         )
 
 
-def _config(place: str) -> dict[str, Any]:
-    return dict(json.loads(_file(place, "config.json").read_bytes()))
-
-
-def _file(place: str, name: str) -> Path:
-    if place.startswith(_ON_THE_HUB):
-        return Path(hf_hub_download(place.removeprefix("hf://"), name))
-    return Path(place, name)
+def _config(place: str, revision: str = "") -> dict[str, Any]:
+    return dict(json.loads(hub.file(place, "config.json", revision).read_bytes()))
 
 
 _VARIABLES = {
