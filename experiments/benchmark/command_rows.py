@@ -23,11 +23,12 @@ images = [transform(Image.open(file).convert("RGB")) for file in pathlib.Path(sy
 with torch.inference_mode():
     print(model(torch.stack(images)).sigmoid().tolist())
 """
-_STOP = "keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: os._exit(0))"
+_STOP = "keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: os._exit(0))"
 _KERAS_SCRIPT = f"""
 import os, sys, keras, numpy
 shape = int(sys.argv[1]), int(sys.argv[1]), 3
-model = keras.applications.EfficientNetB0(weights=None, classes=1, classifier_activation=None, input_shape=shape)
+options = dict(weights=None, classes=1, classifier_activation=None)
+model = keras.applications.EfficientNetB0(input_shape=shape, **options)
 model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
 model.fit(numpy.zeros((64, *shape), "float32"), numpy.zeros(64), callbacks=[{_STOP}])
 """
@@ -57,7 +58,6 @@ def one_patient(setup: Setup) -> Row:
     makers = {
         "ours": _running(sys.executable, "-m", "ciffnet", "predict", *flags),
         "timm": _running(setup.pytorch, "-c", _TIMM_SCRIPT, folder),
-        "import": _running(sys.executable, "-c", "import os, tensorflow; os._exit(0)"),
     }
     row = race(makers, setup.repeats)
     seconds = {

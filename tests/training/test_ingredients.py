@@ -142,6 +142,9 @@ def test_all_ingredients_together_resume_exactly_and_reach_every_export(cohort, 
     np.testing.assert_allclose(
         served["serving_metadata"](images=images, **fields)["probability"], known, atol=1e-5
     )
+    two_patients = fields | {"sex": tf.constant(["male"] + ["Female"] * (len(own) - 1))}
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one patient in each call"):
+        served["serving_metadata"](images=images, **two_patients)
     np.testing.assert_allclose(served["serving_default"](images=images)["probability"], unknown, atol=1e-5)
     model = keras.saving.load_model(api.export(run.path, tmp_path / "m.keras", format="keras"))
     np.testing.assert_allclose(
