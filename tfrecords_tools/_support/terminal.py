@@ -21,10 +21,7 @@ from tfrecords_tools._support.messages import CiffnetWarning, logger
 _out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 _QUIET_SECONDS = 4  # Work that has shown nothing for so long logs its progress.
-_LONG_SECONDS, _QUIET_SECONDS_IF_LONG = (
-    60,
-    30,
-)  # Once a count has gone on for a minute, it is logged less often.
+_MOST_IN_A_ROW, _QUIET_SECONDS_LATER = 15, 30  # After so many such lines in a row, they come less often.
 _under_way: list[object] = []  # Only the innermost work reports.
 _brief = ContextVar("brief", default=False)
 
@@ -124,19 +121,19 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], N
     task = bar.add_task(title, total=total)
 
     def log_when_quiet() -> None:
-        logged = 0.0 if _handler.last_shown else started
+        logged, in_a_row = 0.0 if _handler.last_shown else started, 0
         while not finished.wait(0.5):
             now, done = time.monotonic(), int(bar.tasks[0].completed)
-            is_long = total and now - started > _LONG_SECONDS
-            quiet = now - max(logged, _handler.last_shown)
-            if _under_way[-1:] != [finished] or quiet < (
-                _QUIET_SECONDS_IF_LONG if is_long else _QUIET_SECONDS
-            ):
+            if _handler.last_shown > logged:
+                logged, in_a_row = _handler.last_shown, 0
+            wait = _QUIET_SECONDS if in_a_row < _MOST_IN_A_ROW else _QUIET_SECONDS_LATER
+            if _under_way[-1:] != [finished] or now - logged < wait:
                 continue
-            logged, state = now, f"{clock(now - started)} so far"
+            state = f"{clock(now - started)} so far"
             if total and done:
                 state = f"{done}/{total}, {clock((now - started) * (total - done) / done)} left"
             logger.info(f"{title}: {state}", extra={"is_progress": True})
+            logged, in_a_row = time.monotonic(), in_a_row + 1
 
     shows_bar = total is not None and _err.is_terminal and _handler in logger.handlers
     if not shows_bar:
