@@ -4,7 +4,7 @@ HOSTED_PYTHON ?= python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo test test-quick test-oldest test-hosted lint
+.PHONY: install demo docs test test-quick test-oldest test-hosted lint
 
 install: .venv/.installed
 
@@ -25,7 +25,7 @@ define both_engines
 	KERAS_BACKEND=jax $(1)/$(PYTEST) $(ON_BOTH_ENGINES)
 endef
 
-test: lint
+test: lint docs
 	$(call both_engines,$(BIN))
 
 test-quick: lint
@@ -36,6 +36,9 @@ test-oldest: .venv-oldest/.installed
 
 test-hosted: .venv-hosted/.installed
 	$(call both_engines,.venv-hosted/bin)
+
+docs: .venv/.installed-dev
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/mkdocs build
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -51,7 +54,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) '.[hub,benchmark,jax,onnx,dev]'
+	$(INSTALL) '.[hub,benchmark,jax,onnx,dev,docs]'
 	touch $@ .venv/.installed
 
 .venv-oldest/.installed: ITS_PYTHON = $(OLDEST_PYTHON)

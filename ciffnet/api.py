@@ -3,6 +3,7 @@
 They log their progress to the logger `ciffnet`, and warn with `CiffnetWarning`.
 """
 
+from ciffnet import ablate as _ablate
 from ciffnet import blend as _blend
 from ciffnet import compare as _compare
 from ciffnet import dataset as _dataset
@@ -18,7 +19,7 @@ from tfrecords_tools._support.messages import CiffnetWarning
 
 __all__ = [
     "CiffnetWarning", "InputError", "RunError",
-    "baselines", "blend", "compare", "dataset", "evaluate", "export", "load", "model_inputs",
+    "ablate", "baselines", "blend", "compare", "dataset", "evaluate", "export", "load", "model_inputs",
     "ph2_baselines", "predict", "prepare", "train",
 ]  # fmt: skip
 
@@ -34,3 +35,4 @@ model_inputs = checks_paths(_predict.model_inputs)
 evaluate = checks_paths(_evaluate.evaluate)
 compare = checks_paths(_compare.compare)
 blend = checks_paths(_blend.blend)
+ablate = checks_paths(_ablate.ablate)

@@ -32,7 +32,6 @@ APPLICATIONS = (
 )
 Statistic = Literal["class", "mean", "centre", "spread"]
 AUGMENTATIONS = ("flip", "rotation", "shift", "zoom", "colour_jitter", "coarse_dropout")
-RECIPES = Path(__file__).parent / "recipes"
 LARGEST_CONTEXT = 1000
 DEFAULT_SCORING_CONTEXT = 32
 MOST_TEST_TIME_VIEWS = 8  # the flips and quarter turns
@@ -67,43 +66,66 @@ class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     architecture: str = _structure(
-        "ciff-net", "every phase", "`ciff-net`, or one of its [rivals](method.md#the-rivals)"
+        "ciff-net", "every phase", "The model: `ciff-net`, or one of its [rivals](method.md#the-rivals)"
     )
-    backbone: str = _structure("efficientnet-b3", "every phase", "One of the [backbones](#backbones)")
+    backbone: str = _structure(
+        "efficientnet-b3",
+        "every phase",
+        "The network that reads the images. It is one of the [backbones](#backbones)",
+    )
     weights: str = _structure(
         "noisy-student",
         "every phase",
-        "Or `imagenet`, `none` or a file. Other backbones than `efficientnet-b0` to `-b7` default to "
-        "`imagenet`, and yours to its `own`",
+        "The backbone's starting weights: `noisy-student`, `imagenet`, `none` or a file. Only "
+        "`efficientnet-b0` to `-b7` have `noisy-student`. Others default to `imagenet`, and your own "
+        "backbone to `own`",
     )
-    size: Side | None = _structure(None, "every phase", "The model's image size, if not the records'")
-    freeze_backbone: bool = _structure(False, "every phase", "Never train the backbone, and cache its maps")
-    shared_extractor: bool = _structure(False, "fine-tuning", "One extractor for primary and context images")
-    mksa: bool = _structure(True, "every phase", "False is plain average pooling")
+    size: Side | None = _structure(
+        None, "every phase", "The side of the images that the model sees. The default is that of the records"
+    )
+    freeze_backbone: bool = _structure(
+        False, "every phase", "Never train the backbone, so that its outputs can be cached"
+    )
+    shared_extractor: bool = _structure(
+        False, "fine-tuning", "Use one backbone for a lesion and for its siblings, instead of two copies"
+    )
+    mksa: bool = _structure(
+        True, "every phase", "Pool the backbone's feature map with MKSA. If false, it is averaged"
+    )
     comparator: Literal["none", "se", "cbam"] = _structure(
-        "none", "every phase", "An `se` or `cbam` block on the last map, for Table II"
+        "none", "every phase", "Add an `se` or `cbam` attention block after the backbone, as in Table II"
     )
     depths: int = _structure(
         0,
         "every phase",
-        "Also pool so many of the backbone's coarsest maps, or evenly spaced blocks",
+        "Also pool features from this many depths of the backbone: its last feature maps, or evenly spaced "
+        "blocks of a transformer",
         ge=0,
         le=9,
     )
     pooling: tuple[Statistic, ...] = _structure(
-        get_args(Statistic), "every phase", "What is taken at each depth"
+        get_args(Statistic),
+        "every phase",
+        "What is pooled at each of those depths: the class token, the mean, the mean of the centre, and the "
+        "standard deviation",
     )
     beside: tuple[str, ...] = _structure(
-        (), "every phase", "More backbones, with their own pretrained weights, pooled at the same `depths`"
+        (),
+        "every phase",
+        "More pretrained backbones, whose features are pooled at the same `depths` and joined",
     )
-    metadata: bool = _structure(False, "every phase", "Age, sex and site as inputs")
+    metadata: bool = _structure(False, "every phase", "Give the model age, sex and site as inputs")
     inputs: tuple[str, ...] = _structure(
-        (), "every phase", "Columns from `prepare --keep` as inputs, by name or by a pattern such as `tbp_*`"
+        (),
+        "every phase",
+        "Give the model these columns from `prepare --keep`, by name or by a pattern such as `tbp_*`",
     )
     metadata_dropout: Rate = _setting(
-        0.1, "every phase", "Chance that each of those columns is unknown in training"
+        0.1, "every phase", "The chance that each such input is hidden in training"
     )
-    diagnosis_weight: float = _setting(0.0, "extractor", "Of the loss of a second head, over diagnoses", ge=0)
+    diagnosis_weight: float = _setting(
+        0.0, "extractor", "The loss weight of a second head, which predicts the diagnosis", ge=0
+    )
     probe: bool = _setting(
         False,
         "extractor",
@@ -111,113 +133,147 @@ class Config(BaseModel):
         "pretrained backbone",
     )
 
-    cff: bool = _structure(True, "fusion", "Fuse the siblings' features")
+    cff: bool = _structure(True, "fusion", "Use CFF, which fuses the siblings' features")
     ccff: bool = _structure(
-        True, "fusion", "Fuse their comparisons. With both false and no `fusion`, there is no context"
+        True,
+        "fusion",
+        "Use CCFF, which compares the lesion with each sibling. Without `cff`, `ccff` and `fusion`, the "
+        "model has no context",
     )
     contrast: bool = _structure(
         False,
         "fusion",
-        "With CCFF, also each feature's distance from the siblings' mean. `train` turns it on",
+        "Also give CCFF's branch each feature's distance from the siblings' mean. It is not in the paper. "
+        "`train` turns it on",
     )
     fusion: dict[str, Any] | None = _structure(
         None, "fusion", "[Your own layer](extending.md), in the place of CFF, CCFF and `contrast`"
     )
-    bfus: int = _structure(3, "fusion", "BFUs in the cascade", ge=1, le=16)
-    width: int = _structure(256, "fusion", "Width of the fusion, or of a rival's own layers", ge=4, le=8192)
+    bfus: int = _structure(3, "fusion", "The number of BFUs in CCFF's cascade", ge=1, le=16)
+    width: int = _structure(
+        256, "fusion", "The width of the fusion's layers, or of a rival's own", ge=4, le=8192
+    )
     residual: bool = _structure(True, "fusion", "Add the fusion's logit to phase 1's")
-    dropout: Rate = _setting(0.0, "every phase", "On the feature vectors")
-    context: int = _setting(10, "fusion", "Most siblings per lesion in training", ge=1, le=LARGEST_CONTEXT)
+    dropout: Rate = _setting(0.0, "every phase", "The dropout rate on the images' feature vectors")
+    context: int = _setting(
+        10, "fusion", "The most siblings that a lesion gets in training", ge=1, le=LARGEST_CONTEXT
+    )
     scoring_context: int = _setting(
         DEFAULT_SCORING_CONTEXT,
         "fusion",
-        "Most siblings per lesion in scoring. It follows `context` if you set that, or with `black` images",
+        "The most siblings that a lesion gets in scoring. It equals `context` if you set that, or with "
+        "`missing_context=black`",
         ge=1,
         le=LARGEST_CONTEXT,
     )
-    context_dropout: Rate = _setting(0.1, "fusion", "Chance that a sibling is dropped in training")
+    context_dropout: Rate = _setting(0.1, "fusion", "The chance that each sibling is dropped in training")
     missing_context: Literal["mask", "black"] = _structure(
-        "mask", "fusion", "Or the paper's `black` images with label 0"
+        "mask",
+        "fusion",
+        "A missing sibling is masked out with `mask`. With `black`, it is a black image with label 0, as in "
+        "the paper",
     )
 
     epochs: tuple[NonNegativeInt, ...] = _setting(
-        (), "each its own", "Per phase. CIFF-Net's are 15, 20, 5", True
+        (), "each its own", "The epochs of each phase. CIFF-Net's default is 15, 20, 5", True
     )
     learning_rates: tuple[PositiveFloat, ...] = _setting(
-        (), "each its own", "Per phase. CIFF-Net's are 1e-3 (1e-4 with `probe`), 1e-3, 1e-5"
+        (),
+        "each its own",
+        "The learning rate of each phase. CIFF-Net's default is 1e-3 (1e-4 with `probe`), 1e-3, 1e-5",
     )
     batch_size: int = _setting(32, "every phase", "Lesions per step, over all devices", True, ge=1, le=8192)
     optimizer: dict[str, Any] | None = _setting(
         None, "every phase", "[Your own optimiser](extending.md), in the place of Adam"
     )
-    warmup_epochs: NonNegativeInt = _setting(0, "extractor", "Epochs in which the backbone is frozen")
+    warmup_epochs: NonNegativeInt = _setting(
+        0, "extractor", "The backbone is frozen for this many first epochs"
+    )
     backbone_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on the backbone's learning rate")
     mksa_rate: PositiveFloat = _setting(1.0, "extractor", "A factor on MKSA's learning rate")
     weight_decay: NonNegativeFloat | Literal["auto"] = _setting(
         0.0,
         "every phase",
-        "Of kernels, times the learning rate, as in AdamW. `auto` follows each fold's positives",
+        "The kernels' weight decay, as in AdamW. `auto` is stronger where a fold has fewer positives",
     )
-    weight_average: Rate = _setting(0.0, "every phase", "Keep the weights' moving average, of this momentum")
+    weight_average: Rate = _setting(
+        0.0, "every phase", "Above 0, keep the weights' moving average with this momentum"
+    )
     schedule: Literal["plateau", "cosine"] = _setting(
         "plateau", "every phase", "Lower the learning rate on a `plateau`, or along a `cosine` to 0"
     )
     ramp: Rate = _setting(
-        0.1, "every phase", "Share of the cosine schedule in which the learning rate rises from 0"
+        0.1, "every phase", "The first part of the cosine schedule, in which the learning rate rises from 0"
     )
-    plateau_factor: float = _setting(0.5, "every phase", "Of ReduceLROnPlateau", gt=0, lt=1)
-    plateau_patience: NonNegativeInt = _setting(2, "every phase", "Of ReduceLROnPlateau")
+    plateau_factor: float = _setting(0.5, "every phase", "ReduceLROnPlateau's `factor`", gt=0, lt=1)
+    plateau_patience: NonNegativeInt = _setting(2, "every phase", "ReduceLROnPlateau's `patience`")
     monitor: Literal["auto", "inner", "train", "fold"] = _setting(
         "auto",
         "every phase",
-        "`auto` [checks each phase](method.md#phases-that-cannot-harm). Unchecked, the schedule and the "
-        "epoch follow an `inner` split, `train`, or the `fold` (marked optimistic)",
+        "What chooses the epoch and drives the schedule. `auto` uses a validation split, and [keeps a later "
+        "phase only if it gains](method.md#phases-that-cannot-harm). `inner` uses that split and keeps "
+        "every phase. `train` uses the training loss. `fold` uses the reported fold, so its figures are "
+        "optimistic",
     )
-    extra_weights: tuple[PositiveFloat, ...] = _setting(
-        (), "extractor", "In the loss, one for each `--extra`"
-    )
+    extra_weights: tuple[PositiveFloat, ...] = _setting((), "extractor", "The loss weight of each `--extra`")
     align_sources: bool = _setting(
         False,
         "extractor",
-        "Give each `--extra` the records' colours or features, and all one share of positives",
+        "Shift each `--extra`'s colours or features to match the records', and weight all sources to one "
+        "prevalence",
     )
-    sensitivity: float = _setting(0.9, "each its own", "What the stored threshold aims at", True, gt=0, le=1)
-    seed: int = _setting(0, "each its own", "Of weights, order and augmentation", ge=0, lt=2**32)
+    sensitivity: float = _setting(
+        0.9, "each its own", "The sensitivity at which the stored threshold aims", True, gt=0, le=1
+    )
+    seed: int = _setting(
+        0, "each its own", "The seed of the weights, the order and the augmentation", ge=0, lt=2**32
+    )
 
-    primary_weight: Share = _setting(0.8, "fusion", "The primary's share of the compound loss")
+    primary_weight: Share = _setting(
+        0.8, "fusion", "The lesion's own weight in the compound loss. Its siblings share the rest"
+    )
     loss: dict[str, Any] | None = _setting(
         None, "every phase", "[Your own loss](extending.md), in the place of the cross-entropy"
     )
     imbalance: Literal["auto", "none", "weights", "oversample", "focal"] = _setting(
         "auto",
         "every phase",
-        "`auto` draws phase 2's epochs with a tenth positive. Or `none`, `weights`, `oversample` or `focal`. "
-        "Patient groups are weighted, never oversampled",
+        "How to treat rare positives: `none`, class `weights`, `oversample` or a `focal` loss. `auto` "
+        "samples phase 2's epochs so that a tenth are positive. Batches of whole patients are weighted "
+        "instead of oversampled",
     )
     positive_share: float = _setting(
-        0.5, "every phase", "The positives' share by weights or oversampling", gt=0, lt=1
+        0.5, "every phase", "The prevalence that class weights or oversampling imitate", gt=0, lt=1
     )
     focal_gamma: float = _setting(2.0, "every phase", "The focal loss's exponent", ge=0)
 
-    flip: bool = _setting(True, "every phase", "Both flips")
-    rotation: float = _setting(180.0, "every phase", "Most degrees", ge=0, le=180)
-    shift: Rate = _setting(0.1, "every phase", "Most, as a share of the side")
-    zoom: Rate = _setting(0.15, "every phase", "Most, as a share of the side")
-    colour_jitter: Rate = _setting(0.0, "every phase", "Most change of brightness, contrast and saturation")
-    coarse_dropout: Rate = _setting(0.0, "every phase", "Chance that each of an image's 8×8 cells is black")
+    flip: bool = _setting(True, "every phase", "Flip images at random, on both axes")
+    rotation: float = _setting(180.0, "every phase", "The largest random rotation, in degrees", ge=0, le=180)
+    shift: Rate = _setting(0.1, "every phase", "The largest random shift, as a fraction of the side")
+    zoom: Rate = _setting(0.15, "every phase", "The largest random zoom, as a fraction of the side")
+    colour_jitter: Rate = _setting(
+        0.0, "every phase", "The largest random change of brightness, contrast and saturation"
+    )
+    coarse_dropout: Rate = _setting(
+        0.0, "every phase", "The chance that each cell of an 8×8 grid on the image is blacked out"
+    )
     mixup: float = _setting(0.0, "extractor", "The α of mixup's Beta distribution, or 0 for none", ge=0)
     views: int = _setting(
-        4, "cache", "Augmented copies of each image in a cache, the plain one included", ge=1, le=64
+        4, "cache", "How many versions of each image are cached. The first is not augmented", ge=1, le=64
     )
 
     precision: Precision = _setting(
         "auto", "hardware", "`float32`, `mixed_float16` or `mixed_bfloat16`", True
     )
-    xla: bool | Literal["auto"] = _setting("auto", "hardware", "Compile the steps. JAX always does", True)
+    xla: bool | Literal["auto"] = _setting(
+        "auto", "hardware", "Compile the steps with XLA. JAX always does", True
+    )
     memory_gb: PositiveFloat | Literal["auto"] = _setting(
         "auto", "hardware", "What each device may use, for the [memory plan](training.md#memory)", True
     )
-    accumulate: PositiveInt = _setting(1, "hardware", "Batches per update", True)
+    accumulate: PositiveInt = _setting(
+        1, "hardware", "The batches whose gradients are accumulated for one update", True
+    )
     cpu_replicas: int = _setting(1, "hardware", "Logical CPUs to mirror over, for tests", True, ge=1, le=64)
     cache_dir: str = _setting("", "hardware", "Where features are cached, if not in `RUN/cache`", True)
 
@@ -359,11 +415,20 @@ def read_settings(path: Path | None, architecture: str | None = None) -> dict[st
     return settings | tables.get(architecture or settings.get("architecture", Config().architecture), {})
 
 
+def recipe_files() -> dict[str, Path]:
+    """List the recipes that come with ciffnet.
+
+    Returns:
+        Each one's file, by the name that `--config` takes.
+    """
+    return {one.stem: one for one in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+
+
 def _read_toml(path: Path | None) -> dict[str, Any]:
     """Read a file or, where there is no such file, the recipe of that name."""
     if path is None:
         return {}
-    recipes = {one.stem: one for one in sorted(RECIPES.glob("*.toml"))}
+    recipes = recipe_files()
     if not path.is_file():
         path = recipes.get(str(path).removesuffix(".toml"), path)
     try:

@@ -47,9 +47,11 @@ def dataset(
         its own context images, so batches may come in any order, but must not be split or joined.
 
     Example:
-        >>> model = build_ciffnet(backbone="tiny", size=64)
-        >>> model.compile("adam", loss=CompoundLoss())
-        >>> model.fit(api.dataset("records/train", fold=0, size=64), epochs=5)
+        ```python
+        model = build_ciffnet(backbone="tiny", size=64)
+        model.compile("adam", loss=CompoundLoss())
+        model.fit(api.dataset("records/train", fold=0, size=64), epochs=5)
+        ```
     """
     of_data = {key: value for key, value in settings.items() if key not in ("backbone", *CUSTOM_PARTS)}
     config = Config().updated(

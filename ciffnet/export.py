@@ -53,7 +53,9 @@ def export(
         The path of what was written.
 
     Example:
-        >>> api.export("runs/first", "saved_model")
+        ```python
+        api.export("runs/first", "saved_model")
+        ```
     """
     opened, path = Run(run), Path(out)
     _check_ending(path, format)
@@ -114,8 +116,10 @@ def load(
         A model from what `model_inputs` gives to `logit`, `probability`, `risk` and `flagged`.
 
     Example:
-        >>> model = api.load("runs/first", fold=0)
-        >>> model.summary()
+        ```python
+        model = api.load("runs/first", fold=0)
+        model.summary()
+        ```
     """
     opened = Run(run)
     chosen = opened.trained(fold, phase)

@@ -101,7 +101,9 @@ def predict(
         A frame of the names and `target`, which is the score, in the input's order.
 
     Example:
-        >>> scores = api.predict("runs/first", images="data/jpeg/test", table="data/test.csv")
+        ```python
+        scores = api.predict("runs/first", images="data/jpeg/test", table="data/test.csv")
+        ```
     """
     opened = Run(run)
     inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))
@@ -237,8 +239,10 @@ def model_inputs(
         For each patient, the images' names and a dict of the model's inputs.
 
     Example:
-        >>> for names, inputs in api.model_inputs("runs/first", records="records/test"):
-        ...     print(names, model(inputs)["probability"])
+        ```python
+        for names, inputs in api.model_inputs("runs/first", records="records/test"):
+            print(names, model(inputs)["probability"])
+        ```
     """
     opened = Run(run)
     inputs = Inputs.of(records, images, features, table, columns, read_facts(age, sex, site))

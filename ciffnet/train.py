@@ -22,7 +22,7 @@ from ciffnet.data.splits import Split, all_rows, make_split
 from ciffnet.evaluation.operating_point import store_calibration
 from ciffnet.runs import folder, migrations
 from ciffnet.runs.folder import Run, existing
-from ciffnet.runs.results import has_control
+from ciffnet.runs.results import has_control, store_out_of_fold
 from tfrecords_tools._support.errors import InputError, RunError
 from tfrecords_tools._support.files import PathLike, as_paths
 from tfrecords_tools._support.messages import logger, warn
@@ -71,8 +71,10 @@ def train(
         The run, with `path`, `config`, `predictions(phase)` and `history(fold, phase)`.
 
     Example:
-        >>> run = api.train("records/train", "runs/first", config="b0_frozen", controls=True)
-        >>> run.predictions(3).head()
+        ```python
+        run = api.train("records/train", "runs/first", config="b0_frozen", controls=True)
+        print(run.predictions(3).head())
+        ```
     """
     path = Path(run)
     from_file = _read_config(config, path, fine_tune, settings.get("architecture"))
@@ -141,6 +143,7 @@ def train(
         )
         if engine.chief:
             store_calibration(trained)
+            store_out_of_fold(trained)
 
     if control_start is not None:
         logger.info(

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -97,12 +98,18 @@ def test_own_features_reveal_the_odd_lesion_from_an_array_to_a_submission(monkey
     assert roc_auc_score(test["target"], submission["target"]) > 0.9
 
 
-def test_the_kaggle_guide_goes_from_the_download_to_two_submissions(capsys):
+def download():
+    """Write generated patients in the layout of Kaggle's download, and return the test table."""
     Path("data/jpeg").mkdir(parents=True)
     for seed, (name, patients) in enumerate({"train": 24, "test": 4}.items()):
         table = pd.read_csv(generate(Path(name), patients, seed=seed, prefix=f"SYNTHETIC_{name}"))
         table.drop(columns="target" if name == "test" else []).to_csv(f"data/{name}.csv", index=False)
         Path(name, "images").rename(f"data/jpeg/{name}")
+    return table
+
+
+def test_the_kaggle_guide_goes_from_the_download_to_two_submissions(capsys):
+    table = download()
     follow("docs/kaggle.md", scope := {})
 
     said = capsys.readouterr().out
@@ -111,10 +118,66 @@ def test_the_kaggle_guide_goes_from_the_download_to_two_submissions(capsys):
         assert list(submission) == ["image_name", "target"] and submission["target"].between(0, 1).all()
         assert submission["image_name"].tolist() == table["image_name"].tolist()
 
-    # The README's commands find the records and the run as they would have left them.
-    for line in code_of("README.md")[1][1].splitlines():
-        type_in(line)
-    np.testing.assert_allclose(pd.read_csv("submission.csv")["target"], scope["scores"]["target"], atol=1e-6)
+    np.testing.assert_allclose(
+        api.predict("runs/first", images="data/jpeg/test", table="data/test.csv")["target"],
+        scope["scores"]["target"],
+        atol=1e-6,
+    )
+
+
+def test_the_paper_is_reproduced_as_a_trial_by_its_guide_and_by_the_readme(capsys):
+    download()
+    trial = re.search(
+        r"`(--backbone tiny [^`]+)`", (ROOT / "docs/reproducing.md").read_text(encoding="utf-8")
+    )[1]
+    for page in "docs/reproducing.md", "README.md":
+        Path("submission.csv").unlink(missing_ok=True)
+        for line in "".join(code for _, code in code_of(page)).splitlines():
+            type_in(f"{line} {trial}" if "--config" in line else line)
+        assert len(pd.read_csv("submission.csv")) == len(pd.read_csv("data/test.csv"))
+
+    tables = {
+        name: pd.read_csv(f"ablation/{name}.csv", index_col="row") for name in ("table1", "table2", "phases")
+    }
+    whole = pd.read_csv("runs/b5/oof.csv")
+    aucs = [
+        tables["table1"]["auc"].iloc[-1],
+        tables["table2"]["auc"]["CIFF-Net"],
+        tables["phases"]["auc"]["Phase 3"],
+    ]
+    assert aucs == pytest.approx([roc_auc_score(whole["label"], whole["score"])] * 3)
+    assert tables["table2"]["paper_auc"]["CI-Net"] == 0.92 and tables["table2"]["auc"].count() >= 6
+    assert "MB-DCNN was not trained" in capsys.readouterr().out
+
+
+def test_the_results_page_trains_the_cohort_with_extra_records(cohort):
+    shutil.copytree(cohort / "records", "records/cohort")
+    api.prepare(
+        "more/images", generate(Path("more"), 8, seed=1, prefix="SYNTHETIC_MORE"), "records/enriched", size=32
+    )
+    follow("docs/results.md", {})
+    assert "no_context" in api.evaluate("runs/default")["controls"]
+
+
+def test_the_manuals_tf_config_names_this_worker_among_two():
+    [(_, export)] = code_of("docs/training.md")
+    reading = (
+        "import tensorflow as tf; r = tf.distribute.cluster_resolver.TFConfigClusterResolver(); "
+        "print(r.task_id, r.cluster_spec().num_tasks('worker'))"
+    )
+    done = subprocess.run(
+        ["sh", "-c", f'{export}"$0" -c "$1"', sys.executable, reading],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stdout.split() == ["0", "2"]
+
+
+def test_no_other_page_has_code():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    tested = {"README", "reproducing", "kaggle", "study", "extending", "inputs", "results", "training"}
+    assert {page.stem for page in pages if code_of(page)} == tested
 
 
 def test_the_study_guide_goes_from_a_table_to_a_paper_a_new_patient_and_onnx(capsys):
@@ -128,7 +191,7 @@ def test_the_study_guide_goes_from_a_table_to_a_paper_a_new_patient_and_onnx(cap
     follow("docs/study.md", {}, languages=("sh",))
 
     said = capsys.readouterr().out
-    assert said.count("over patients and 3 seeds") == 2 and "The two cohorts" in said
+    assert said.count("over patients and 3 seeds") == 2 and "tested on other" in said
     for paper, columns in {"paper": {"skin_type", "diameter_mm"}, "paper-external": {"skin_type"}}.items():
         assert len(list(Path(paper).iterdir())) == 15
         assert columns < set(pd.read_csv(f"{paper}/subgroups.csv")["column"])

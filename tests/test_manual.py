@@ -8,7 +8,7 @@ import typer
 
 import ciffnet
 from ciffnet import api, cli
-from ciffnet.config import RECIPES
+from ciffnet.config import recipe_files
 from experiments.settings_table import settings_table
 from tests.making import python
 from tfrecords_tools._support.program import make_app
@@ -69,9 +69,16 @@ def test_each_command_that_is_shown_has_those_flags(page):
         assert set(re.findall(r"--[\w-]+", arguments)) <= flags_of(COMMANDS[name]), arguments
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_commands_help_has_an_example_that_it_accepts(name):
+    _, shown, *arguments = COMMANDS[name].help.split("Example:")[1].split()
+    assert shown == name
+    COMMANDS[name].make_context(name, arguments)
+
+
 def test_each_recipe_is_listed():
     page = text_of("docs/training.md")
-    assert [path.stem for path in RECIPES.glob("*.toml") if f"`{path.stem}`" not in page] == []
+    assert [name for name in recipe_files() if f"`{name}`" not in page] == []
 
 
 def test_the_program_and_the_citation_give_the_packages_version():

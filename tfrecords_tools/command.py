@@ -88,6 +88,10 @@ def prepare(
     """Turn a table and its images or features into patient-grouped TFRecords with fixed folds.
 
     With neither, the records hold only the columns of --keep.
+
+    \b
+    Example:
+      ciffnet prepare --images data/jpeg/train --table data/train.csv --out records/train
     """
     from tfrecords_tools.prepare import prepare
     from tfrecords_tools.summary import show_summary

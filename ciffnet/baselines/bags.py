@@ -73,7 +73,7 @@ class BagScaler(TransformerMixin, BaseEstimator):
     Args:
         n_components: Then keep at most this many principal components, scaled to a mean variance of 1.
 
-    Example:
+    Examples:
         >>> bags = [[[1, 10], [3, 30]], [[2, 50]]]
         >>> [bag.shape for bag in BagScaler(n_components=1).fit_transform(bags)]
         [(2, 1), (1, 1)]

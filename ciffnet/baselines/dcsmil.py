@@ -38,7 +38,7 @@ class DCSMIL(BagClassifier):
         objective_, objective_history_: Equation 2 at the end, and after each step of the best descent.
         threshold_: What is subtracted from scores; 0 unless it is tuned.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> bags = np.random.default_rng(0).normal(size=(40, 5, 3))
         >>> labels = np.arange(40) % 2

@@ -38,7 +38,7 @@ def colour_features(image: Image.Image | ArrayLike, grid: int = GRID) -> np.ndar
     Returns:
         An array of shape ((grid − 2)², 30).
 
-    Example:
+    Examples:
         >>> from PIL import Image
         >>> colour_features(Image.new("RGB", (600, 450), "tan")).shape
         (4, 30)

@@ -54,7 +54,7 @@ def baselines(
         A frame of out-of-fold predictions for each method, with the score in `target`. With a backbone,
         each key ends in "+" and the backbone's name.
 
-    Example:
+    Examples:
         >>> from ciffnet import api
         >>> predictions = api.baselines(records="records/train", out="baselines")
         >>> list(predictions)

@@ -86,7 +86,7 @@ def ph2_baselines(
         Both tables as one frame, with a row for each `task`, `method` and `protocol`. Each metric has a
         column for its mean over the repeats, and one that ends in `_sd` for its standard deviation.
 
-    Example:
+    Examples:
         >>> from ciffnet import api
         >>> tables = api.ph2_baselines("PH2Dataset", "ph2", repeats=1)
         >>> tables["protocol"].unique().tolist()

@@ -32,7 +32,7 @@ class BagSVM(BagClassifier):
         gamma: The RBF kernel's coefficient, as in `SVC`.
         class_weight: None, "balanced" or a dict: a factor on each bag's error.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> bags = np.random.default_rng(0).normal(size=(40, 5, 3))
         >>> labels = np.arange(40) % 2
@@ -172,7 +172,7 @@ class MISVM(BagClassifier):
         objective_: The objective at that hyperplane and those labels.
         collapsed_: Whether it warned.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> bags = np.random.default_rng(0).normal(size=(40, 5, 3))
         >>> labels = np.arange(40) % 2
@@ -222,7 +222,7 @@ class MILRL(MISVM):
         class_weight: None, "balanced" or a dict: a factor on each bag's errors.
         max_iter: The maximum number of rounds in any one loop.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> bags = np.random.default_rng(0).normal(size=(40, 5, 3))
         >>> labels = np.arange(40) % 2

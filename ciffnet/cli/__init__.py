@@ -2,13 +2,13 @@
 
 from ciffnet import __version__
 from ciffnet.backend import process
-from ciffnet.cli import baselines, blend, compare, demo, evaluate, export, predict, train
+from ciffnet.cli import ablate, baselines, blend, compare, demo, evaluate, export, predict, recipes, train
 from tfrecords_tools._support.program import run_command
 from tfrecords_tools.command import prepare
 
 COMMANDS = (
-    demo.demo, prepare, train.train, predict.predict, export.export, evaluate.evaluate,
-    compare.compare, blend.blend, baselines.baselines,
+    demo.demo, prepare, recipes.recipes, train.train, predict.predict, export.export, evaluate.evaluate,
+    compare.compare, blend.blend, baselines.baselines, ablate.ablate,
 )  # fmt: skip
 
 

@@ -27,7 +27,12 @@ def baselines(
     repeats: Annotated[int | None, Option(help="Repeats of PH2's 10-fold split.  [default: 3]")] = None,
     seed: Annotated[int, Option(help="Seed of the splits.")] = 0,
 ) -> None:
-    """Fit DC-SMIL, MIL-RL and the SVM baselines."""
+    """Fit DC-SMIL, MIL-RL and the SVM baselines.
+
+    \b
+    Example:
+      ciffnet baselines --run runs/first
+    """
     from ciffnet.baselines import on_folds, ph2_tables
     from ciffnet.reporting.terminal import show_out_of_fold, show_run
     from ciffnet.runs.folder import Run

@@ -29,7 +29,12 @@ def blend(
     allow_missing: flags.AllowMissing = False,
     plugin: flags.Plugins = None,
 ) -> None:
-    """Weigh several models' scores into one, with cross-fitted figures and a submission."""
+    """Weigh several models' scores into one, with cross-fitted figures and a submission.
+
+    \b
+    Example:
+      ciffnet blend runs/first runs/second --test-records records/test --out blend
+    """
     flags.import_plugins(plugin)
     from ciffnet import api
     from ciffnet.reporting.terminal import show_blend

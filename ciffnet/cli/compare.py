@@ -26,6 +26,10 @@ def compare(
     """Measure runs and files of scores on the same images, each with its gain over the first.
 
     Runs that differ in seed alone are also measured as one.
+
+    \b
+    Example:
+      ciffnet compare runs/first runs/second
     """
     from ciffnet.compare import compare
     from ciffnet.reporting.terminal import show_comparison

@@ -21,7 +21,12 @@ _SHOWN, _BLURRED = "SYNTHETIC_TEST_P0006", 63
 
 
 def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo")) -> None:
-    """Run the whole job on generated patients, with no download."""
+    """Run the whole job on generated patients, with no download.
+
+    \b
+    Example:
+      ciffnet demo --out demo
+    """
     from ciffnet import backend
     from ciffnet.data import synthetic
     from tfrecords_tools._support.files import require_unused, write_text

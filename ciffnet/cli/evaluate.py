@@ -26,6 +26,7 @@ def evaluate(
         list[str] | None, Option(metavar="COLUMN", help="Give results by a kept column, or one of --table.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write a paper's tables and figures.")] = None,
+    full: Annotated[bool, Option("--full", help="Print every table, and not only the AUC by fold.")] = False,
     as_json: flags.Json = False,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a self-contained report.")] = None,
     phase: Annotated[int | None, Option(help="The run's phase to judge.  [default: its last]")] = None,
@@ -45,7 +46,12 @@ def evaluate(
     heat_maps: flags.HeatMaps = False,
     plugin: flags.Plugins = None,
 ) -> None:
-    """Measure a run or a file of scores, with intervals, and say whether context helps."""
+    """Measure a run or a file of scores, with intervals, and say whether context helps.
+
+    \b
+    Example:
+      ciffnet evaluate runs/first --report report.html
+    """
     flags.import_plugins(plugin)
     from ciffnet.evaluate import evaluate
     from ciffnet.reporting.terminal import show_evaluation
@@ -70,7 +76,7 @@ def evaluate(
     if as_json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
-        show_evaluation(result)
+        show_evaluation(result, full, by or ())
     if out:
         logger.info(f"The tables, figures and provenance are in {out}.")
     if report:

@@ -19,7 +19,12 @@ def export(
     prevalence: flags.Prevalence = None,
     plugin: flags.Plugins = None,
 ) -> None:
-    """Write a model that scores one patient's lesions: a SavedModel, a Keras file or an ONNX file."""
+    """Write a model that scores one patient's lesions: a SavedModel, a Keras file or an ONNX file.
+
+    \b
+    Example:
+      ciffnet export --run runs/first --out saved_model
+    """
     from ciffnet import api
     from ciffnet.inference import saved_model
 

@@ -51,6 +51,54 @@ Plugins = Annotated[
     ),
 ]
 
+# The flags of `train` and `ablate`.
+ConfigFile = Annotated[
+    Path | None,
+    Option(help="A recipe, as `ciffnet recipes` lists them, or a TOML file of settings. Flags override it."),
+]
+HeldOutFold = Annotated[str, Option(metavar="K|all", help="The fold to hold out, from 0.")]
+Weights = Annotated[
+    str | None, Option(metavar="imagenet|noisy-student|none|PATH", help="The backbone's starting weights.")
+]
+Size = Annotated[int | None, Option(help="The model's image size.  [default: the records']")]
+Epochs = Annotated[str | None, Option(metavar="A,B,C", help="Epochs per phase.  [default: 15,20,5]")]
+BatchSize = Annotated[int | None, Option(help="Lesions per step, over all devices.  [default: 32]")]
+Extra = Annotated[
+    list[Path] | None, Option(metavar="RECORDS", help="More labelled records, for phase 1 only. Repeatable.")
+]
+Seed = Annotated[int | None, Option(help="Seed of weights, order and augmentation.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Estimate memory, disk space and time, and write nothing.")]
+SharedExtractor = Annotated[
+    bool, Option("--shared-extractor", help="Use one backbone for a lesion and its context.")
+]
+TensorBoard = Annotated[bool, Option("--tensorboard", help="Log each epoch in RUN/tensorboard.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting. Repeatable.")]
+
+
+def chosen_settings(
+    pairs: list[str] | None, epochs: str | None, shared_extractor: bool, **named: Any
+) -> dict[str, Any]:
+    """Gather and check the settings that a command's flags give.
+
+    Args:
+        pairs: The values of `--set`.
+        epochs: The value of `--epochs`.
+        shared_extractor: Whether that flag was given.
+        **named: The flags that have a setting's name, with None for one that was not given.
+
+    Returns:
+        The settings by name.
+    """
+    from ciffnet.config import Config, parse_settings
+
+    chosen = parse_settings([*(pairs or []), *([] if epochs is None else [f"epochs={epochs}"])])
+    chosen |= {name: value for name, value in named.items() if value is not None}
+    if shared_extractor:
+        chosen["shared_extractor"] = True
+    # An unknown setting such as `run` would otherwise be passed on as an argument.
+    Config().updated(chosen)
+    return chosen
+
 
 def import_plugins(plugins: list[str] | None) -> None:
     """Import the modules of `--plugin`, which may lie in the current folder."""

@@ -52,7 +52,12 @@ def predict(
     heat_maps: flags.HeatMaps = False,
     plugin: flags.Plugins = None,
 ) -> None:
-    """Score images beside their patients' other lesions, and write a Kaggle submission."""
+    """Score images beside their patients' other lesions, and write a Kaggle submission.
+
+    \b
+    Example:
+      ciffnet predict --run runs/first --records records/test --out submission.csv
+    """
     from ciffnet.predict import predict
     from tfrecords_tools.command import parse_columns
 

@@ -16,10 +16,8 @@ def train(
     ] = None,
     run: Annotated[Path, Option(help="The run folder, new or to be continued.")] = Path("runs/default"),
     phase: Annotated[str, Option(metavar="1|2|3|all", help="Train up to this phase.")] = "all",
-    fold: Annotated[str, Option(metavar="K|all", help="The fold to hold out, from 0.")] = "all",
-    config: Annotated[
-        Path | None, Option(help="A TOML file of settings, or a recipe such as cpu_best. Flags override it.")
-    ] = None,
+    fold: flags.HeldOutFold = "all",
+    config: flags.ConfigFile = None,
     architecture: Annotated[
         str | None, Option(metavar="ciff-net|ci-net|taxonomies|l-cnn|mb-dcnn", help="[default: ciff-net]")
     ] = None,
@@ -31,19 +29,12 @@ def train(
             "hf://OWNER/NAME, a folder, or your own FILE.keras."
         ),
     ] = None,
-    weights: Annotated[str | None, Option(metavar="imagenet|noisy-student|none|PATH")] = None,
-    size: Annotated[int | None, Option(help="The model's image size.  [default: the records']")] = None,
-    epochs: Annotated[
-        str | None, Option(metavar="A,B,C", help="Epochs per phase.  [default: 15,20,5]")
-    ] = None,
-    batch_size: Annotated[
-        int | None, Option(help="Lesions per step, over all devices.  [default: 32]")
-    ] = None,
-    extra: Annotated[
-        list[Path] | None,
-        Option(metavar="RECORDS", help="More labelled records, for phase 1 only. Repeatable."),
-    ] = None,
-    seed: Annotated[int | None, Option(help="Seed of weights, order and augmentation.")] = None,
+    weights: flags.Weights = None,
+    size: flags.Size = None,
+    epochs: flags.Epochs = None,
+    batch_size: flags.BatchSize = None,
+    extra: flags.Extra = None,
+    seed: flags.Seed = None,
     init_from: Annotated[Path | None, Option(help="Start from this run's phase 1.")] = None,
     fine_tune: Annotated[
         Path | None, Option(help="Start from this run's weights and settings, on other records.")
@@ -51,39 +42,33 @@ def train(
     controls: Annotated[
         bool, Option("--controls", help="Also train the same recipe with no context.")
     ] = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Estimate memory, disk space and time, and write nothing.")
-    ] = False,
-    shared_extractor: Annotated[
-        bool, Option("--shared-extractor", help="Use one backbone for a lesion and its context.")
-    ] = False,
-    tensorboard: Annotated[bool, Option("--tensorboard", help="Log each epoch in RUN/tensorboard.")] = False,
+    dry_run: flags.DryRun = False,
+    shared_extractor: flags.SharedExtractor = False,
+    tensorboard: flags.TensorBoard = False,
     plugin: flags.Plugins = None,
-    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+    settings: flags.Settings = None,
 ) -> None:
-    """Train CIFF-Net's three phases, or a rival's. The same command again resumes."""
+    """Train CIFF-Net's three phases, or a rival's. The same command again resumes.
+
+    \b
+    Example:
+      ciffnet train --records records/train --run runs/first --config b0_frozen --controls
+    """
     if dry_run:
         writes_nothing()
-    from ciffnet.config import Config, parse_settings
     from ciffnet.train import train
 
-    pairs = list(settings or [])
-    if epochs is not None:
-        pairs.append(f"epochs={epochs}")
-    chosen = parse_settings(pairs)
-    named = {
-        "backbone": backbone,
-        "weights": weights,
-        "size": size,
-        "batch_size": batch_size,
-        "seed": seed,
-        "architecture": architecture,
-    }
-    chosen |= {name: value for name, value in named.items() if value is not None}
-    if shared_extractor:
-        chosen["shared_extractor"] = True
-    # Check the settings first, or an unknown one such as `run` would be passed below as an argument.
-    Config().updated(chosen)
+    chosen = flags.chosen_settings(
+        settings,
+        epochs,
+        shared_extractor,
+        backbone=backbone,
+        weights=weights,
+        size=size,
+        batch_size=batch_size,
+        seed=seed,
+        architecture=architecture,
+    )
     flags.import_plugins(plugin)
     trained = train(
         records,
@@ -104,4 +89,4 @@ def train(
     from ciffnet.reporting.terminal import show_run
 
     show_run(trained)
-    say(f"Next: ciffnet evaluate --run {run} --report report.html, or predict, or export.")
+    say(f"Next, for intervals and the verdict on context: ciffnet evaluate {run} --report report.html")

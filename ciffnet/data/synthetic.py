@@ -57,8 +57,10 @@ def generate(
         The table's path.
 
     Example:
-        >>> table = generate(Path("data"), patients=100)
-        >>> api.prepare("data/images", table, "records/synthetic", size=32)
+        ```python
+        table = generate(Path("data"), patients=100)
+        api.prepare("data/images", table, "records/synthetic", size=32)
+        ```
     """
     rng = np.random.default_rng(seed)
     (out / "images").mkdir(parents=True, exist_ok=True)

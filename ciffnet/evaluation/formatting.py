@@ -1,7 +1,7 @@
 """Formats figures as text, with as many decimals as their uncertainty supports. JSON keeps every digit."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ciffnet.evaluation.intervals import Interval
@@ -45,6 +45,19 @@ def signed(gain: float | None, bounds: Interval, digits: int | None = None) -> s
     if not bounds:
         return f"{gain:+.{digits}f}"
     return f"{gain:+.{digits}f} ({bounds[0]:+.{digits}f} to {bounds[1]:+.{digits}f})"
+
+
+def gain_column(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Format the gains of a table's rows with one number of decimals: that of the narrowest interval.
+
+    Args:
+        rows: Figures with `gain` and `gain_ci`.
+
+    Returns:
+        A cell for each row, which is empty if the row has no `gain`.
+    """
+    digits = max(_decimals_of_gain(row.get("gain_ci")) for row in rows) if rows else None
+    return [signed(row["gain"], row["gain_ci"], digits) if "gain" in row else "" for row in rows]
 
 
 def _decimals_of_gain(bounds: Interval) -> int:

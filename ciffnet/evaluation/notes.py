@@ -117,6 +117,24 @@ def _about_data(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
     if (rows["age"] >= 0).any():
         ages = rows[["age"]].assign(sex="", site="")
         notes += [f"Warning: {one}" for one in metadata.oddities(ages, "the evaluated images", {})]
+    return notes + about_details(result)
+
+
+def about_details(result: dict[str, Any]) -> list[str]:
+    """Write the notes that concern only the tables of subgroups and thresholds.
+
+    Args:
+        result: The figures of `evaluate`.
+
+    Returns:
+        Those notes, which a summary without such tables can leave out.
+    """
+    groups = list(result["folds"].values())
+    for of_column in result["breakdown"].values():
+        groups += of_column.values()
+    notes = []
+    if result["auc_ci"] and any(group["auc"] is not None and not group["auc_ci"] for group in groups):
+        notes.append(f"Some folds or subgroups are too small for an interval: {WHY_NO_INTERVAL}.")
     return notes + _about_threshold(result)
 
 
@@ -139,13 +157,6 @@ def _about_intervals(result: dict[str, Any]) -> list[str]:
     if not result["auc_ci"]:
         have = f"{result['positive_patients']:,} of {counted(result['patients'], 'patient')}"
         return [f"No intervals: {WHY_NO_INTERVAL}. The positives here are from {have}."]
-    notes = []
-    positives = result["positives"]
-    if positives < _FEW_POSITIVES:
-        notes.append(f"With {positives} positives, only large differences can show: read the intervals.")
-    groups = list(result["folds"].values())
-    for of_column in result["breakdown"].values():
-        groups += of_column.values()
-    if any(group["auc"] is not None and not group["auc_ci"] for group in groups):
-        notes.append(f"Some folds or subgroups are too small for an interval: {WHY_NO_INTERVAL}.")
-    return notes
+    if result["positives"] < _FEW_POSITIVES:
+        return [f"With {result['positives']} positives, only large differences can show: read the intervals."]
+    return []

@@ -27,7 +27,7 @@ from ciffnet.evaluation.run_scores import ExternalScores, Scores
 from ciffnet.evaluation.score_files import ScoreFile, in_fixed_order
 from ciffnet.runs.controls import lack_of_control
 from ciffnet.runs.folder import Run
-from ciffnet.runs.results import dice_of, models_of
+from ciffnet.runs.results import dice_of, models_of, repeated_models
 
 
 class Options(NamedTuple):
@@ -192,6 +192,7 @@ def _about_training(run: Run, rows: pd.DataFrame) -> dict[str, Any]:
     means = first_phase[["training_auc", "auc"]].astype(float).mean().replace(np.nan, None)
     return {
         "models": {name: fold_aucs(frame) for name, frame in models_of(run).items()},
+        "repeated_models": repeated_models(run),
         "segmentation": dice_of(run),
         "phase_1_fit": {"training_auc": means["training_auc"], "held_out_auc": means["auc"]},
     }

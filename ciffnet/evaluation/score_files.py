@@ -13,10 +13,11 @@ import pandas as pd
 
 from ciffnet.evaluation import score_columns
 from ciffnet.runs.folder import Run
+from ciffnet.runs.results import LINKED_GROUP
 from tfrecords_tools._support.errors import InputError, listing
 from tfrecords_tools._support.messages import logger, warn
 from tfrecords_tools.labels import UNLABELLED, Positive
-from tfrecords_tools.links.groups import NO_PATIENT, describe_split_groups, with_groups
+from tfrecords_tools.links.groups import NO_PATIENT, describe_split_groups, sharing, with_groups
 from tfrecords_tools.names import pair_names, stem_key, twin_hint
 from tfrecords_tools.records.flow import NO_LABEL, Step, steps
 from tfrecords_tools.tables.cells import numbers, read_numbers
@@ -27,7 +28,7 @@ from tfrecords_tools.tables.joining import by_image, read_named
 from tfrecords_tools.tables.table import read_table
 
 # Columns under these names describe an image, so they cannot hold its score.
-_METADATA_HEADINGS = {alias for aliases in ALIASES.values() for alias in aliases}
+_METADATA_HEADINGS = {alias for aliases in ALIASES.values() for alias in aliases} | {LINKED_GROUP}
 PATIENT_COUNTS = ("count", "visits", "visit", "images_in_visit")
 
 
@@ -146,6 +147,8 @@ def from_file(source: TableSource, table: Labels, allow_missing: bool) -> ScoreF
     fold = heading(cells, column_key(table.columns.get("fold", "fold")), "fold")
     if fold and ("fold" not in rows or numbers(cells[fold]).notna().all()):
         rows["fold"] = _folds(cells[fold], source)
+    if linked := heading(cells, LINKED_GROUP):
+        rows["group"] = sharing([rows["group"].reset_index(drop=True), cells[linked].reset_index(drop=True)])
     if "fold" in rows and (split := describe_split_groups(rows)):
         warn(
             f"the folds of {source} split linked images, so the model that gave these scores had seen "

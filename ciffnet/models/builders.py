@@ -35,9 +35,11 @@ def build_ciffnet(**settings: Any) -> keras.Model:
         `context_logit` (C,) and `attention` (P, slots).
 
     Example:
-        >>> model = build_ciffnet(backbone="tiny", size=64, bfus=1)
-        >>> model.compile("adam", loss=CompoundLoss())
-        >>> model.fit(api.dataset("records/train", fold=0, size=64), epochs=5)
+        ```python
+        model = build_ciffnet(backbone="tiny", size=64, bfus=1)
+        model.compile("adam", loss=CompoundLoss())
+        model.fit(api.dataset("records/train", fold=0, size=64), epochs=5)
+        ```
     """
     return new_network(_LAST_PHASE, settings).compose()
 
@@ -52,8 +54,10 @@ def build_single_image(**settings: Any) -> keras.Model:
         A functional model from `{"primary": images}` in 0-255 RGB to `{"logit": (P,)}`.
 
     Example:
-        >>> model = build_single_image(backbone="tiny", size=64)
-        >>> logits = model({"primary": images})["logit"]
+        ```python
+        model = build_single_image(backbone="tiny", size=64)
+        logits = model({"primary": images})["logit"]
+        ```
     """
     return new_network(1, settings).compose()
 

@@ -53,8 +53,10 @@ def compound_loss(
         A tensor of shape (P,).
 
     Example:
-        >>> outputs = model(inputs)
-        >>> compound_loss(labels, outputs["logit"], labels, outputs["context_logit"], inputs["index"])
+        ```python
+        outputs = model(inputs)
+        compound_loss(labels, outputs["logit"], labels, outputs["context_logit"], inputs["index"])
+        ```
     """
 
     def lesion_loss(labels: Tensor, logits: Tensor) -> Tensor:
@@ -89,7 +91,9 @@ class CompoundLoss(keras.losses.Loss):
         gamma: The focal loss's exponent. With 0, the loss is the cross-entropy.
 
     Example:
-        >>> model.compile("adam", loss=CompoundLoss(primary_weight=0.8))
+        ```python
+        model.compile("adam", loss=CompoundLoss(primary_weight=0.8))
+        ```
     """
 
     def __init__(

@@ -28,6 +28,7 @@ _THUMBNAIL = 144
 _CASES = 4
 _MISTAKES = 6
 _MOST_SIBLINGS = 10
+SMALLEST_MOVE = 0.05  # A smaller change of a score says too little about context to be shown.
 
 
 class Lesion(NamedTuple):
@@ -114,7 +115,7 @@ class Gallery:
         }
         cases = {}
         for title, moved in kinds.items():
-            furthest = [n for n in np.argsort(-moved, kind="stable")[:_CASES] if moved[n] > 0]
+            furthest = [n for n in np.argsort(-moved, kind="stable")[:_CASES] if moved[n] >= SMALLEST_MOVE]
             cases[title] = [self._case(row[n], scores[n], alone[n], attention[row[n]]) for n in furthest]
         return cases
 

@@ -75,7 +75,7 @@ def ranking_curves(
 
 
 def calibration_of_risks(risks: Mapping[str, Any]) -> Plot:
-    axes = _axes("mean predicted risk, by decile", "observed proportion (binomial 95% interval)")
+    axes = _axes("mean predicted risk, by decile", "observed proportion")
     predicted, observed = ([one[key] for one in risks["bins"]] for key in ("predicted", "observed"))
     low, high = np.transpose(
         [share_interval(one["observed"], 0, one["images"], "share") for one in risks["bins"]]
@@ -86,7 +86,7 @@ def calibration_of_risks(risks: Mapping[str, Any]) -> Plot:
     largest = max(*predicted, *observed)
     axes.plot([0, largest], [0, largest], ":", color="grey", label="calibrated")
     axes.set_ylim(top=1.25 * max(largest, *high))  # The legend needs room above the intervals.
-    return _finish(axes, "Calibration of the risks", loc="upper left")
+    return _finish(axes, "Calibration of the risks, with binomial 95% intervals", loc="upper left")
 
 
 def calibration_of_scores(scores: Mapping[str, Any]) -> Plot:

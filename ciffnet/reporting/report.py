@@ -13,7 +13,7 @@ from ciffnet.evaluation.operating_point import describe_calibration
 from ciffnet.evaluation.results import Evaluation
 from ciffnet.evaluation.sweeps import as_typed, is_keras_object
 from ciffnet.reporting import plots, tables
-from ciffnet.reporting.gallery import Gallery, stored_attention
+from ciffnet.reporting.gallery import SMALLEST_MOVE, Gallery, stored_attention
 from ciffnet.reporting.pages import write_page
 from ciffnet.runs.folder import Run
 from tfrecords_tools._support.errors import InputError
@@ -65,6 +65,7 @@ def write_report(
         **_gallery_content(evaluation, records, gallery, heat_maps),
         operating_point=describe_calibration(Calibration(**point)) if point else "",
         alone=alone,
+        smallest_move=SMALLEST_MOVE,
         shown_seed=run.config.seed if run and len(evaluation.runs) > 1 else None,
         settings={
             key: as_typed(value) if is_keras_object(value) else value for key, value in settings.items()

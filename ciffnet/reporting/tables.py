@@ -1,12 +1,12 @@
 """Results as tables of text, which the terminal, the HTML pages and a paper's files all show."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ciffnet.evaluation.comparison import WITHIN
 from ciffnet.evaluation.controls import NAMES
-from ciffnet.evaluation.formatting import bounded, decimals, decimals_for, shown, signed
+from ciffnet.evaluation.formatting import bounded, decimals, decimals_for, gain_column, shown
 from ciffnet.evaluation.metrics import MEASURES
 from ciffnet.evaluation.subgroups import BAND_WORDS
 from ciffnet.evaluation.sweeps import contrast_values
@@ -55,7 +55,7 @@ def evaluation_tables(result: Result) -> dict[str, Table]:
         "ranks": _ranks(result["within_patient"]),
     }
     if "models" in result:
-        found["models"] = auc_table(result["models"], digits, "Out-of-fold AUC")
+        found["models"] = auc_table(result["models"], result["repeated_models"], digits, "Out-of-fold AUC")
         found["phase_1_fit"] = _phase_1_fit(result["phase_1_fit"], digits)
         found["segmentation"] = dice_table(result["segmentation"])
     found["context_sizes"] = _context_sizes(result.get("context_sizes", []))
@@ -103,13 +103,15 @@ def subgroup_tables(breakdown: Result, keep_all: bool = False) -> dict[str, Tabl
         for group, figures in own.items()
     }
 
+    gains = dict(zip(groups, gain_column(list(groups.values())), strict=True))
+
     def table(counts: list[str], measures: Mapping[str, str], title: str) -> Table:
         known = {key: words for key, words in measures.items() if any(key in one for one in groups.values())}
         rows = [
             [
                 name,
                 *(f"{figures[count]:,}" for count in counts),
-                *(_of_subgroup(figures, key) for key in known),
+                *(_of_subgroup(figures, key, gains[name]) for key in known),
             ]
             for name, figures in groups.items()
         ]
@@ -131,10 +133,10 @@ def subgroup_tables(breakdown: Result, keep_all: bool = False) -> dict[str, Tabl
     }
 
 
-def _of_subgroup(figures: Result, key: str) -> str:
+def _of_subgroup(figures: Result, key: str, gain: str) -> str:
     if figures[key] is None:
         return "undefined"
-    cell = signed(figures[key], figures["gain_ci"]) if key == "gain" else bounded(figures, key)
+    cell = gain if key == "gain" else bounded(figures, key)
     return cell if figures[f"{key}_ci"] else f"{cell} ({_TOO_FEW})"
 
 
@@ -160,10 +162,10 @@ def controls_table(result: Result) -> Table:
     if "model_plus_metadata" in result["controls"]:
         title += " In the rows with metadata, both models also get lesion count, age, sex and site."
     rows = []
-    for name, one in result["controls"].items():
+    controls = result["controls"]
+    for (name, one), gain in zip(controls.items(), gain_column(list(controls.values())), strict=True):
         aucs = [bounded(one, key) for key in headings]
-        gain = "" if name == one["gain_of"] else signed(one["gain"], one["gain_ci"])
-        rows.append([NAMES.get(name, name), *aucs, gain])
+        rows.append([NAMES.get(name, name), *aucs, "" if name == one["gain_of"] else gain])
     return Table(["", *headings.values(), "the model's gain over it"], rows, title)
 
 
@@ -253,15 +255,19 @@ def sample_size(result: Result) -> str:
 def headline(result: Result) -> str:
     subject = result["name"]
     if "phase" in result:
-        subject += f", phase {result['phase']}"
+        phase = result["phase"]
+        while f"phase {phase}" in result.get("repeated_models", ()):
+            phase -= 1
+        subject += f", phase {phase}"
     if "test" in result:
         subject += f", tested on {result['test']}"
     within = f" pooled, and {bounded(result, WITHIN)} within folds" if len(result["folds"]) > 1 else ""
     return f"AUC {bounded(result)}{within}, on {sample_size(result)} ({subject})."
 
 
-def auc_table(aucs: Mapping[str, Result], digits: int, title: str) -> Table:
-    """Tabulate several models' `fold_aucs`."""
+def auc_table(aucs: Mapping[str, Result], repeated: Collection[str], digits: int, title: str) -> Table:
+    """Tabulate several models' `fold_aucs`, except those of the phases that only repeat an earlier one."""
+    aucs = {name: model for name, model in aucs.items() if name not in repeated}
     folds = sorted({fold for model in aucs.values() for fold in model["folds"]})
     rows = []
     for name, model in aucs.items():
@@ -273,9 +279,8 @@ def auc_table(aucs: Mapping[str, Result], digits: int, title: str) -> Table:
 
 def gains_table(models: list[Result], title: str) -> Table:
     rows = []
-    for one in models:
+    for one, gain in zip(models, gain_column(models), strict=True):
         within = shown(one[WITHIN], decimals(one[f"{WITHIN}_ci"]))
-        gain = signed(one["gain"], one["gain_ci"])
         rows.append([one["name"], bounded(one), bounded(one, "pauc"), within, gain])
     rows[0][-1] = ""  # The first has no gain over itself.
     header = ["", "pooled AUC", "partial AUC", "within folds", "gain over the first"]
@@ -291,10 +296,11 @@ def comparison_tables(result: Result) -> list[Table]:
 
     runs = [one for one in models if one["settings"]]
     if runs:
-        keys = list(runs[0]["settings"])
-        columns = [contrast_values([one["settings"][key] for one in runs]) for key in keys]
-        rows = [[one["name"], *cells] for one, *cells in zip(runs, *columns, strict=True)]
-        found.append(Table(["", *keys], rows, "The settings in which the runs differ"))
+        rows = [
+            [key, *contrast_values([one["settings"][key] for one in runs])] for key in runs[0]["settings"]
+        ]
+        header = ["setting", *(one["name"] for one in runs)]
+        found.append(Table(header, rows, "The settings in which the runs differ"))
 
     rows = []
     for index, model in enumerate(models):

@@ -1,35 +1,52 @@
 """Prints the commands' results."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import pandas as pd
 
 from ciffnet.evaluation.calibration import Calibration
 from ciffnet.evaluation.formatting import decimals_for
 from ciffnet.evaluation.metrics import fold_aucs
-from ciffnet.evaluation.notes import OPTIMISTIC, about_control
+from ciffnet.evaluation.notes import OPTIMISTIC, about_control, about_details
 from ciffnet.evaluation.operating_point import describe_calibration
 from ciffnet.reporting import tables
+from ciffnet.reporting.ablation import ablation_tables
 from ciffnet.reporting.tables import Result
 from ciffnet.runs.controls import lack_of_control
 from ciffnet.runs.folder import Run
-from ciffnet.runs.results import dice_of, models_of
-from tfrecords_tools._support.terminal import is_brief, say, show_table
+from ciffnet.runs.results import dice_of, models_of, repeated_models
+from tfrecords_tools._support.terminal import say, show_table
 
 
-def show_evaluation(result: Result) -> None:
-    """Print the result of `evaluate`: the answer first, then its notes, and then the tables."""
+def show_evaluation(result: Result, full: bool, by: Sequence[str] = ()) -> None:
+    """Print the answer of `evaluate`, the AUC by fold, and the notes.
+
+    Args:
+        result: What `evaluate` returned.
+        full: Whether to print all the other tables too.
+        by: The columns for which the user asked. Their table is always printed.
+    """
     say(tables.headline(result))
     if "verdict" in result:
         say(result["verdict"]["sentence"])
-    say()
-    for note in result["notes"]:
-        say(note)
-    if result.get("operating_point") and not is_brief():
-        say(describe_calibration(Calibration(**result["operating_point"])))
-    for name, table in tables.evaluation_tables(result).items():
-        if name == "controls" or not is_brief():
-            show_table(*table)
+    found, notes = tables.evaluation_tables(result), result["notes"]
+    first = ["models" if "models" in found else "measures", "seeds", *(["breakdown"] if by else [])]
+    for name in dict.fromkeys([*first, *(found if full else ())]):
+        if name in found:
+            show_table(*found[name])
+    if not full:
+        notes = [note for note in notes if note not in about_details(result)]
+        notes.append("--full adds the controls, thresholds, calibration and subgroups.")
+    elif result.get("operating_point"):
+        notes = [*notes, describe_calibration(Calibration(**result["operating_point"]))]
+    say("\n".join(notes))
+
+
+def show_ablation(result: Result) -> None:
+    """Print the result of `ablate`."""
+    for table in ablation_tables(result):
+        show_table(*table)
+    say("\n".join(result["notes"]))
 
 
 def show_comparison(result: Result) -> None:
@@ -47,17 +64,17 @@ def show_blend(result: Result) -> None:
     say("\n".join(result["notes"]))
 
 
-def show_out_of_fold(models: Mapping[str, pd.DataFrame], title: str) -> None:
+def show_out_of_fold(models: Mapping[str, pd.DataFrame], title: str, repeated: Collection[str] = ()) -> None:
     """Print the AUCs of several models, from their predictions as a run stores them."""
     if models:
         digits = min(decimals_for(int(frame["label"].sum()), len(frame)) for frame in models.values())
         aucs = {name: fold_aucs(frame) for name, frame in models.items()}
-        show_table(*tables.auc_table(aucs, digits, title))
+        show_table(*tables.auc_table(aucs, repeated, digits, title))
 
 
 def show_run(run: Run) -> None:
     """Print the out-of-fold figures of a run's phases, control and baselines, as `train` does at its end."""
-    show_out_of_fold(models_of(run), f"Out-of-fold AUC of {run.path}")
+    show_out_of_fold(models_of(run), f"Out-of-fold AUC of {run.path}", repeated_models(run))
     if dice := dice_of(run):
         show_table(*tables.dice_table(dice))
     if run.config.monitor == "fold":

@@ -21,7 +21,7 @@ def plot_history(
     epochs = [logs["epoch"] for logs in history]
     figure = Figure(figsize=(3.6 * len(panels), 3.2))
     figure.subplots_adjust(left=0.1, right=0.98, top=0.82, bottom=0.16, wspace=0.35)
-    figure.suptitle(f"{title}: epoch {chosen} is kept")
+    figure.suptitle(f"{title}: epoch {chosen} is kept" if chosen else title)
     for axes, (name, series) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for key, label in series.items():
             colour = "C1" if key.startswith("val") else "C0"

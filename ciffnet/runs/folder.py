@@ -81,6 +81,7 @@ class Run:
         self.backbone_spec = self.path / "backbone.json"
         self.backbone_weights = self.path / "backbone.npz"
         self.calibration = self.path / "calibration.json"
+        self.oof = self.path / "oof.csv"
         self.control = self.path / _CONTROL
         self.tensorboard = self.path / "tensorboard"
         self.baselines = self.path / "baselines"

@@ -75,7 +75,8 @@ def train_folds(
         if engine.chief:
             found.save(run, fold, number, profile)
         engine.exchange()
-        logger.info(f"{trainer.label} is done: {found.describe()}.")
+        if trainer.epochs or trainer.number == 1:  # Phase 1 may be a probe, which needs no epochs.
+            logger.info(f"{trainer.label} is done: {found.describe()}.")
 
     for fold, split in splits.items():
         has_begun = False

@@ -73,8 +73,9 @@ class Results:
             figures.append(f"AUC {shown(summary['auc'], digits)}")
         if "dice" in summary:
             figures.append(f"Dice {shown(summary['dice'])}")
-        digest = summary["weights_digest"][:12]
-        return f"epoch {summary['chosen_epoch']} kept, held-out {' and '.join(figures)}, weights {digest}"
+        chosen = summary["chosen_epoch"]
+        earlier = f", with the weights of epoch {chosen}" if 0 < chosen < summary["epochs_trained"] else ""
+        return f"held-out {' and '.join(figures)}{earlier}"
 
     def save(self, run: Run, fold: int, phase: int, profile: ImageProfile | None) -> None:
         """Make the phase's folder appear, whole. Any phases that it replaces move to `superseded/`."""

@@ -1,5 +1,7 @@
 """Each rival's own mechanism, and its way through the commands."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pandas as pd
@@ -185,7 +187,12 @@ def annotated(cohort, tmp_path_factory):
     ("architecture", "phases"), [("ci-net", 2), ("taxonomies", 1), ("l-cnn", 2), ("mb-dcnn", 3)]
 )
 def test_it_trains_resumes_predicts_evaluates_and_exports(annotated, tmp_path, architecture, phases):
-    recipe = {"architecture": architecture, "config": "rivals_tiny", "fold": 0, **SMALL}
+    recipe = {
+        "architecture": architecture,
+        "config": Path(__file__).with_name("rivals_tiny.toml"),
+        "fold": 0,
+        **SMALL,
+    }
     api.train(annotated.path, tmp_path / "run", epochs=[1] * phases, controls=True, **recipe)
     run = api.train(run=tmp_path / "run", epochs=[1] * (phases - 1) + [2], fold=0)
     assert not run.control.exists()  # A rival has no context to leave out.

@@ -30,7 +30,7 @@ class _TerminalHandler(logging.Handler):
     last_shown = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not is_brief() or record.levelno > logging.INFO or hasattr(record, "is_progress"):
+        if not _brief.get() or record.levelno > logging.INFO or hasattr(record, "is_progress"):
             _err.print(record.getMessage())
             self.last_shown = time.monotonic()
 
@@ -62,16 +62,12 @@ def showing_messages() -> Iterator[None]:
 
 @contextmanager
 def brief() -> Iterator[None]:
-    """Leave out the log and detailed tables. Results, warnings and progress stay."""
+    """Leave out the log. Results, warnings and progress stay."""
     before = _brief.set(True)
     try:
         yield
     finally:
         _brief.reset(before)
-
-
-def is_brief() -> bool:
-    return _brief.get()
 
 
 def say(message: str = "") -> None:
@@ -85,14 +81,28 @@ def say_if_silent(message: str) -> None:
         logger.info(message)
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+def show_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "", is_text: bool = False
+) -> None:
+    """Print a table, on standard output.
+
+    Args:
+        header: The columns' headings.
+        rows: The cells.
+        title: A line above the table.
+        is_text: Whether the cells are sentences, which a terminal wraps, and not figures, which stay whole.
+    """
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for position, name in enumerate(header):
-        table.add_column(name, justify="right" if position else "left", no_wrap=True)
+        if position and is_text:
+            table.add_column(name, overflow="fold")
+        else:
+            table.add_column(name, justify="right" if position else "left", no_wrap=True)
     for row in rows:
         table.add_row(*map(str, row))
     say(f"\n{title}" if title else "")
-    Console(markup=False, highlight=False, emoji=False, width=240).print(table)
+    width = None if is_text and _out.is_terminal else 240
+    Console(markup=False, highlight=False, emoji=False, width=width).print(table)
     say()
 
 
