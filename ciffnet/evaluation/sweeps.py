@@ -45,12 +45,23 @@ def differences(runs: Sequence[Run], phase: int | None = None) -> list[dict[str,
     recipes = [recipe_of(run, phase) for run in runs]
     differing = [key for key in recipes[0] if any(one[key] != recipes[0][key] for one in recipes)]
     found = [{key: recipe[key] for key in differing} for recipe in recipes]
-    for own, run in zip(found, runs, strict=True):
+    notes = [(run.description.records, *run.description.extras) for run in runs]
+    names = [[Path(note.places[-1]).name for note in own] for own in notes]
+    contents: dict[str, list[str]] = {}
+    for recipe, own_names in zip(recipes, names, strict=True):
+        for name, content in zip(own_names, [recipe["records"], *recipe["extra"]], strict=True):
+            if content not in contents.setdefault(name, []):
+                contents[name].append(content)
+
+    def shown(name: str, content: str) -> str:
+        """Records are shown by their folder's name, with a number if other records have that name too."""
+        return f"{name} ({contents[name].index(content) + 1})" if len(contents[name]) > 1 else name
+
+    for own, run, (name, *extra_names) in zip(found, runs, names, strict=True):
         if "records" in own:
-            own["records"] = f"{Path(run.description.records.places[-1]).name} ({own['records']})"
+            own["records"] = shown(name, own["records"])
         if "extra" in own:
-            names = [Path(note.places[-1]).name for note in run.description.extras]
-            own["extra"] = [f"{name} ({digest})" for name, digest in zip(names, own["extra"], strict=True)]
+            own["extra"] = list(map(shown, extra_names, own["extra"]))
         if "fine_tune" in own:
             own["fine_tune"] = run.description.fine_tunes
     return found

@@ -128,3 +128,15 @@ def test_keras_objects_are_shown_by_their_class_and_by_what_tells_them_apart():
         "Adam(beta_1=0.9)",
         "Adam(beta_1=0.5)",
     ]
+
+
+@pytest.mark.parametrize(
+    ("folder", "shown"), [("theirs", ["ours", "theirs"]), ("ours", ["ours (1)", "ours (2)"])]
+)
+def test_other_records_are_shown_by_name_and_numbered_only_if_that_is_the_same(tmp_path, folder, shown):
+    table, vectors = odd_vectors(30, 4)
+    runs = [tmp_path / "first/run", tmp_path / "second/run"]
+    for run, name, features in zip(runs, ("ours", folder), (vectors, vectors[:, ::-1]), strict=True):
+        api.prepare(features=features, table=table, out=run.parent / name, folds=2)
+        api.train(run.parent / name, run, phase=1)
+    assert [one["settings"] for one in api.compare(runs)["models"]] == [{"records": name} for name in shown]
