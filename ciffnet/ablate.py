@@ -7,7 +7,7 @@ if __name__ == "__main__":  # This comes before the imports, so that `--help` is
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -142,6 +142,7 @@ class _Runs:
     config_file: PathLike | None
     tensorboard: bool
     given: dict[str, Any]
+    trained: dict[str, Run] = field(default_factory=dict)
 
     def settings(self, architecture: str = "ciff-net") -> dict[str, Any]:
         from_file = {}
@@ -195,10 +196,14 @@ class _Runs:
         self._train("dry-run", self.settings() | dict(changes) | {"dry_run": True})
 
     def _train(self, name: str, settings: Mapping[str, Any]) -> Run:
-        path = self.out / "runs" / _slug(self.config.backbone) / name
-        logger.info(f"Run {path}:")
-        records, *extra = (one.path for one in self.data)
-        return train(records, path, fold=self.fold, extra=extra, tensorboard=self.tensorboard, **settings)
+        if name not in self.trained:
+            path = self.out / "runs" / _slug(self.config.backbone) / name
+            logger.info(f"Run {path}:")
+            records, *extra = (one.path for one in self.data)
+            self.trained[name] = train(
+                records, path, fold=self.fold, extra=extra, tensorboard=self.tensorboard, **settings
+            )
+        return self.trained[name]
 
     def scores(self, run: Run, phase: int | None = None) -> pd.DataFrame:
         return run.out_of_fold(run.trained(self.fold, phase))

@@ -32,6 +32,7 @@ class Forecast:
     def __init__(self, run: Run, splits: Mapping[int, Split], last_phase: int, with_control: bool) -> None:
         self.config, self.work, self.is_given = run.config, 0.0, False
         self._step: TrainStep | None = None
+        self._what = f"{run.path} and its control" if with_control else str(run.path)
         for fold, split in splits.items():
             for number in run.phases[:last_phase]:
                 done = (run.summary(fold, number) or {"epochs": 0})["epochs"]
@@ -56,7 +57,7 @@ class Forecast:
         about = f"{total / _DAY:.1f} days" if total > _DAY else clock(total)
         is_too_slow = total > _DAY and not step.engine.accelerators and not self.config.freeze_backbone
         hint = " On a CPU, a new --run with --config b0_frozen is far quicker." if is_too_slow else ""
-        logger.info(f"At this speed, all of this command's training takes about {about}.{hint}")
+        logger.info(f"At this speed, training {self._what} takes about {about} in all.{hint}")
 
 
 def _work(config: Config, number: int, split: Split, epochs: int, has_context: bool) -> float:

@@ -13,9 +13,9 @@ from ciffnet.training import forecast
 @pytest.mark.parametrize(
     ("seconds", "accelerators", "words"),
     [
-        (1, [], "about 0:50:00."),
-        (60, [], "2.1 days. On a CPU, a new --run with --config b0_frozen"),
-        (60, ["GPU"], "2.1 days.\n"),
+        (1, [], "training run takes about 0:50:00 in all."),
+        (60, [], "2.1 days in all. On a CPU, a new --run with --config b0_frozen"),
+        (60, ["GPU"], "2.1 days in all.\n"),
     ],
 )
 def test_it_counts_every_unfinished_fold_and_names_a_recipe_past_a_day(
@@ -23,7 +23,7 @@ def test_it_counts_every_unfinished_fold_and_names_a_recipe_past_a_day(
 ):
     """Three of four folds are left, each with ten epochs of 100 batches."""
     rows, now = np.arange(3200), [0]
-    run = SimpleNamespace(config=Config(epochs=(10, 1, 1)), phases=range(1, 4))
+    run = SimpleNamespace(path="run", config=Config(epochs=(10, 1, 1)), phases=range(1, 4))
     run.summary = lambda fold, phase: None if fold else {"epochs": 10}
     splits = dict.fromkeys(range(4), Split(rows, rows, rows[:0], rows[:0], "train", ()))
     step = SimpleNamespace(
