@@ -198,7 +198,8 @@ class _Runs:
     def _train(self, name: str, settings: Mapping[str, Any]) -> Run:
         if name not in self.trained:
             path = self.out / "runs" / _slug(self.config.backbone) / name
-            logger.info(f"Run {path}:")
+            if not settings.get("dry_run"):
+                logger.info(f"Run {path}:")
             records, *extra = (one.path for one in self.data)
             self.trained[name] = train(
                 records, path, fold=self.fold, extra=extra, tensorboard=self.tensorboard, **settings
@@ -332,10 +333,10 @@ def _measure(rows: Sequence[Row]) -> list[dict[str, Any]]:
 def _notes(study: str, runs: _Runs, rows: Sequence[Mapping[str, Any]]) -> list[str]:
     folds = "all folds" if str(runs.fold).lower() == "all" else f"fold {runs.fold}"
     found = [
-        f"Our figures are on {folds} of {runs.data[0].path.resolve().name}. The paper's are quoted from it, "
-        "and are on all of ISIC 2020.",
-        "The AUC is pooled, and gains are in AUC within folds. Their 95% intervals cover the choice of "
-        "patients, but not the noise of training. Sensitivity and specificity are at a score of 0.5.",
+        f"Our figures are for {folds} of the records '{runs.data[0].path.resolve().name}'. The paper's are "
+        "quoted from it, and are for all of ISIC 2020.",
+        "The AUC is pooled, and gains are in AUC within folds. Their 95% intervals reflect the sampling of "
+        "patients, but not the randomness of training. Sensitivity and specificity are at a score of 0.5.",
     ]
     if not rows[0]["auc_ci"]:
         found.append(f"There are no intervals: {WHY_NO_INTERVAL}.")

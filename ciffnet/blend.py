@@ -35,7 +35,7 @@ _SUBMISSION = "submission.csv"
 _SUMMARY = "blend.json"
 # `--column` may name these for the labelled table and the models' files, but a test table has none of them.
 _NOT_IN_TEST_TABLES = ("score", "target", "diagnosis", "fold")
-_PAIRED = {"key": "paired by key", "order": "paired in the order given", "run": "scored by the run"}
+_PAIRED = {"key": "paired by key", "order": "paired in the order given"}
 
 
 def blend(
@@ -53,7 +53,7 @@ def blend(
     diagnoses: Mapping[str, str] | None = None,
     allow_missing: bool = False,
 ) -> dict[str, Any]:
-    """Weigh several models' scores into one, with cross-fitted figures and a submission.
+    """Combine several models' scores, cross-validate the blend, and write a submission.
 
     Args:
         run: Runs' folders. Each is blended at its last phase.
@@ -123,7 +123,10 @@ def blend(
         for name, (image_names, blended) in outputs.items():
             write_text(scratch / name, to_csv(pd.DataFrame({"image_name": image_names, "target": blended})))
     for one in tested:
-        logger.info(f"Test scores of {one.model}: column {one.column} of {one.source}, {_PAIRED[one.by]}.")
+        if one.by in _PAIRED:
+            logger.info(
+                f"Test scores of {one.model}: column {one.column} of {one.source}, {_PAIRED[one.by]}."
+            )
     warn(*warnings)
     return summary
 

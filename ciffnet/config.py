@@ -71,7 +71,7 @@ class Config(BaseModel):
     backbone: str = _structure(
         "efficientnet-b3",
         "every phase",
-        "The network that reads the images. It is one of the [backbones](#backbones)",
+        "The network that reads the images. The manual's reference lists the [backbones](#backbones)",
     )
     weights: str = _structure(
         "noisy-student",
@@ -129,8 +129,8 @@ class Config(BaseModel):
     probe: bool = _setting(
         False,
         "extractor",
-        "Start the classifier as a [logistic regression](method.md#the-probe). `train` turns it on for a "
-        "pretrained backbone",
+        "Start the classifier as a [logistic regression](method.md#the-probe). Unless it is set, `train` "
+        "turns it on for a pretrained backbone",
     )
 
     cff: bool = _structure(True, "fusion", "Use CFF, which fuses the siblings' features")
@@ -144,7 +144,7 @@ class Config(BaseModel):
         False,
         "fusion",
         "Also give CCFF's branch each feature's distance from the siblings' mean. It is not in the paper. "
-        "`train` turns it on",
+        "Unless it is set, `train` turns it on",
     )
     fusion: dict[str, Any] | None = _structure(
         None, "fusion", "[Your own layer](extending.md), in the place of CFF, CCFF and `contrast`"
@@ -211,9 +211,9 @@ class Config(BaseModel):
         "auto",
         "every phase",
         "What chooses the epoch and drives the schedule. `auto` uses a validation split, and [keeps a later "
-        "phase only if it gains](method.md#phases-that-cannot-harm). `inner` uses that split and keeps "
-        "every phase. `train` uses the training loss. `fold` uses the reported fold, so its figures are "
-        "optimistic",
+        "phase only if it gains](method.md#later-phases-are-kept-only-if-they-help). `inner` uses that split "
+        "and keeps every phase. `train` uses the training loss. `fold` uses the reported fold, so its "
+        "figures are optimistic",
     )
     extra_weights: tuple[PositiveFloat, ...] = _setting((), "extractor", "The loss weight of each `--extra`")
     align_sources: bool = _setting(
@@ -239,8 +239,8 @@ class Config(BaseModel):
         "auto",
         "every phase",
         "How to treat rare positives: `none`, class `weights`, `oversample` or a `focal` loss. `auto` "
-        "samples phase 2's epochs so that a tenth are positive. Batches of whole patients are weighted "
-        "instead of oversampled",
+        "samples phase 2's epochs so that a tenth are positive. Phase 3, whose batches are whole patients, "
+        "uses weights instead of `oversample`",
     )
     positive_share: float = _setting(
         0.5, "every phase", "The prevalence that class weights or oversampling imitate", gt=0, lt=1

@@ -91,7 +91,7 @@ def predict(
         sensitivity: The share of positives to flag. By default it is the run's.
         prevalence: The prevalence at your site, for the risks. By default it is the run's.
         features_out: Where to write the feature vectors, as `.npz`.
-        precision: With "auto" an accelerator uses its fastest, which rounds the scores.
+        precision: "auto" uses mixed precision on a GPU or TPU, which changes the scores slightly.
         age: With no table, the patient's age.
         sex: With no table, the patient's sex.
         site: With no table, the site of all the lesions.

@@ -147,8 +147,8 @@ def train(
 
     if control_start is not None:
         logger.info(
-            "Training the no-context control: the same recipe without the siblings. Its loss has no term for "
-            "them, so compare the two by `evaluate`, and not by their losses."
+            "Training the control: the same recipe without context. Its loss is not comparable with the "
+            "model's, so compare the two with `evaluate`."
         )
         its_own: dict[str, Any] = trained.config.model_dump() | WITHOUT_CONTEXT | control_start
         extras = [one.path for one in sets[1:]]

@@ -113,7 +113,7 @@ def test_the_kaggle_guide_goes_from_the_download_to_two_submissions(capsys):
     follow("docs/kaggle.md", scope := {})
 
     said = capsys.readouterr().out
-    assert "against the same recipe with no context" in said and "contrast" in said
+    assert "over the same recipe with no context" in said and "contrast" in said
     for submission in pd.read_csv("submission.csv"), pd.read_csv("blend/submission.csv"), scope["scores"]:
         assert list(submission) == ["image_name", "target"] and submission["target"].between(0, 1).all()
         assert submission["image_name"].tolist() == table["image_name"].tolist()

@@ -28,6 +28,11 @@ def test_a_recipe_is_listed_with_its_cost_and_explains_each_setting(name, capsys
     assert set(read_settings(Path(name))) <= {line.split(" ")[0] for line in printed(capsys, name)}
 
 
+def test_every_setting_can_be_listed_with_its_default(capsys):
+    rows = {words[0]: words[1] for words in map(str.split, printed(capsys, "--settings")) if len(words) > 1}
+    assert set(Config.model_fields) <= set(rows) and rows["scoring_context"] == "32"
+
+
 def test_an_unknown_recipe_is_refused_with_the_known_ones(capsys):
     with pytest.raises(api.InputError, match="b0_frozen"):
         printed(capsys, "b0")

@@ -64,7 +64,8 @@ def prepare(
     ] = None,
     features: Annotated[Path | None, Option(help="Or your own model's vectors, as .npz or a table.")] = None,
     masks: Annotated[
-        Path | None, Option(help="A folder or zip of lesion masks, named as in NAME or NAME_mask.")
+        Path | None,
+        Option(help="A folder or zip of lesion masks, named like their images, with or without _mask."),
     ] = None,
     size: Annotated[int, Option(help="Side of the stored images, in pixels.")] = 384,
     folds: Annotated[int, Option(help="Number of folds, unless the table has a fold column.")] = 5,
@@ -82,12 +83,12 @@ def prepare(
     ] = None,
     keep: Annotated[
         list[str] | None,
-        Option(metavar="COLUMN", help="Store this column too, or all that fit, as in 'tbp_*'. Repeatable."),
+        Option(metavar="COLUMN", help="Store this column too, or all that match, as in 'tbp_*'. Repeatable."),
     ] = None,
 ) -> None:
     """Turn a table and its images or features into patient-grouped TFRecords with fixed folds.
 
-    With neither, the records hold only the columns of --keep.
+    Without --images or --features, the records hold only the columns of --keep.
 
     \b
     Example:

@@ -29,7 +29,8 @@ def show_summary(records: Records, out: Path) -> None:
         return
     if records.manifest.features:
         say("If a model was fitted on these labels, its features must be out of fold, on these very folds.")
-    say(f"Next: ciffnet train --run runs/default --phase all --fold all --records {out}")
+    hint = "  # on a CPU, add --config b0_frozen" if records.manifest.size else ""
+    say(f"Next: ciffnet train --records {out} --run runs/default --controls{hint}")
 
 
 def _show_folds(records: Records, out: Path) -> None:
@@ -66,6 +67,7 @@ def _show_labels(records: Records) -> None:
     source = (
         manifest.label_source if manifest.label_source == FROM_FOLDERS else f"column {manifest.label_source}"
     )
+    source = source.replace(", then ", ", or where that gives none, from ")
     say(f"Labels ({manifest.positive}) are from {source}.")
     if manifest.unlabelled:
         say(
@@ -107,7 +109,7 @@ def _show_patients(rows: pd.DataFrame, has_a_table: bool) -> None:
     if twins := rows["lesion"].duplicated(keep=False).sum():
         say(
             f"{twins:,} images are copies, or show a lesion that another image shows. They share a fold and "
-            "are never each other's context. Column lesion of index.csv has the same number for them."
+            "are never each other's context. They have the same `lesion` in the records' index.csv."
         )
 
 
@@ -117,7 +119,7 @@ def _show_columns(manifest: Manifest) -> None:
         if manifest.is_table_only:
             say("A model takes them all, unless `train` has --set inputs=COLUMN,COLUMN.")
         elif manifest.label_source:
-            say("A model takes only those that `train` names with --set inputs=COLUMN,COLUMN.")
+            say("To use one as a model's input, give `train` --set inputs=COLUMN.")
     if unused := manifest.unused_columns:
         say(
             f"Not used, and not stored: {listing(unused, 60)}. To have one as a model's input, or to report "

@@ -106,4 +106,4 @@ def _describe(plan: Plan, backbone: BackbonePass) -> str:
         forms.append(f"{plan.recomputed} of {len(backbone.blocks)} blocks recomputed")
     if plan.chunks > 1:
         forms.append(f"{plan.chunks} chunks")
-    return ", ".join(forms) or "the plain step"
+    return ", ".join(forms) or "whole batches"

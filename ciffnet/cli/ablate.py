@@ -64,7 +64,10 @@ def ablate(
         **chosen,
     )
     if dry_run:
-        say("That is for one run of the whole model. table1 trains 9 runs, table2 up to 9, and the others 2.")
+        say(
+            "That is for one run of the whole model. table1 trains phase 1 twice, and the later phases nine "
+            "times. table2 costs about eight runs. context and phases cost one run with its control."
+        )
     else:
         show_ablation(result)
-        say(f"The table is in {out / study}.csv and {out / study}.tex.")
+        say(f"The table is in {out / study}.csv, .tex and .json.")

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 
 def baselines(
-    run: Annotated[Path | None, Option(help="Use this run's folds and data, and join its table.")] = None,
+    run: Annotated[
+        Path | None, Option(help="Use this run's folds and data, and add the baselines to its results.")
+    ] = None,
     records: Annotated[Path | None, Option(help="Or use these records' folds.")] = None,
     ph2: Annotated[
         Path | None, Option(help="Or rebuild the MIL paper's tables from this PH2 folder.")
@@ -22,8 +24,10 @@ def baselines(
     extra: Annotated[
         list[Path] | None, Option(metavar="RECORDS", help="More records to train on.  [default: the run's]")
     ] = None,
-    backbone: Annotated[str | None, Option(help="Use this frozen backbone's map, and not colours.")] = None,
-    depths: Annotated[int, Option(help="Join the backbone's maps of so many depths.")] = 1,
+    backbone: Annotated[
+        str | None, Option(help="Describe regions by this backbone's features, instead of their colours.")
+    ] = None,
+    depths: Annotated[int, Option(help="Concatenate the feature maps of this many layers.")] = 1,
     repeats: Annotated[int | None, Option(help="Repeats of PH2's 10-fold split.  [default: 3]")] = None,
     seed: Annotated[int, Option(help="Seed of the splits.")] = 0,
 ) -> None:

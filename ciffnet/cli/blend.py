@@ -29,7 +29,7 @@ def blend(
     allow_missing: flags.AllowMissing = False,
     plugin: flags.Plugins = None,
 ) -> None:
-    """Weigh several models' scores into one, with cross-fitted figures and a submission.
+    """Combine several models' scores, cross-validate the blend, and write a submission.
 
     \b
     Example:
@@ -51,4 +51,4 @@ def blend(
     )
     show_blend(result)
     files = "oof.csv and submission.csv" if submission or test_records else "oof.csv"
-    say(f"The last row's blend is in {out}, as {files}.")
+    say(f"Wrote the last row's blend as {files} in the folder {out}.")

@@ -25,7 +25,7 @@ def compare(
 ) -> None:
     """Measure runs and files of scores on the same images, each with its gain over the first.
 
-    Runs that differ in seed alone are also measured as one.
+    Runs that differ in seed alone are also reported as a group, by their mean.
 
     \b
     Example:

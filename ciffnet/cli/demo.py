@@ -31,7 +31,7 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
     from ciffnet.data import synthetic
     from tfrecords_tools._support.files import require_unused, write_text
 
-    backend.start()  # Whatever is wrong with the engine is said before anything is written.
+    backend.start()  # Any fault of the backend is reported before anything is written.
     notice = out / "SYNTHETIC.txt"
     if not notice.exists():
         require_unused(out)
@@ -39,7 +39,7 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
     say(_SYNTHETIC)
     say("Some of its melanomas look atypical. The rest are odd only for their patient, so they need context.")
     say("One test image is blurred, for `predict` to find.")
-    say("This takes a few minutes. Run by themselves, these commands also print each epoch and more tables.")
+    say("This takes a few minutes. If you run these commands yourself, they print more.")
     if not (out / "train/table.csv").exists():
         synthetic.generate(out / "train", 300, prefix="SYNTHETIC_TRAIN")
     if not (out / "test/table.csv").exists():

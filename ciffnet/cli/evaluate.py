@@ -25,7 +25,9 @@ def evaluate(
     by: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Give results by a kept column, or one of --table.")
     ] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write a paper's tables and figures.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write tables and figures for publication.")
+    ] = None,
     full: Annotated[bool, Option("--full", help="Print every table, and not only the AUC by fold.")] = False,
     as_json: flags.Json = False,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a self-contained report.")] = None,

@@ -31,7 +31,7 @@ Positive = Annotated[
 ]
 ScoreColumns = Annotated[
     list[str] | None,
-    Option(metavar="ROLE=NAME", help="Name the file's score, or a table's column as for prepare."),
+    Option(metavar="ROLE=NAME", help="Say which column holds the score (score=NAME), or another role."),
 ]
 Sensitivity = Annotated[
     float | None, Option(help="The share of positives to flag.  [default: the run's, or 0.9]")
@@ -72,7 +72,12 @@ SharedExtractor = Annotated[
     bool, Option("--shared-extractor", help="Use one backbone for a lesion and its context.")
 ]
 TensorBoard = Annotated[bool, Option("--tensorboard", help="Log each epoch in RUN/tensorboard.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting. Repeatable.")]
+Settings = Annotated[
+    list[str] | None,
+    Option(
+        "--set", metavar="KEY=VALUE", help="Any setting: `ciffnet recipes --settings` lists them. Repeatable."
+    ),
+]
 
 
 def chosen_settings(

@@ -22,7 +22,7 @@ def predict(
         list[Path] | None,
         Option(
             metavar="FILE",
-            help="The table, with any columns of `inputs`. Without one, images are all one patient's.",
+            help="The table, with any columns that the run takes. Without it, all images are one patient's.",
         ),
     ] = None,
     out: Annotated[Path, Option(help="The submission to write.")] = Path("submission.csv"),
@@ -32,7 +32,9 @@ def predict(
     context: Annotated[int | None, Option(help="Most siblings per lesion.  [default: the run's]")] = None,
     column: ColumnFlags = None,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a page about one patient.")] = None,
-    patient: Annotated[str | None, Option(help="Whom --report shows.  [default: the top score's]")] = None,
+    patient: Annotated[
+        str | None, Option(help="The patient for --report.  [default: the one with the highest score]")
+    ] = None,
     name_column: Annotated[str, Option(help="The heading of the names, such as isic_id.")] = "image_name",
     details: Annotated[
         bool, Option("--details", help="Add each lesion's risk, flag, rank, spread, metadata and warning.")
@@ -42,7 +44,7 @@ def predict(
     features_out: Annotated[Path | None, Option(metavar="NPZ", help="Write the feature vectors.")] = None,
     precision: Annotated[
         Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"],
-        Option(help="With auto, an accelerator uses its fastest, which rounds the scores."),
+        Option(help="auto uses mixed precision on a GPU or TPU, which changes the scores slightly."),
     ] = "float32",
     age: Annotated[float | None, Option(metavar="YEARS", help="With no table, the patient's age.")] = None,
     sex: Annotated[

@@ -48,7 +48,7 @@ def train(
     plugin: flags.Plugins = None,
     settings: flags.Settings = None,
 ) -> None:
-    """Train CIFF-Net's three phases, or a rival's. The same command again resumes.
+    """Train CIFF-Net, or a method that its paper compares it with. Repeat the command to resume.
 
     \b
     Example:

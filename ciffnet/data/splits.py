@@ -115,8 +115,8 @@ def _own_split(records: Records, fold: int, config: Config, withheld: float) -> 
         elif not config.is_cross_fitted:
             monitor = "train"
             messages.append(
-                f"A validation split would have {counted(positives, 'positive')}, which is too few: "
-                "training on all training patients for the set epochs, scheduled by the training loss."
+                f"A validation split would have only {counted(positives, 'positive')}, so there is none. "
+                "The last epoch is kept, and the learning rate follows the training loss."
             )
     elif monitor == "fold":
         validation = held_out

@@ -78,12 +78,16 @@ class Blends:
         }
 
     def _notes(self) -> list[str]:
-        notes = list(self._models.notes)
+        notes = [
+            *self._models.notes,
+            "Scores are ranked within folds first, so pooled AUCs differ from `compare`'s.",
+        ]
         if self._models.folds_differ:
-            notes.append("The models' folds differ, so the blend is cross-fitted on the commonest ones.")
+            notes.append("The models' folds differ, so the blend is cross-validated on the commonest.")
         if self._metadata:
             notes.append(
-                "Count and visits describe how images were collected, not skin. --no-metadata leaves all out."
+                "A patient's numbers of images and of visits (distinct ages) describe how the data was "
+                "collected. --no-metadata leaves them out, and age, sex and site too."
             )
         return notes
 

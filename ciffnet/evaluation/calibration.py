@@ -74,6 +74,23 @@ def _platt_scaling(logits: np.ndarray, positive: np.ndarray) -> tuple[float, flo
     return slope, height_at_centre - slope * centre
 
 
+def folds_disagree(rows: pd.DataFrame) -> bool:
+    """Tell whether the scores vary more between the folds' models than between one model's lesions.
+
+    That happens where the models learnt almost nothing. A score then mostly says which model gave it, so a
+    threshold acts differently on each fold's scores and on their mean.
+
+    Args:
+        rows: Out-of-fold scores, with their `fold`.
+
+    Returns:
+        Whether the variance of the logits between folds exceeds that within them.
+    """
+    logits = pd.Series(log_odds(rows["score"]))
+    of_fold = logits.groupby(rows["fold"].to_numpy()).transform("mean")
+    return bool(of_fold.var() > (logits - of_fold).var())
+
+
 def cross_fitted_risks(rows: pd.DataFrame) -> np.ndarray | None:
     """Each row's risk, by a calibration on the other parts of the patients. None if those lack a class."""
     positive = rows["label"].to_numpy() == 1

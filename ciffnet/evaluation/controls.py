@@ -30,8 +30,8 @@ _WITH_METADATA = ("model_plus_metadata", "no_context_plus_metadata")
 # how the data was collected, from the context layers' capacity, and from a control that got worse.
 TO_BEAT = {
     "no_context": "the same recipe with no context",
-    "no_context_plus_metadata": "that control when both also have count and metadata",
-    "swapped": "itself with other patients' lesions as context",
+    "no_context_plus_metadata": "that control when both also get the lesion count and metadata",
+    "swapped": "the model with another patient's lesions as context",
     "phase_1": "its own phase 1",
 }
 _CLAIMS = {
@@ -139,9 +139,9 @@ def verdict(
     gains = {name: controls[name] for name in TO_BEAT}
     failed = [name for name, one in gains.items() if one["gain_ci"][0] <= 0]
     answer = _answer(gains["no_context"]["gain_ci"], failed)
-    changes = [
-        f"{signed(one['gain'], one['gain_ci'])} against {TO_BEAT[name]}" for name, one in gains.items()
-    ]
+    first, *others = (
+        f"{signed(one['gain'], one['gain_ci'])} over {TO_BEAT[name]}" for name, one in gains.items()
+    )
     over = f" over patients and {seeds} seeds" if seeds > 1 else ""
     sentence = f"{_CLAIMS[answer]}."
     if answer == "no evidence" and "no_context" not in failed:
@@ -149,17 +149,17 @@ def verdict(
     elif answer == "no evidence":
         sentence += " The model is not shown to beat its control."
     sentence += (
-        f" AUC within folds changes by {', by '.join(changes[:-1])}, and by {changes[-1]} (paired 95% "
-        f"intervals{over})."
+        f" The model's gain in AUC is {first}. It is {'; '.join(others[:-1])}; and {others[-1]}. "
+        f"Gains are within folds, with paired 95% intervals{over}."
     )
     # A gain shows once it exceeds the lower half of its interval, and all the gains must show.
     smallest = max(one["gain"] - one["gain_ci"][0] for one in gains.values())
     if answer == "no evidence" and smallest:
         sentence += (
-            f" The smallest gain that these data could have shown between these models is {smallest:.2g}."
+            f" With these data, a true gain of {smallest:.2g} would be detected about half of the time."
         )
     elif answer == "no evidence":
-        sentence += " They rank alike in every fold, so not even the smallest gain could have shown."
+        sentence += " These models rank the lesions identically in every fold."
     return {"answer": answer, "sentence": sentence, "smallest_gain": smallest}
 
 
@@ -167,7 +167,7 @@ def _why_untested(controls: dict[str, Any], uses_context: bool, why_no_control: 
     if not uses_context:
         return "this model does not use any"
     if "no_context" not in controls:
-        return why_no_control or "there is no no-context control"
+        return why_no_control or "there is no control without context"
     if not controls["no_context"]["gain_ci"]:
         return f"too few patients, since {WHY_NO_INTERVAL}"
     if "no_context_plus_metadata" not in controls:

@@ -82,7 +82,7 @@ class ModelScores(NamedTuple):
                 found.append(f"{name} has an AUC under 0.5. Check that its higher scores mean positive.")
         for one, other in combinations(ranks, 2):
             if ranks[one].equals(ranks[other]):
-                found.append(f"{one} and {other} rank all images alike. If they are one model, give it once.")
+                found.append(f"{one} and {other} rank the images identically. Are they the same model?")
         return found
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from ciffnet.evaluation.calibration import folds_disagree
 from ciffnet.evaluation.comparison import WHY_NO_INTERVAL
 from ciffnet.evaluation.metrics import are_probabilities
 from ciffnet.evaluation.sweeps import share_phase_1
@@ -34,7 +35,10 @@ def about_file(result: dict[str, Any], rows: pd.DataFrame) -> list[str]:
     if result["auc"] is not None and result["auc"] < 0.5:
         notes.append("AUC is under 0.5. Check that a higher score in that column means positive.")
     elif result["auc_ci"] and result["auc_ci"][0] < 0.5:
-        notes.append("AUC may be that of chance. Check that each score stands in its own image's row.")
+        notes.append(
+            "The AUC's interval includes 0.5. If you expected better, check that each score is in its own "
+            "image's row."
+        )
     return notes + _about_data(result, rows)
 
 
@@ -51,6 +55,11 @@ def about_folds(run: Run, rows: pd.DataFrame) -> list[str]:
     if rows["fold"].nunique() < len(run.folds):
         notes.append(
             f"Only fold {listing(rows['fold'].unique())} of {len(run.folds)} has reached this phase."
+        )
+    if folds_disagree(rows):
+        notes.append(
+            "The scores differ more between folds than between lesions, so the models have learnt little. "
+            "Do not rely on the pooled AUC, the risks or the threshold."
         )
     if run.description.records.format_version < 4:
         notes.append(
@@ -72,9 +81,10 @@ def about_checks(runs: Sequence[Run], chosen: Mapping[int, int]) -> list[str]:
     kept = [kept_phase_1(run, fold) for run in runs for fold in chosen]
     if not any(kept):
         return []
+    folds = counted(len(kept), "fold") + (" over all seeds" if len(runs) > 1 else "")
     return [
-        f"{sum(kept)} of {counted(len(kept), 'model')} kept phase 1's scores, since no later phase beat "
-        "them on unseen training patients. Context changes no score there."
+        f"In {sum(kept)} of {folds}, no later phase improved on the validation patients. There the model "
+        "kept phase 1's scores, and ignores context."
     ]
 
 
@@ -83,17 +93,17 @@ def about_runs(result: dict[str, Any], rows: pd.DataFrame, runs: Sequence[Run]) 
     notes = _about_data(result, rows)
     if len(runs) > 1:
         notes.append(
-            f"Figures are means over {len(runs)} seeds, and intervals cover the noise of training too."
+            f"Figures are means over {len(runs)} seeds, and intervals include the randomness of training."
         )
     elif result["auc_ci"]:
         notes.append(
-            "Intervals cover the choice of patients. To cover the noise of training too, give several runs "
-            "that differ in --seed."
+            "The intervals reflect the sampling of patients. To include the randomness of training, give "
+            "several runs that differ in --seed."
         )
     if len(runs) == 2:
-        notes.append("Two seeds say so little of that noise that intervals may be very wide. Add a third.")
+        notes.append("With only two seeds, intervals may be very wide. Add a third.")
     if share_phase_1(runs):
-        notes.append("The runs share a phase 1 by --init-from, so the intervals leave out its noise.")
+        notes.append("The runs share a phase 1 by --init-from, so the intervals leave out its randomness.")
     return notes
 
 
@@ -149,7 +159,7 @@ def _about_threshold(result: dict[str, Any]) -> list[str]:
     if "test" in result and all(result["seeds"]["operating_points"]):
         how = "it was chosen on the run's own held-out patients"
     else:
-        how = "it is cross-fitted: each patient is judged by a threshold that was chosen on other patients"
+        how = "each patient is judged by a threshold that was chosen on other patients"
     return [f"The threshold aims at {wanted} sensitivity and reaches {reached} here, because {how}."]
 
 
@@ -158,5 +168,5 @@ def _about_intervals(result: dict[str, Any]) -> list[str]:
         have = f"{result['positive_patients']:,} of {counted(result['patients'], 'patient')}"
         return [f"No intervals: {WHY_NO_INTERVAL}. The positives here are from {have}."]
     if result["positives"] < _FEW_POSITIVES:
-        return [f"With {result['positives']} positives, only large differences can show: read the intervals."]
+        return [f"With {result['positives']} positives, only large differences can be detected."]
     return []

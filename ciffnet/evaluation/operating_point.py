@@ -16,6 +16,7 @@ from ciffnet.evaluation.calibration import (
     Calibration,
     cross_fitted_risks,
     decision_curve,
+    folds_disagree,
     in_bins,
     slope_and_intercept,
 )
@@ -235,13 +236,13 @@ def store_calibration(run: Run) -> None:
 def held_out_accuracy(
     run: Run, chosen: Mapping[int, int], calibration: Calibration, context: int
 ) -> dict[str, Any] | None:
-    """Measure the run's threshold on patients who played no part in its choice, if there are enough.
+    """Measure the run's threshold on patients who played no part in its choice, if that can be done.
 
     The result's `ppv_at_prevalence` is the share of flags that are right at the calibration's prevalence.
     """
     rows = _held_out(run, chosen, _score_column(run, chosen, context))
     found = Decisions.cross_fitted(rows, calibration.sensitivity).at_sensitivity(rows, resamples=1000, seed=0)
-    if found is None:
+    if found is None or folds_disagree(rows):
         return None
     true_flags = calibration.prevalence * found["sensitivity"]
     false_flags = (1 - calibration.prevalence) * (1 - found["specificity"])
@@ -251,7 +252,7 @@ def held_out_accuracy(
 def describe_calibration(calibration: Calibration) -> str:
     """Say for which prevalence the risks are calibrated, and which scores are flagged."""
     return (
-        f"Risks are calibrated for a prevalence of {calibration.prevalence:.2%}. Scores from "
-        f"{calibration.threshold:.4g} up are flagged, which found at least "
-        f"{calibration.sensitivity:.0%} of the run's {counted(calibration.positives, 'held-out positive')}."
+        f"Risks are calibrated for a prevalence of {100 * calibration.prevalence:.3g}%. Scores of "
+        f"{calibration.threshold:.4g} or more are flagged. That threshold was chosen to find "
+        f"{calibration.sensitivity:.0%} of the run's {counted(calibration.positives, 'positive')}."
     )

@@ -157,7 +157,7 @@ def gains_over_first(models: Sequence[Mapping[str, Any]]) -> Plot:
 
 
 def context_sizes(sizes: Sequence[Mapping[str, Any]]) -> Plot:
-    axes = _axes("most context images", "AUC")
+    axes = _axes("maximum number of context images", "AUC")
     title = "AUC by the amount of context"
     counts = [one["images"] for one in sizes]
     if sizes[0]["auc_ci"]:

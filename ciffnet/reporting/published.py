@@ -46,7 +46,7 @@ CONTEXT_IMAGES = {
     9: Published("1 of 10 blacked out", {"auc": 0.90}),
 }
 # Section IV-D5, by phase.
-PHASE_GAINS = {2: Published("on average", {"gain": 0.020}), 3: Published("on average", {"gain": 0.018})}
+PHASE_GAINS = {2: Published("its average", {"gain": 0.020}), 3: Published("its average", {"gain": 0.018})}
 
 
 def of_table_1(row: str, backbone: str) -> Published:

@@ -128,7 +128,7 @@ def subgroup_tables(breakdown: Result, keep_all: bool = False) -> dict[str, Tabl
             "Subgroups, with 95% intervals that are not adjusted for multiple comparisons.",
         ),
         "threshold_by_group": table(
-            [], at_threshold, "Subgroups at the threshold and calibration that all share."
+            [], at_threshold, "Subgroups, using the overall threshold and calibration."
         ),
     }
 
@@ -144,13 +144,15 @@ def _phase_1_fit(aucs: Result, digits: int) -> Table:
     rows = []
     if any(aucs.values()):
         rows.append([shown(aucs["training_auc"], digits), shown(aucs["held_out_auc"], digits)])
-    title = "Phase 1's AUC, mean over folds. The wider the gap, the fewer errors phase 2 sees to learn from."
+    title = (
+        "Phase 1's mean AUC over folds. If it is far higher on its training images, phase 1 has overfitted."
+    )
     return Table(["on its training images", "held out"], rows, title)
 
 
 def _context_sizes(sizes: list[Result]) -> Table:
     rows = [[one["images"], bounded(one)] for one in sizes]
-    return Table(["most context images", "AUC"], rows, "AUC by the amount of context")
+    return Table(["context images, at most", "AUC"], rows, "AUC by the amount of context")
 
 
 def controls_table(result: Result) -> Table:
@@ -174,7 +176,7 @@ def _thresholds(result: Result, digits: int) -> Table:
     if chosen := result["at_sensitivity"]:
         low, high = min(chosen["thresholds"]), max(chosen["thresholds"])
         span = f"{low:.3g} to {high:.3g}" if high > low else f"{low:.3g}"
-        points[f"{span}, for {chosen['wanted']:.0%} sensitivity on other patients"] = chosen
+        points[f"chosen on other folds for {chosen['wanted']:.0%} sensitivity ({span})"] = chosen
     measures = ["accuracy", "sensitivity", "specificity"]
     rows = []
     for name, point in points.items():
@@ -243,7 +245,7 @@ def _ranks(ranks: Result) -> Table:
     return Table(
         ["ranked", "share", "by chance"],
         [[words, shown(ranks[key], 2), shown(ranks[f"{key}_by_chance"], 2)] for key, words in names.items()],
-        f"Rank within the patient, of {counted(ranks['compared'], 'positive')} with siblings",
+        f"How each positive ranks among its patient's lesions ({counted(ranks['compared'], 'positive')})",
     )
 
 
@@ -258,7 +260,9 @@ def headline(result: Result) -> str:
         phase = result["phase"]
         while f"phase {phase}" in result.get("repeated_models", ()):
             phase -= 1
-        subject += f", phase {phase}"
+        subject = f"{'runs' if seed_count(result) > 1 else 'run'} '{subject}', phase {result['phase']}"
+        if phase != result["phase"]:
+            subject += f", which repeats phase {phase}"
     if "test" in result:
         subject += f", tested on {result['test']}"
     within = f" pooled, and {bounded(result, WITHIN)} within folds" if len(result["folds"]) > 1 else ""
@@ -283,7 +287,7 @@ def gains_table(models: list[Result], title: str) -> Table:
         within = shown(one[WITHIN], decimals(one[f"{WITHIN}_ci"]))
         rows.append([one["name"], bounded(one), bounded(one, "pauc"), within, gain])
     rows[0][-1] = ""  # The first has no gain over itself.
-    header = ["", "pooled AUC", "partial AUC", "within folds", "gain over the first"]
+    header = ["", "pooled AUC", "partial AUC", "within folds", "gain over the first row"]
     return Table(header, rows, f"{title}, with 95% intervals")
 
 

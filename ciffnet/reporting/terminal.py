@@ -36,7 +36,7 @@ def show_evaluation(result: Result, full: bool, by: Sequence[str] = ()) -> None:
             show_table(*found[name])
     if not full:
         notes = [note for note in notes if note not in about_details(result)]
-        notes.append("--full adds the controls, thresholds, calibration and subgroups.")
+        notes.append("--full prints all the tables, such as those of thresholds and calibration.")
     elif result.get("operating_point"):
         notes = [*notes, describe_calibration(Calibration(**result["operating_point"]))]
     say("\n".join(notes))
@@ -59,8 +59,10 @@ def show_comparison(result: Result) -> None:
 def show_blend(result: Result) -> None:
     """Print the result of `blend`."""
     weights = [[name, f"{weight:+.3f}"] for name, weight in result["weights"].items()]
-    show_table(["model", "weight"], weights, "Log-odds per standard deviation of the model's normal score")
-    show_table(*tables.gains_table(result["blends"], "Each fitted on the other folds"))
+    show_table(
+        ["model", "weight"], weights, "Each model's weight in the blend, in log-odds per standard deviation"
+    )
+    show_table(*tables.gains_table(result["blends"], "The cross-validated result of each blend"))
     say("\n".join(result["notes"]))
 
 

@@ -190,7 +190,7 @@ def lack_of_control(run: Run, chosen: Mapping[int, int]) -> MissingControl | Non
     if faults:
         reason = f"the control in {run.control} is not the model's equal: {listing(faults, 5, '; ')}"
     else:
-        reason = f"there is no no-context control for {describe_choice(lacking)}"
+        reason = f"there is no control without context for {describe_choice(lacking)}"
     return MissingControl(reason, _hint(run, chosen, remove_first=bool(faults)), bool(faults))
 
 

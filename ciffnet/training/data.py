@@ -52,7 +52,7 @@ class TrainingData:
         for records in self.sets:
             rows = np.append(np.arange(len(records)), BLACK)
             identity = "maps", records.fingerprint, self._backbone_identity
-            label = f"Caching the frozen backbone's maps of {records.path.name}"
+            label = f"Caching the backbone's features of '{records.path.name}'"
             encode = partial(self.encode_maps, Images([records], self.config))
             maps = self._cache.views(identity, rows, encode, shape, dtype, label)
             parts.append((np.where(rows == BLACK, BLACK, rows + start), maps))

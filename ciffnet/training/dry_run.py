@@ -26,6 +26,7 @@ from ciffnet.training.phases import phases_of
 from ciffnet.training.probe import PARTS
 from ciffnet.training.trainer import Trainer
 from ciffnet.training.validation import TRAINING_SAMPLE
+from tfrecords_tools._support.errors import counted
 from tfrecords_tools._support.messages import logger
 from tfrecords_tools._support.terminal import clock, say, show_table
 from tfrecords_tools.records import Records
@@ -107,9 +108,13 @@ def estimate(
     times = [1 if one.shared else len(splits) for one in costs]
     seconds = sum(one.compiling + count * one.seconds for one, count in zip(costs, times, strict=True))
     disk = sum(count * one.disk for one, count in zip(costs, times, strict=True))
+    control = ""
+    if config.has_context and last_phase > 1:  # The control repeats the later phases, with less to compute.
+        later = sum(one.compiling + len(splits) * one.seconds for one in costs[1 - last_phase :])
+        control = f" --controls adds at most {clock(later)}."
     say(
-        f"{len(splits)} fold(s) from the start, without controls, take about {clock(seconds)} and "
-        f"{disk / 1e9:.1f} GB of disk, where {cache.free_bytes(run.path) / 1e9:.1f} GB are free. "
+        f"Training {counted(len(splits), 'fold')} from the start takes about {clock(seconds)} and "
+        f"{disk / 1e9:.1f} GB of disk, of {cache.free_bytes(run.path) / 1e9:.1f} GB that are free.{control} "
         "Nothing was written."
     )
 
@@ -145,7 +150,7 @@ def _phase_cost(trainer: Trainer, split: Split) -> _Cost:
     if sampler.cached_features and data.config.checks_phases:  # Each copy's epoch is at most as long.
         epoch *= 1 + PARTS
     plan = trainer.step.memory_plan
-    memory = [plan.description, f"{plan.gb:.1f}"] if plan else ["no backbone pass", ""]
+    memory = [plan.description, f"{plan.gb:.1f}"] if plan else ["cached features", ""]
     seconds = trainer.epochs * epoch + encoded * len(network.extractors) * encoding
     return _Cost([f"phase {network.phase}", *memory, clock(epoch)], seconds, disk, compiling)
 

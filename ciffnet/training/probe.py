@@ -86,15 +86,22 @@ def solve(
     flat, views, total = vectors.reshape(-1, vectors.shape[-1]), len(vectors), max(weights.sum(), 1)
     labels, weights = np.tile(labels, views), np.tile(weights / views, views)
 
-    def objective(solution: np.ndarray) -> tuple[float, np.ndarray]:
+    # A strong penalty makes the loss far steeper in the kernel than in the bias, and L-BFGS would then stop
+    # before the bias has moved. So it works on a rescaled kernel.
+    scale = np.append(np.full(flat.shape[1], (1 + penalty / total) ** -0.5), 1)
+
+    def objective(rescaled: np.ndarray) -> tuple[float, np.ndarray]:
+        solution = scale * rescaled
         kernel, logits = solution[:-1] - prior, _logits(flat, solution)
         errors = weights * (expit(logits) - labels)
         loss = weights @ np.logaddexp(0, logits * (1 - 2 * labels)) + penalty * kernel @ kernel / 2
         gradient = np.append(errors.astype(np.float32) @ flat + penalty * kernel, errors.sum())
-        return loss / total, gradient / total
+        return loss / total, scale * gradient / total
 
     options = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-7}
-    return np.asarray(minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x)
+    return np.asarray(
+        scale * minimize(objective, start / scale, jac=True, method="L-BFGS-B", options=options).x
+    )
 
 
 def _logits(vectors: np.ndarray, solution: np.ndarray) -> np.ndarray:

@@ -94,18 +94,21 @@ class _CheckedTrainer(Trainer):
     def report(self, gain: Gain, factor: float) -> None:
         """Record the decision in the phase's summary, and log it."""
         self.check = {"factor": factor, **gain._asdict()}
-        patients = counted(gain.patients, "unseen training patient")
+        patients = counted(gain.patients, "patient")
         evidence = (
-            f"the AUC went from {gain.auc_before:.3f} to {gain.auc_after:.3f}, with positives from {patients}"
+            f"the validation AUC went from {gain.auc_before:.3f} to {gain.auc_after:.3f}, "
+            f"with positives from {patients}"
         )
         if factor:
-            scaled = f" at {factor:.2f} of its strength" if round(factor, 2) < 1 else ""
-            logger.info(f"{self.label} is kept{scaled}: {evidence}.")
+            scaled = (
+                f" Its change to the logit is multiplied by {factor:.2f}." if round(factor, 2) < 1 else ""
+            )
+            logger.info(f"{self.label} is kept: {evidence}.{scaled}")
         else:
             why = (
-                f"it gained no more than noise: {evidence}"
+                f"its gain is within the noise: {evidence}"
                 if gain.patients > 1
-                else f"{patients} cannot show a gain"
+                else f"validation positives from {patients} are too few to show a gain"
             )
             logger.info(f"{self.label} keeps phase {self.number - 1}'s scores, since {why}.")
 

@@ -58,7 +58,7 @@ def test_after_running_out_of_memory_a_run_resumes_in_chunks_with_the_same_resul
     how = {"tensorflow": ": float32, XLA off", "jax": " (JAX): float32, XLA on"}[ENGINE]
     assert f"Running on the CPU, with no GPU{how}, 10 GB" in capsys.readouterr().err
     assert "chunks" in summary["memory_plan"] and summary["precision"] == "float32"
-    assert whole.summary(1, 3)["memory_plan"] == "the plain step"
+    assert whole.summary(1, 3)["memory_plan"] == "whole batches"
     np.testing.assert_allclose(resumed.predictions(3)["target"], whole.predictions(3)["target"], atol=1e-5)
     assert np.abs(whole.predictions(3)["target"] - whole.predictions(2)["target"]).max() > 1e-4
 
@@ -66,7 +66,7 @@ def test_after_running_out_of_memory_a_run_resumes_in_chunks_with_the_same_resul
 def test_a_dry_run_estimates_each_phase_and_writes_nothing(cohort, tmp_path, capsys):
     api.train(cohort / "records", tmp_path / "run", dry_run=True, **SMALL)
     printed = capsys.readouterr().out
-    assert all(f"phase {n}" in printed for n in (1, 2, 3)) and "the plain step" in printed
+    assert all(f"phase {n}" in printed for n in (1, 2, 3)) and "whole batches" in printed
     assert not list(tmp_path.iterdir())
 
 

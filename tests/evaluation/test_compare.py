@@ -57,7 +57,7 @@ def test_compare_gives_each_models_gain_within_folds_over_the_first(tmp_path):
     [
         (lambda p: 1 - p, "odd has an AUC under 0.5"),
         (lambda p: p * 0 + 0.5, "odd gives every image one score"),
-        (logit, "b3 and odd rank all images alike"),
+        (logit, "b3 and odd rank the images identically"),
     ],
 )
 def test_a_model_that_is_reversed_constant_or_a_copy_is_warned_of(given, change, message):

@@ -88,7 +88,7 @@ def test_no_argument_is_ignored(arguments, message):
 def test_a_sensitivity_that_misses_its_aim_is_explained():
     result = api.evaluate(**scored(12, 60), sensitivity=0.8)
     reached = result["at_sensitivity"]["sensitivity"]
-    [sentence] = [one for one in result["notes"] if "cross-fitted" in one]
+    [sentence] = [one for one in result["notes"] if "threshold aims" in one]
     assert f"aims at 80% sensitivity and reaches {reached:.0%}" in sentence
 
 

@@ -12,6 +12,7 @@ from ciffnet.evaluation.run_scores import Attention
 from ciffnet.reporting import patient
 from ciffnet.reporting.patient import percent
 from tests.evaluation.making import FIXTURES
+from tests.making import odd_vectors
 
 STORED = FIXTURES / "v1"
 
@@ -43,6 +44,22 @@ def test_all_lesions_stand_in_order_of_risk_with_the_flags_accuracy_and_contexts
     flagged = 20 * calls["sensitivity"] + 980 * (1 - calls["specificity"])
     assert f"1 flagged lesion in {flagged / (20 * calls['sensitivity']):.0f} is a melanoma" in text
     assert f"{own['flagged'].sum()} of {len(own)} lesions" in text and "Research software" in text
+
+
+def test_no_accuracy_is_claimed_for_flags_where_the_scores_only_tell_the_folds_apart(tmp_path):
+    table, _ = odd_vectors(60, 4)
+    table["fold"] = (table["patient_id"] % 2).astype(int)
+    table.loc[(table["fold"] == 1) & (table.index % 2 == 0), "target"] = 0  # The folds' prevalences differ.
+    noise = np.random.default_rng(0).normal(size=(len(table), 200))
+    api.prepare(features=noise, table=table, out=tmp_path / "records")
+    run = api.train(tmp_path / "records", tmp_path / "run", phase=1).path
+    by_fold = pd.read_csv(run / "oof.csv").groupby("fold")["score"]
+    assert by_fold.max().min() < by_fold.min().max()
+
+    assert any("more between folds" in note for note in api.evaluate(run, resamples=100)["notes"])
+    api.predict(run, records=tmp_path / "records", report=tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "Do not rely on these flags" in page and "flags caught" not in page
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,9 @@ def test_a_control_of_another_fold_is_missing_and_not_unequal(tmp_path):
     run, control = with_control(tmp_path)
     (control / "fold0").rename(control / "fold1")
     sentence = evaluate(run)["verdict"]["sentence"]
-    assert "no no-context control for phase 3 of fold 0" in sentence and "--controls --fold 0" in sentence
+    assert (
+        "no control without context for phase 3 of fold 0" in sentence and "--controls --fold 0" in sentence
+    )
 
 
 def test_a_batch_size_that_was_changed_is_compared_epoch_by_epoch(tmp_path):

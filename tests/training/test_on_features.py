@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
 from ciffnet import api
@@ -15,6 +16,16 @@ VECTORS[:, 0] += 2 * TABLE["target"]
 def train(folder, vectors, **settings):
     api.prepare(features=vectors, table=TABLE, out=folder / "records", folds=2)
     return api.train(folder / "records", folder / "run", fold=0, **settings)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_on_noise_each_of_the_probes_biases_is_the_log_odds_of_its_rows(seed):
+    rng, labels = np.random.default_rng(seed), (np.arange(110) < 11).astype(float)
+    noise = rng.normal(size=(1, 110, 3000)).astype("float32")
+    weights, part = np.where(labels, 9.0, 1.0), rng.choice(3, 110, p=[0.2, 0.3, 0.5])
+    fitted = probe.fit_probe(noise - noise.mean(axis=1), labels, weights, part)
+    shares = [np.average(labels, weights=weights * (part != number)) for number in range(3)]
+    np.testing.assert_allclose([fitted.bias, *fitted.without_part[:, -1]], logit([0.5, *shares]), atol=0.01)
 
 
 def test_the_probe_solves_what_scikit_learn_does():
