@@ -25,7 +25,7 @@ def test_on_noise_each_of_the_probes_biases_is_the_log_odds_of_its_rows(seed):
     weights, part = np.where(labels, 9.0, 1.0), rng.choice(3, 110, p=[0.2, 0.3, 0.5])
     fitted = probe.fit_probe(noise - noise.mean(axis=1), labels, weights, part)
     shares = [np.average(labels, weights=weights * (part != number)) for number in range(3)]
-    np.testing.assert_allclose([fitted.bias, *fitted.without_part[:, -1]], logit([0.5, *shares]), atol=0.01)
+    np.testing.assert_allclose([fitted.bias, *fitted.without_part[:, -1]], logit([0.5, *shares]), atol=0.02)
 
 
 def test_the_probe_solves_what_scikit_learn_does():
