@@ -1,6 +1,7 @@
 """Inputs that several test files need."""
 
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -119,3 +120,9 @@ def odd_vectors(patients, dimensions, seed=0, spread=0.4):
     names = [f"SYNTHETIC_{n}" for n in range(len(patient))]
     table = pd.DataFrame({"image_name": names, "patient_id": patient, "target": target})
     return table, vectors + rng.normal(0, spread, vectors.shape)
+
+
+def without_progress(output):
+    """The lines of a program's output, except those whose number depends on the machine's speed."""
+    progress = re.compile(r"Starting \w+: loading .*|.*: (\d+/\d+, [\d:]+ left|[\d:]+ so far)")
+    return [line for line in output.splitlines() if not progress.fullmatch(line)]

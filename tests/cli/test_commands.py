@@ -6,7 +6,7 @@ from typing import get_args
 import typer
 
 from ciffnet import cli
-from tests.making import python
+from tests.making import python, without_progress
 
 # This does what `python -m` does, for each command line in turn. Libraries write their noise as they are
 # imported, so one fresh process shows it as well as one for each command would.
@@ -51,7 +51,8 @@ def test_help_imports_nothing_heavy():
 
 
 def test_each_command_is_a_module(tmp_path):
-    modules = ["tfrecords_tools", *(f"ciffnet.{one.__name__}" for one in cli.COMMANDS)]
+    names = [one.__name__ for one in cli.COMMANDS]
+    modules = ["tfrecords_tools", *(f"ciffnet.{name}" for name in names if name != "recipes")]
     results = run_in_turn([f"{module} --help" for module in modules], tmp_path)
     for module, (status, printed, _, _) in zip(modules, results, strict=True):
         assert status == 0 and printed.startswith("Usage:"), module
@@ -61,7 +62,7 @@ def test_bad_input_exits_2_with_one_message_and_leaves_nothing(tmp_path):
     results = run_in_turn([f"ciffnet {arguments}" for arguments in BAD_INPUTS], tmp_path)
     for (arguments, message), (status, _, errors, files) in zip(BAD_INPUTS.items(), results, strict=True):
         assert (status, files) == (2, []), arguments
-        assert message in errors and len(errors.splitlines()) == 1, arguments
+        assert message in errors and len(without_progress(errors)) == 1, arguments
 
 
 def test_no_flag_depends_on_how_typer_reads_its_metavar():

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from ciffnet import api
-from tests.making import python
+from tests.making import python, without_progress
 
 QUIET = "gpu quic background-networking component-update sync"
 
@@ -23,7 +23,7 @@ def demo(tmp_path_factory):
 
 def test_the_output_fits_two_screens_and_warns_only_of_the_blurred_image(demo):
     output = (demo.parent / "output.txt").read_text()
-    assert len(output.splitlines()) <= 100 and output.count("Warning") == 1
+    assert len(without_progress(output)) <= 100 and output.count("Warning") == 1
     assert re.search("Warning: 1 of .* images failed the image check.*\n.*TEST_000063: .*blurred", output)
     assert "Patient context helps" in output
     page = (demo / "patient.html").read_text(encoding="utf-8")

@@ -75,8 +75,8 @@ def test_other_words_for_a_site_or_a_sex_give_the_same_scores(given, blended):
 @pytest.mark.parametrize(
     ("argument", "change", "message"),
     [
-        ("test_table", {"age": lambda rows: rows["age"] * 12}, "test_table.csv, column age has ages of"),
-        ("test_table", {"age": lambda rows: 2020 - rows["age"]}, "test_table.csv, column age has ages of 19"),
+        ("test_table", {"age": lambda rows: rows["age"] * 12}, "test_table, column age has ages of"),
+        ("test_table", {"age": lambda rows: 2020 - rows["age"]}, "test_table, column age has ages of 19"),
         ("test_table", {"age": lambda rows: rows["age"][:20]}, "20 of 600 images have a known age"),
         ("test_table", {"site": lambda rows: rows["site"].replace("torso", "Rumpf")}, "'rumpf'"),
         (
@@ -95,7 +95,7 @@ def test_metadata_unlike_the_trainings_is_warned_of_if_it_is_used(given, blended
 
 @pytest.mark.parametrize("column", ["age", "site", "patient_id"])
 def test_a_test_table_needs_only_the_columns_that_the_blend_learnt_from(given, blended, column):
-    with pytest.raises(InputError, match=f"test_table.csv have no {column}"):
+    with pytest.raises(InputError, match=f"test_table have no {column}"):
         blended(test_table=given["test_table"].drop(columns=column))
     assert blended(table=given["table"].drop(columns=column))[0]["warnings"] == []
 

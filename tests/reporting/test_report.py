@@ -9,13 +9,31 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ciffnet import api
-from ciffnet.reporting import tables
+from ciffnet.reporting import gallery, tables
 from tests.evaluation.making import FILE, FIXTURES, scored
 
 STORED = FIXTURES / "v1"
 
 
-def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsys):
+@pytest.fixture
+def any_move(monkeypatch):
+    """The stored run's context moves its scores too little for the gallery to show them."""
+    monkeypatch.setattr(gallery, "SMALLEST_MOVE", 1e-9)
+
+
+def test_the_gallery_leaves_out_scores_that_context_hardly_moved(tmp_path, request):
+    def moves():
+        api.evaluate(STORED / "run", report=tmp_path / "report.html", gallery=True, resamples=100)
+        page = (tmp_path / "report.html").read_text(encoding="utf-8")
+        pairs = re.findall(r"([\d.]+)</b> with context, ([\d.]+) without", page)
+        return [abs(float(score) - float(alone)) for score, alone in pairs]
+
+    assert moves() == []
+    request.getfixturevalue("any_move")
+    assert 0 < max(moves()) < 0.05
+
+
+def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsys, any_move):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     page, attention = tmp_path / "report.html", tmp_path / "run/fold0/phase3/attention.npz"
     result = api.evaluate(
@@ -31,7 +49,7 @@ def test_the_report_with_few_patients_and_then_damaged_attention(tmp_path, capsy
     assert "The gallery is incomplete" in page.read_text()
 
 
-def test_a_report_has_images_names_and_patients_only_when_asked(tmp_path):
+def test_a_report_has_images_names_and_patients_only_when_asked(tmp_path, any_move):
     page, rows = tmp_path / "report.html", pd.read_csv(STORED / "run/images.csv")
     for asked in False, True:
         api.evaluate(STORED / "run", report=page, resamples=100, **({"gallery": True} if asked else {}))
@@ -53,13 +71,13 @@ def test_pages_have_heat_maps_only_when_asked(command, tmp_path):
         function(STORED / "run", records=STORED / "records", heat_maps=True)
 
 
-def test_the_gallery_has_siblings_without_weights_where_the_fusion_gives_none(tmp_path):
+def test_the_gallery_has_siblings_without_weights_where_the_fusion_gives_none(tmp_path, any_move):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     page, attention = tmp_path / "report.html", tmp_path / "run/fold0/phase3/attention.npz"
     stored = dict(np.load(attention))
     np.savez(attention, **stored | {"weights": np.full_like(stored["weights"], np.nan)})
     api.evaluate(tmp_path / "run", report=page, gallery=True, records=tmp_path / "records", resamples=100)
-    cases = page.read_text(encoding="utf-8").split("context moved most")[1].split("<h2>")[0]
+    cases = page.read_text(encoding="utf-8").split("context moved most")[-1].split("<h2>")[0]
     assert '<div class="siblings">\n<figure>' in cases
     assert "attention" not in cases and "nan" not in cases
 

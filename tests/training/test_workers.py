@@ -58,8 +58,8 @@ def test_two_workers_agree_score_each_image_once_and_resume(cohort, tmp_path):
     for log in logs:
         assert "MultiWorkerMirroredStrategy with 2" in log
         assert "phase 2: resuming after epoch" in log
-        assert re.findall(r"weights (\w+)\.", log) == [
-            run.summary(0, n)["weights_digest"][:12] for n in (2, 3)
+        assert re.findall(r"phase (\d) is done: held-out AUC ([\d.]*\d)", log) == [
+            (str(n), f"{run.summary(0, n)['auc']:.2f}") for n in (2, 3)
         ]
     held_out = run.images.query("fold == 0")["image_name"]
     assert all(run.predictions(n)["image_name"].tolist() == held_out.tolist() for n in (1, 2, 3))

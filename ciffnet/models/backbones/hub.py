@@ -37,8 +37,10 @@ def file(place: str, name: str, revision: str = "") -> Path:
 
     try:
         return Path(hf_hub_download(place.removeprefix(_ON_THE_HUB), name, revision=revision or None))
-    except errors.LocalEntryNotFoundError:  # The hub could not be reached.
-        raise
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        reason = " ".join(str(error).split())[:600]
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        # The hub's client reports some refusals as a file that is not in its cache, as if it were offline.
+        refusal = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if not isinstance(refusal, errors.HfHubHTTPError | errors.HFValidationError):
+            raise  # The hub could not be reached.
+        reason = " ".join(str(refusal).split())[:600]
         raise InputError(f"Hugging Face does not give {name} of {place}: {reason}") from None

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.making import python
+from tests.making import python, without_progress
 
 PROGRAM = """
 import signal, sys, threading, weakref
@@ -74,15 +74,18 @@ def test_a_signal_stops_a_command_wherever_it_lands(tmp_path, place, number, lef
     program = PROGRAM.format(place=place, number=int(number))
     done = python("-c", program, tmp_path / "result", timeout=60)
     assert done.returncode == 128 + number, done.stderr
-    assert [line.split(".")[0] for line in done.stderr.strip().splitlines()] == ["Stopped"]
+    assert [line.split(".")[0] for line in without_progress(done.stderr.strip())] == ["Stopped"]
     assert [file.read_text() for file in sorted(tmp_path.iterdir())] == left
 
 
 def test_a_stopped_dry_run_says_that_nothing_was_written():
     program = (
-        "import signal, sys; from ciffnet import api, cli;"
-        "api.train = lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM);"
+        "import signal, sys; import ciffnet.train; from ciffnet import cli;"
+        "ciffnet.train.train = lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM);"
         "sys.argv = ['ciffnet', 'train', '--dry-run']; cli.main()"
     )
     ended = python("-c", program)
-    assert (ended.returncode, ended.stderr.strip()) == (143, "Stopped. Nothing was written.")
+    assert (ended.returncode, without_progress(ended.stderr.strip())) == (
+        143,
+        ["Stopped. Nothing was written."],
+    )
