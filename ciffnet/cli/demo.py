@@ -38,8 +38,7 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("demo"
         write_text(notice, _SYNTHETIC + "\n")
     say(_SYNTHETIC)
     say("Some of its melanomas look atypical. The rest are odd only for their patient, so they need context.")
-    say("One test image is blurred, for `predict` to find.")
-    say("This takes a few minutes. If you run these commands yourself, they print more.")
+    say("One test image is blurred, for `predict` to find. The demo takes a few minutes.")
     if not (out / "train/table.csv").exists():
         synthetic.generate(out / "train", 300, prefix="SYNTHETIC_TRAIN")
     if not (out / "test/table.csv").exists():

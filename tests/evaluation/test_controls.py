@@ -42,7 +42,7 @@ def test_verdict(answer):
 
 
 @pytest.mark.parametrize(
-    ("level_with", "words"), [("swapped", "other patients' lesions"), ("phase_1", "phase 1")]
+    ("level_with", "words"), [("swapped", "another patient's lesions"), ("phase_1", "phase 1")]
 )
 def test_beating_the_control_is_not_enough(level_with, words):
     rows, rng, alone = simulated(0, False)
@@ -86,7 +86,7 @@ def test_no_folds_calibration_changes_the_verdict(seed):
     assert after[1] == before[1] and after[0]["model"]["auc"] != before[0]["model"]["auc"]
     compared, verdict = judged(rows, recalibrated(rows, alone, rng), alone)
     assert compared["no_context"]["gain_ci"] == compared["no_context_plus_metadata"]["gain_ci"] == [0, 0]
-    assert verdict["answer"] == "no evidence" and "rank alike" in verdict["sentence"]
+    assert verdict["answer"] == "no evidence" and "identically" in verdict["sentence"]
 
 
 def test_no_evidence_comes_with_the_smallest_gain_that_could_have_shown():

@@ -14,5 +14,6 @@ def test_it_estimates_each_phase_without_any_cache_and_writes_nothing(cohort, tm
         records, settings = api.prepare(features=vectors, table=table, out=tmp_path / "set", folds=2).path, {}
     planned = api.train(records, tmp_path / "run", dry_run=True, controls=True, **settings)
     printed = capsys.readouterr().out
-    assert re.findall(r"phase (\d)", printed) == ["1", "2", "3"] and ("cache" in printed) == bool(settings)
+    assert re.findall(r"phase (\d)", printed) == ["1", "2", "3"]
+    assert ("cache, for all folds" in printed) == bool(settings)
     assert not planned.path.exists()
