@@ -59,7 +59,8 @@ def test_after_running_out_of_memory_a_run_resumes_in_chunks_with_the_same_resul
     assert f"Running on the CPU, with no GPU{how}, 10 GB" in capsys.readouterr().err
     assert "chunks" in summary["memory_plan"] and summary["precision"] == "float32"
     assert whole.summary(1, 3)["memory_plan"] == "whole batches"
-    np.testing.assert_allclose(resumed.predictions(3)["target"], whole.predictions(3)["target"], atol=1e-5)
+    # Chunks add the gradients in another order, and Adam magnifies the difference in rounding.
+    np.testing.assert_allclose(resumed.predictions(3)["target"], whole.predictions(3)["target"], atol=1e-4)
     assert np.abs(whole.predictions(3)["target"] - whole.predictions(2)["target"]).max() > 1e-4
 
 
