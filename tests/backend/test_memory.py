@@ -60,8 +60,9 @@ def test_after_running_out_of_memory_a_run_resumes_in_chunks_with_the_same_resul
     assert "chunks" in summary["memory_plan"] and summary["precision"] == "float32"
     assert whole.summary(1, 3)["memory_plan"] == "whole batches"
     # Chunks add the gradients in another order, and Adam magnifies the difference in rounding.
-    np.testing.assert_allclose(resumed.predictions(3)["target"], whole.predictions(3)["target"], atol=1e-4)
-    assert np.abs(whole.predictions(3)["target"] - whole.predictions(2)["target"]).max() > 1e-4
+    atol = {"tensorflow": 1e-5, "jax": 1e-4}[ENGINE]
+    np.testing.assert_allclose(resumed.predictions(3)["target"], whole.predictions(3)["target"], atol=atol)
+    assert np.abs(whole.predictions(3)["target"] - whole.predictions(2)["target"]).max() > 10 * atol
 
 
 def test_a_dry_run_estimates_each_phase_and_writes_nothing(cohort, tmp_path, capsys):

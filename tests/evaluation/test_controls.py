@@ -86,7 +86,7 @@ def test_no_folds_calibration_changes_the_verdict(seed):
     assert after[1] == before[1] and after[0]["model"]["auc"] != before[0]["model"]["auc"]
     compared, verdict = judged(rows, recalibrated(rows, alone, rng), alone)
     assert compared["no_context"]["gain_ci"] == compared["no_context_plus_metadata"]["gain_ci"] == [0, 0]
-    assert verdict["answer"] == "no evidence" and "identically" in verdict["sentence"]
+    assert verdict["answer"] == "no evidence" and "rank the lesions identically" in verdict["sentence"]
 
 
 def test_no_evidence_comes_with_the_smallest_gain_that_could_have_shown():

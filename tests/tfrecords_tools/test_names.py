@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from ciffnet import api
 from tfrecords_tools._support.errors import InputError
@@ -64,13 +64,23 @@ def test_other_folders_are_warned_of(capsys):
     assert "train/a is taken for test/a" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kind", ["lesion", "mask"])
-def test_masks_with_other_suffixes(tmp_path, kind):
-    assert prepared(tmp_path, masks=CASES / "masks" / kind).manifest.masks == 12
+def drawn_masks(folder, ending):
+    """Write a disc as the mask of each of the twelve images."""
+    folder.mkdir()
+    disc = Image.new("1", (32, 32))
+    ImageDraw.Draw(disc).ellipse((8, 8, 24, 24), fill=1)
+    for number in range(12):
+        disc.save(folder / f"img{number:02}{ending}")
+    return folder
+
+
+@pytest.mark.parametrize("ending", ["_lesion.bmp", "_mask.png"])
+def test_masks_with_other_suffixes(tmp_path, ending):
+    assert prepared(tmp_path, masks=drawn_masks(tmp_path / "masks", ending)).manifest.masks == 12
 
 
 def test_two_different_masks_of_one_image_are_refused(tmp_path):
-    masks = shutil.copytree(CASES / "masks/mask", tmp_path / "masks")
+    masks = drawn_masks(tmp_path / "masks", "_mask.png")
     Image.new("L", (8, 8)).save(masks / "IMG03-Lesion.bmp")
     with pytest.raises(InputError, match="img03 could be IMG03-Lesion.bmp or img03_mask.png"):
         prepared(tmp_path, masks=masks)
